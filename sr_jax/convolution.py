@@ -1,0 +1,108 @@
+"""The 3×3 convolution and the batch norm that every network here is made of."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sr_jax import platforms
+from sr_jax.numerics import widen
+from sr_jax.types import Array
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+def _convolve(x: Array, kernel: Array, stride: int) -> Array:
+    return lax.conv_general_dilated(x, kernel, (stride, stride), ((1, 1), (1, 1)), dimension_numbers=_LAYOUT)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
+    return _convolve(x, kernel, stride)
+
+
+def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
+    return _convolve(x, kernel, stride), (x, kernel)
+
+
+def _backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    """Both gradients as NHWC/HWIO convolutions, the only kind that stays fast inside a loop."""
+    x, kernel = saved
+    g = lax.optimization_barrier(g)
+    sizes = list(zip(x.shape[1:3], g.shape[1:3], strict=True))
+    d_x = lax.conv_general_dilated(
+        g, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), [(1, n - (m - 1) * stride) for n, m in sizes],
+        lhs_dilation=(stride, stride), dimension_numbers=_LAYOUT,
+    )  # fmt: skip
+    d_kernel = lax.conv_general_dilated(
+        x.transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3), (1, 1), [(1, (m - 1) * stride + 2 - n) for n, m in sizes],
+        rhs_dilation=(stride, stride), dimension_numbers=_LAYOUT,
+    )  # fmt: skip
+    return d_x, d_kernel.transpose(1, 2, 0, 3)
+
+
+_convolve_on_cpu.defvjp(_forward, _backward)
+
+
+class ConvNorm(nn.Module):
+    """BN(conv(x)): [B, H, W, C] -> [B, ceil(H / stride), ceil(W / stride), features].
+
+    The convolution is 3×3 with no bias, and pads 1 on both sides at every stride.
+
+    Attributes:
+      dtype: the type of the convolution and of the result. By default, the input's.
+      plain: use no custom gradient, so that `jax.jvp` works.
+      axis_name: the `pmap` axis over which the batch statistics are shared.
+    """
+
+    features: int
+    stride: int = 1
+    dtype: Any = None
+    plain: bool = False
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        kernel = self.param("kernel", nn.initializers.he_uniform(), (3, 3, x.shape[-1], self.features), jnp.float32)
+        dtype = self.dtype or x.dtype
+        custom = platforms.tuning().plain_conv_gradients and not self.plain
+        x = (_convolve_on_cpu if custom else _convolve)(x.astype(dtype), kernel.astype(dtype), self.stride)
+        return BatchNorm(self.axis_name, name="norm")(x, train)
+
+
+class BatchNorm(nn.Module):
+    """Normalises over all axes but the last: biased variance, epsilon 1e-5, running = 0.9 running + 0.1 batch.
+
+    The statistics are float32 or wider, and shared over the `pmap` axis `axis_name`. They are folded into
+    one factor and one offset a channel, so that the backward pass is two sums and one pass over the input.
+    """
+
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        shape, axes = x.shape[-1:], tuple(range(x.ndim - 1))
+        scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        mean, var = running_mean.value, running_var.value
+        if train:
+            mean, square = widen(x).mean(axes), jnp.square(widen(x)).mean(axes)
+            if self.axis_name and not self.is_initializing():
+                mean, square = lax.pmean(jnp.stack([mean, square]), self.axis_name)
+            var = jnp.maximum(square - jnp.square(mean), 0)
+            if not self.is_initializing():
+                running_mean.value = 0.9 * running_mean.value + 0.1 * mean
+                running_var.value = 0.9 * running_var.value + 0.1 * var
+        factor = scale * lax.rsqrt(var + 1e-5)
+        offset = bias - mean * factor
+        return (widen(x) * jnp.expand_dims(factor, axes) + jnp.expand_dims(offset, axes)).astype(x.dtype)
+
+
+def relu(x: Array) -> Array:
+    """max(x, 0), computed once: on a CPU, XLA would compute it again, slowly, inside each later transpose."""
+    return lax.optimization_barrier(nn.relu(x)) if platforms.tuning().plain_conv_gradients else nn.relu(x)

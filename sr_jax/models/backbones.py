@@ -1,0 +1,65 @@
+"""The networks under the heads: standardised images [B, H, W, C] -> a feature map."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from sr_jax.convolution import ConvNorm, relu
+from sr_jax.types import Array
+
+RESNET_BLOCKS = {"resnet20": 3, "resnet32": 5, "resnet44": 7, "resnet56": 9, "resnet110": 18}
+NAMES = (*RESNET_BLOCKS, "convnet")
+
+
+class Block(nn.Module):
+    """ReLU(shortcut(x) + BN(conv(ReLU(BN(conv(x)))))). The shortcut subsamples and adds zero channels."""
+
+    features: int
+    stride: int
+    conv: Callable[..., nn.Module] = ConvNorm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        y = relu(self.conv(self.features, self.stride, name="conv1")(x, train))
+        y = self.conv(self.features, name="conv2")(y, train)
+        extra = self.features - x.shape[-1]
+        shortcut = x[:, :: self.stride, :: self.stride]
+        return relu(y + jnp.pad(shortcut, [(0, 0), (0, 0), (0, 0), (extra // 2, extra - extra // 2)]))
+
+
+class ResNet(nn.Module):
+    """He et al.'s CIFAR ResNet: -> [B, H/4, W/4, 4 · channels], sizes rounded up."""
+
+    blocks: int = 3
+    channels: int = 16
+    conv: Callable[..., nn.Module] = ConvNorm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        x = relu(self.conv(self.channels, name="stem")(x, train))
+        for stage in range(3):
+            for block in range(self.blocks):
+                stride = 2 if stage > 0 and block == 0 else 1
+                x = Block(self.channels << stage, stride, self.conv, name=f"stage{stage + 1}_block{block}")(x, train)
+        return x
+
+
+class ConvNet(nn.Module):
+    """The six convolutions of the paper's 7-layer CNN: -> [B, H/8, W/8, 8 · channels], sizes rounded up."""
+
+    channels: int = 16
+    conv: Callable[..., nn.Module] = ConvNorm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        for index, (width, stride) in enumerate(zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)):
+            x = relu(self.conv(width * self.channels, stride, name=f"conv{index}")(x, train))
+        return x
+
+
+def build(backbone: str, channels: int, conv: Callable[..., nn.Module], name: str) -> nn.Module:
+    """The backbone called `backbone`, one of `NAMES`."""
+    if backbone == "convnet":
+        return ConvNet(channels, conv, name=name)
+    return ResNet(RESNET_BLOCKS[backbone], channels, conv, name=name)

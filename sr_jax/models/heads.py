@@ -1,0 +1,66 @@
+"""The heads: a feature map [B, H, W, C] -> the log of each class's score, [B, classes]."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+
+from sr_jax import routing
+from sr_jax.convolution import ConvNorm, relu
+from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps
+from sr_jax.numerics import widen
+from sr_jax.types import Array
+
+CNN_HEADS = ("avgpool", "maxpool", "conv")
+CLASS_LAYER = "classes"
+"""The name of every head's last layer."""
+
+
+def routing_of(head: str) -> type[routing.Routing] | None:
+    """The routing class of the head called `head`, or None for a CNN head."""
+    return None if head in CNN_HEADS else routing.find(head)
+
+
+class CNNHead(nn.Module):
+    """Pooling over the whole map, or conv, BN, ReLU and flatten; then a dense layer and log-softmax."""
+
+    kind: str
+    classes: int
+    capsules: int = 32
+    conv: Callable[..., nn.Module] = ConvNorm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        if self.kind == "conv":
+            x = relu(self.conv(self.capsules * POSE_SIZE, name="conv")(x, train)).reshape(len(x), -1)
+        else:
+            x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else x.max(axis=(1, 2))
+        dense = nn.Dense(self.classes, kernel_init=nn.initializers.he_uniform(), name=CLASS_LAYER)
+        return nn.log_softmax(dense(widen(x)))
+
+
+class CapsuleHead(nn.Module):
+    """PrimaryCaps, `depth` − 1 ConvCaps and ClassCaps.
+
+    Attributes:
+      route: makes a routing module from `parents` and `is_class_layer`.
+      first_stride: of the first ConvCaps. Later ones have stride 1.
+    """
+
+    route: Callable[..., routing.Routing]
+    classes: int
+    capsules: int = 32
+    depth: int = 1
+    first_stride: int = 2
+    conv: Callable[..., nn.Module] = ConvNorm
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False, votes_only: bool = False) -> Array:
+        # With parent=None a routing's weights are filed under the layer that it is given to.
+        last = self.route(parents=self.classes, is_class_layer=True, parent=None)
+        capsules = PrimaryCaps(self.capsules, last.squashes, conv=self.conv, name="primary")(x, train)
+        for index in range(self.depth - 1):
+            stride = self.first_stride if index == 0 else 1
+            route = self.route(parents=self.capsules, parent=None)
+            capsules = ConvCaps(route, stride, axis_name=self.axis_name, name=f"conv_caps{index}")(capsules, train)
+        return ClassCaps(last, name=CLASS_LAYER)(capsules, votes_only)

@@ -1,0 +1,125 @@
+"""The contract that every routing algorithm keeps."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from sr_jax.numerics import safe_log
+from sr_jax.types import Array, Capsules
+
+RECORDED = "routing"
+"""The Flax collection that receives coefficients and activations when a caller makes it mutable."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Quick:
+    """How the `quick` recipe trains a head.
+
+    Attributes:
+      optimizer: `sgd` or `adamw`.
+      learning_rate: the peak rate.
+      class_rate: the class layer's rate is this many times larger...
+      class_rate_per_child: ...plus this much for each of its children. A layer that averages over N
+        children gives each weight 1/N of a gradient.
+    """
+
+    optimizer: str = "sgd"
+    learning_rate: float = 0.1
+    class_rate: float = 1.0
+    class_rate_per_child: float = 0.0
+
+
+class Routing(nn.Module):
+    """Maps N children to M parents, and knows nothing of images.
+
+    A subclass writes `__call__` under `@nn.compact`, sets the traits that differ from the defaults, and
+    passes its coefficients to `record`. `sr_jax.routing.conformance.check` tests the rest of the contract.
+
+    Attributes:
+      parents: M.
+      pose_size: D, the entries of a parent's pose.
+      is_class_layer: only the activations are used, so the pose may be left with no entries.
+      iterations: for algorithms that iterate.
+      implementation: `plain`, `fast` or `pallas`. An algorithm with one form ignores it.
+      init_scheme: `he`, `convnet` (the authors' weights for that backbone) or `quick`. An algorithm with
+        one way to start ignores it.
+      dtype: what matrix products may round their operands to. Poses and activations are never narrower
+        than float32.
+
+    Traits:
+      squashes: an activation is the length of a squashed pose, so PrimaryCaps squashes its poses and has
+        no convolution for activations.
+      wants_batch_norm: ConvCaps normalises the poses that this algorithm returns.
+      viewpoint_loss: the loss on smallNORB, where the paper gives each algorithm its original one.
+      quick: how the `quick` recipe trains it.
+    """
+
+    parents: int
+    pose_size: int = 16
+    is_class_layer: bool = False
+    iterations: int = 3
+    implementation: str = "fast"
+    init_scheme: str = "he"
+    dtype: Any = None
+
+    squashes: ClassVar[bool] = False
+    wants_batch_norm: ClassVar[bool] = True
+    viewpoint_loss: ClassVar[str] = "cross_entropy"
+    quick: ClassVar[Quick] = Quick()
+
+    def __call__(self, children: Capsules) -> Capsules:
+        """Pose [B, N, C] and activation [B, N] -> pose [B, M, D] and activation [B, M]."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(children) -> Capsules")
+
+    def log_activation(self, children: Capsules) -> Array:
+        """log a' [B, M], which the class layer calls. Override it if a' can fall below 1e-30."""
+        return safe_log(self(children).activation)
+
+    def vote_logits(self, children: Capsules) -> Array:
+        """Class logits [B, M] that skip the routing, for the vote attack (Gu et al. 2021). Optional."""
+        raise NotImplementedError(f"{type(self).__name__} has no vote_logits")
+
+    @property
+    def recording(self) -> bool:
+        """Whether the caller asked for the coefficients."""
+        return self.is_mutable_collection(RECORDED) and not self.is_initializing()
+
+    @property
+    def plain(self) -> bool:
+        """Whether to run the plain form. Only it has the coefficients at hand, so recording uses it too."""
+        return self.implementation == "plain" or self.recording
+
+    def record(self, coefficients: Array) -> None:
+        """Offers the last coefficients [B, N, M] to a caller who asked. Each child's sum to 1."""
+        if self.recording:
+            self.put_variable(RECORDED, "coefficients", coefficients)
+
+    def sizes(self, children: Capsules) -> tuple[int, int]:
+        """(N, C), once the shapes are checked."""
+        chex.assert_rank(children.pose, 3)
+        chex.assert_shape(children.activation, children.pose.shape[:2])
+        return children.pose.shape[1], children.pose.shape[2]
+
+
+def he_uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the first, the children's."""
+    bound = math.sqrt(6 / math.prod(shape[1:]))
+    return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+
+
+def zeros(key: Array, shape: tuple[int, ...]) -> Array:
+    """A float32 array of zeros, as an initialiser."""
+    return jnp.zeros(shape, jnp.float32)
+
+
+def product(subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
+    """`einsum` of operands rounded to `dtype`, summed and returned in their own type."""
+    wide = jnp.result_type(a, b)
+    if dtype is None or jnp.dtype(dtype) == wide:
+        return jnp.einsum(subscripts, a, b)
+    return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)

@@ -1,0 +1,94 @@
+"""Dynamic routing (Sabour, Frosst and Hinton, 2017)."""
+
+import functools
+import math
+import operator
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sr_jax.numerics import safe_log, squash, squashed_length
+from sr_jax.routing.base import Quick, Routing, he_uniform, product
+from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
+from sr_jax.types import Array, Capsules
+
+
+class DynamicRouting(Routing):
+    """Routing by agreement. With v[i,j] = W[i,j] u[i] and b = 0, each iteration does
+
+        c = softmax_j(b);   u'[j] = squash(Σ_i c[i,j] v[i,j]);   b[i,j] += v[i,j] · u'[j]
+
+    and a'[j] = |u'[j]|. Incoming activations are not used. W is [N, M, D, C].
+    """
+
+    squashes: ClassVar[bool] = True
+    wants_batch_norm: ClassVar[bool] = False
+    viewpoint_loss: ClassVar[str] = "margin"
+    quick: ClassVar[Quick] = Quick()
+
+    @nn.compact
+    def __call__(self, children: Capsules) -> Capsules:
+        weights = self._weights(children)
+        if self.plain:
+            route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
+            total, coefficients = jax.vmap(route)(children.pose)
+            self.record(coefficients)
+        else:
+            total = _route_fast(weights, children.pose, self.iterations, self.dtype)
+        return Capsules(squash(total), squashed_length(total))
+
+    @nn.compact
+    def vote_logits(self, children: Capsules) -> Array:
+        """log |squash(mean_i v[i,j])|."""
+        total = jnp.einsum("nmdc,bnc->bmd", self._weights(children), children.pose)
+        return safe_log(squashed_length(total / children.pose.shape[1]))
+
+    def _weights(self, children: Capsules) -> Array:
+        n, c = self.sizes(children)
+        shape = (n, self.parents, self.pose_size, c)
+        if self.init_scheme == "convnet":
+            return self.param("W", nn.initializers.normal(0.1 if self.is_class_layer else 0.5, jnp.float32), shape)
+        if self.init_scheme == "quick" and not self.is_class_layer:
+            # Squash squares a small length, so from He weights class activations are 1e-12 at depth 3.
+            # With this deviation, 1/9 of the children at full length (a window that is all padding but
+            # for its centre) give a sum of length 2.
+            deviation = 6 * self.parents / math.sqrt(n * self.pose_size)
+            return self.param("W", nn.initializers.normal(deviation, jnp.float32), shape)
+        return self.param("W", he_uniform, shape)
+
+
+def _route_plain(weights: Array, pose: Array, iterations: int, dtype: Any) -> tuple[Array, Array]:
+    """One example: pose [N, C] -> the sums before the last squash [M, D], and c [N, M]."""
+    votes = jax.vmap(lambda w, u: product("mdc,c->md", w, u, dtype))(weights, pose)
+
+    def iterate(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        logits, _, _ = state
+        coefficients = jax.nn.softmax(logits, axis=1)
+        total = jax.vmap(jnp.dot, in_axes=1)(coefficients, votes)
+        agreement = jax.vmap(jnp.dot, in_axes=(1, 0), out_axes=1)(votes, squash(total))
+        return logits + agreement, total, coefficients
+
+    start = jnp.zeros_like(votes[..., 0])
+    _, total, coefficients = lax.fori_loop(0, iterations, iterate, (start, jnp.zeros_like(votes[0]), start))
+    return total, coefficients
+
+
+def _route_fast(weights: Array, pose: Array, iterations: int, dtype: Any) -> Array:
+    """pose [B, N, C] -> the sums before the last squash [B, M, D]."""
+    n, m, d, c = weights.shape
+    matrices = weights.transpose(0, 3, 2, 1).reshape(n, c, d * m)
+
+    def route(block: Array) -> Array:
+        votes = product("nbc,nck->nbk", block.swapaxes(0, 1), matrices, dtype).reshape(n, -1, d, m)
+        total = keep(sum_over(CHILD, lambda v: v, votes) / m)  # The first softmax is of zeros.
+        parents = jnp.zeros_like(total)
+        for _ in range(iterations - 1):
+            parents += squash(total, ENTRY)  # b is linear in u', so it is one product with their sum.
+            coefficients = jax.nn.softmax(keep(sum_over(ENTRY, operator.mul, parents, votes)), PARENT)
+            total = keep(sum_over(CHILD, operator.mul, coefficients, votes))
+        return total[0].swapaxes(1, 2)
+
+    return map_blocks(route, [pose], n * d * m)

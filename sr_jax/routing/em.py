@@ -1,0 +1,144 @@
+"""EM routing (Hinton, Sabour and Frosst, 2018), without coordinate addition."""
+
+import functools
+import math
+import operator
+from typing import Any, ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sr_jax.numerics import safe_log, squashed_length
+from sr_jax.routing.base import Quick, Routing, he_uniform, product, zeros
+from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
+from sr_jax.types import Array, Capsules
+
+TINY = 1e-12
+
+
+class _Weights(NamedTuple):
+    transforms: Array  # [N, M, P, P]
+    beta_u: Array  # [M]
+    beta_a: Array  # [M]
+
+
+class EMRouting(Routing):
+    """Fits a Gaussian to each parent's votes v[i,j] = u[i] @ W[i,j], where a pose is a P×P matrix.
+
+    From r = 1, iteration t does
+
+        w = r a;   mass[j] = Σ_i w;   mu[j], var[j] = the votes' moments, weighted by w / mass
+        a'[j]  = sigmoid(λ_t (beta_a[j] − mass[j] Σ_h (beta_u[j] + ½ log var[j,h]))),   λ_t = 0.01 (1 − 0.95^t)
+        r[i,j] = softmax_j(log a'[j] + log N(v[i,j]; mu[j], var[j]))
+
+    and u' = mu. W is [N, M, P, P]; beta_u and beta_a are [M].
+    """
+
+    viewpoint_loss: ClassVar[str] = "spread"
+    quick: ClassVar[Quick] = Quick("adamw", 0.003, class_rate=10.0)
+
+    def __call__(self, children: Capsules) -> Capsules:
+        pose, logit = self._route(children)
+        return Capsules(pose, jax.nn.sigmoid(logit))
+
+    def log_activation(self, children: Capsules) -> Array:
+        return jax.nn.log_sigmoid(self._route(children)[1])
+
+    @nn.compact
+    def vote_logits(self, children: Capsules) -> Array:
+        """log |squash(mean_i v[i,j])|."""
+        transforms = self._weights(children).transforms
+        n, m, p, _ = transforms.shape
+        total = jnp.einsum("bnpk,nmkq->bmpq", children.pose.reshape(-1, n, p, p), transforms)
+        return safe_log(squashed_length(total.reshape(-1, m, p * p) / n))
+
+    @nn.compact
+    def _route(self, children: Capsules) -> tuple[Array, Array]:
+        weights = self._weights(children)
+        if self.plain:
+            route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
+            pose, logit, coefficients = jax.vmap(route)(children)
+            self.record(coefficients)
+        else:
+            pose, logit = _route_fast(weights, children, self.iterations, self.dtype)
+        if self.is_class_layer:  # With no active child, beta_a alone must not pick a class.
+            logit = jnp.where(jnp.all(children.activation == 0, axis=1, keepdims=True), 0, logit)
+        return pose, logit
+
+    def _weights(self, children: Capsules) -> _Weights:
+        n, c = self.sizes(children)
+        side = math.isqrt(c)
+        if side * side != c or self.pose_size != c:
+            raise ValueError(f"EM routing needs square poses of one size, not {c} entries in and {self.pose_size} out")
+        return _Weights(
+            self.param("W", he_uniform, (n, self.parents, side, side)),
+            self.param("beta_u", zeros, (self.parents,)),
+            self.param("beta_a", zeros, (self.parents,)),
+        )
+
+
+def _inverse_temperature(t: Any) -> Any:
+    return 0.01 * (1 - 0.95**t)
+
+
+def _route_plain(weights: _Weights, children: Capsules, iterations: int, dtype: Any) -> tuple[Array, Array, Array]:
+    """One example -> mu [M, P²], the logit of a' [M], and the last r, normalised, [N, M]."""
+    n, m, p, _ = weights.transforms.shape
+    vote = functools.partial(product, "pk,mkq->mpq", dtype=dtype)
+    votes = jax.vmap(vote)(children.pose.reshape(n, p, p), weights.transforms).reshape(n, m, p * p)
+
+    def maximise(r: Array, t: Any) -> tuple[Array, Array, Array]:
+        def parent(r: Array, v: Array, beta_u: Array, beta_a: Array) -> tuple[Array, Array, Array]:
+            w = r * children.activation
+            mass = w.sum()
+            k = w / (mass + TINY)
+            mu = k @ v
+            var = k @ jnp.square(v - mu[None]) + TINY
+            cost = mass * jnp.sum(beta_u + 0.5 * jnp.log(var))
+            return mu, var, _inverse_temperature(t) * (beta_a - cost)
+
+        return jax.vmap(parent, in_axes=(1, 1, 0, 0))(r, votes, weights.beta_u, weights.beta_a)
+
+    def iterate(t: Array, r: Array) -> Array:
+        mu, var, logit = maximise(r, jnp.asarray(t, r.dtype))
+
+        def child(v: Array) -> Array:
+            log_density = -jnp.sum(0.5 * jnp.log(var) + jnp.square(v - mu) / (2 * var), axis=-1)
+            return jax.nn.softmax(jax.nn.log_sigmoid(logit) + log_density)
+
+        return jax.vmap(child)(votes)
+
+    r = lax.fori_loop(1, iterations, iterate, jnp.ones_like(votes[..., 0]))
+    mu, _, logit = maximise(r, iterations)
+    return mu, logit, r / r.sum(axis=1, keepdims=True)
+
+
+def _weighted_square(weight: Array, votes: Array, mu: Array) -> Array:
+    return weight * jnp.square(votes - mu)
+
+
+def _route_fast(weights: _Weights, children: Capsules, iterations: int, dtype: Any) -> tuple[Array, Array]:
+    """A batch -> mu [B, M, P²] and the logit of a' [B, M]."""
+    n, m, p, _ = weights.transforms.shape
+    matrices = weights.transforms.transpose(0, 2, 3, 1).reshape(n, p, p * m)
+    beta_u, beta_a = weights.beta_u.reshape(1, 1, 1, m), weights.beta_a.reshape(1, 1, 1, m)
+
+    def route(pose: Array, activation: Array) -> tuple[Array, Array]:
+        rows = pose.swapaxes(0, 1).reshape(n, -1, p)
+        votes = product("nrk,nkq->nrq", rows, matrices, dtype).reshape(n, -1, p * p, m)
+        a = activation.T[:, :, None, None]
+        w = jnp.broadcast_to(a, (*a.shape[:PARENT], m))
+        for t in range(1, iterations + 1):
+            mass = w.sum(CHILD, keepdims=True)
+            mu = keep(sum_over(CHILD, operator.mul, w, votes)) / (mass + TINY)
+            var = keep(sum_over(CHILD, _weighted_square, w, votes, mu)) / (mass + TINY) + TINY
+            log_deviation = 0.5 * jnp.log(var).sum(ENTRY, keepdims=True)
+            logit = _inverse_temperature(t) * (beta_a - mass * (p * p * beta_u + log_deviation))
+            if t < iterations:
+                distance = keep(sum_over(ENTRY, _weighted_square, 0.5 / var, votes, mu))
+                w = a * jax.nn.softmax(jax.nn.log_sigmoid(logit) - log_deviation - distance, PARENT)
+        return mu[0].swapaxes(1, 2), logit[0, :, 0]
+
+    return map_blocks(route, children, n * p * p * m)
