@@ -31,7 +31,7 @@ def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, 
 def _backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     """Both gradients as NHWC/HWIO convolutions, the only kind that stays fast inside a loop."""
     x, kernel = saved
-    g = lax.optimization_barrier(g)
+    g = platforms.materialise(g)
     sizes = list(zip(x.shape[1:3], g.shape[1:3], strict=True))
     d_x = lax.conv_general_dilated(
         g, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), [(1, n - (m - 1) * stride) for n, m in sizes],
@@ -104,5 +104,5 @@ class BatchNorm(nn.Module):
 
 
 def relu(x: Array) -> Array:
-    """max(x, 0), computed once: on a CPU, XLA would compute it again, slowly, inside each later transpose."""
-    return lax.optimization_barrier(nn.relu(x)) if platforms.tuning().plain_conv_gradients else nn.relu(x)
+    """max(x, 0), materialised: the next convolution's gradient transposes it."""
+    return platforms.materialise(nn.relu(x))

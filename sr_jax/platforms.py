@@ -14,7 +14,8 @@ class Tuning:
 
     Attributes:
       block_bytes: the most votes that a routing layer holds at once.
-      unroll_sums: write short sums as additions of slices, which XLA's CPU back end vectorises.
+      guide_fusion: write short sums as additions of slices, and `materialise` their results. XLA's CPU back
+        end vectorises those, but not elementwise work that it merges into a sum, a reshape or a transpose.
       plain_conv_gradients: write a convolution's gradients as ordinary convolutions. XLA's own are
         8 to 25 times slower inside a loop on a CPU.
       steps_per_dispatch: train steps in one compiled call.
@@ -23,7 +24,7 @@ class Tuning:
     """
 
     block_bytes: int
-    unroll_sums: bool
+    guide_fusion: bool
     plain_conv_gradients: bool
     steps_per_dispatch: int
     shares_host_memory: bool
@@ -32,7 +33,7 @@ class Tuning:
 
 CPU = Tuning(
     block_bytes=5 << 20,  # A block and its gradient stay in the last-level cache.
-    unroll_sums=True,
+    guide_fusion=True,
     plain_conv_gradients=True,
     steps_per_dispatch=1,
     shares_host_memory=True,
@@ -40,7 +41,7 @@ CPU = Tuning(
 )
 ACCELERATOR = Tuning(
     block_bytes=96 << 20,  # Few, large kernels.
-    unroll_sums=False,
+    guide_fusion=False,
     plain_conv_gradients=False,
     steps_per_dispatch=64,
     shares_host_memory=False,
@@ -58,6 +59,11 @@ def platform() -> str:
 def tuning() -> Tuning:
     """The choices for `platform()`."""
     return CPU if platform() == "cpu" else ACCELERATOR
+
+
+def materialise(x: jax.Array) -> jax.Array:
+    """`x`, computed once and stored, and its gradient too, where XLA would do worse by fusing them."""
+    return jax.lax.optimization_barrier(x) if tuning().guide_fusion else x
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from sr_jax.convolution import ConvNorm, relu
 from sr_jax.types import Array
 
 RESNET_BLOCKS = {"resnet20": 3, "resnet32": 5, "resnet44": 7, "resnet56": 9, "resnet110": 18}
-NAMES = (*RESNET_BLOCKS, "convnet")
 
 
 class Block(nn.Module):
@@ -59,7 +58,7 @@ class ConvNet(nn.Module):
 
 
 def build(backbone: str, channels: int, conv: Callable[..., nn.Module], name: str) -> nn.Module:
-    """The backbone called `backbone`, one of `NAMES`."""
+    """The backbone called `backbone`."""
     if backbone == "convnet":
         return ConvNet(channels, conv, name=name)
     return ResNet(RESNET_BLOCKS[backbone], channels, conv, name=name)

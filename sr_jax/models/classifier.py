@@ -84,3 +84,9 @@ def variable_shapes(network: Classifier, image_shape: tuple[int, ...]) -> PyTree
 def count(tree: PyTree) -> int:
     """The number of entries in all of a tree's arrays."""
     return sum(math.prod(x.shape) for x in jax.tree.leaves(tree))
+
+
+def class_layer_children(network: Classifier, image_shape: tuple[int, ...]) -> int:
+    """The number of capsules that a capsule head's class layer routes."""
+    stride = (8 if network.backbone == "convnet" else 4) * (network.first_stride if network.depth > 1 else 1)
+    return math.ceil(image_shape[0] / stride) * math.ceil(image_shape[1] / stride) * network.capsules

@@ -35,15 +35,16 @@ def join_rows(x: Array, rows: int) -> Array:
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:rows]
 
 
-def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int) -> PyTree:
+def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int, least: int = 1) -> PyTree:
     """`route(*inputs)`, a block of examples at a time. The backward pass makes each block's votes again.
 
     Args:
       route: maps arrays [b, ...] to arrays [b, ...], each example on its own.
       inputs: arrays [B, ...].
       votes_per_example: N · D · M.
+      least: a block may hold this many examples, whatever the platform's block size.
     """
-    most = platforms.tuning().block_bytes // (4 * votes_per_example)
+    most = max(platforms.tuning().block_bytes // (4 * votes_per_example), least)
     route = jax.checkpoint(route, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
     outputs = lax.map(lambda block: route(*block), [split_rows(x, most) for x in inputs])
     return jax.tree.map(lambda y: join_rows(y, len(inputs[0])), outputs)
@@ -56,7 +57,7 @@ def keep(x: Array) -> Array:
 
 def _sum(axis: int, term: Callable[..., Array], operands: Sequence[Array]) -> Array:
     size = max(x.shape[axis] for x in operands)
-    if not platforms.tuning().unroll_sums:
+    if not platforms.tuning().guide_fusion:
         return jnp.sum(term(*operands), axis, keepdims=True)
     parts = max(k for k in range(1, _MOST_TERMS + 1) if size % k == 0)
     step = size // parts
@@ -66,8 +67,7 @@ def _sum(axis: int, term: Callable[..., Array], operands: Sequence[Array]) -> Ar
             *(x if x.shape[axis] == 1 else lax.slice_in_dim(x, k * step, (k + 1) * step, axis=axis) for x in operands)
         )
 
-    # The barrier stops XLA from merging the additions into the reduction or into later work.
-    partial = lax.optimization_barrier(functools.reduce(operator.add, map(part, range(parts))))
+    partial = platforms.materialise(functools.reduce(operator.add, map(part, range(parts))))
     return jnp.sum(partial, axis, keepdims=True)
 
 

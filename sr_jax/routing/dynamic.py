@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sr_jax import platforms
 from sr_jax.numerics import safe_log, squash, squashed_length
 from sr_jax.routing.base import Quick, Routing, he_uniform, product
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
@@ -82,7 +83,7 @@ def _route_fast(weights: Array, pose: Array, iterations: int, dtype: Any) -> Arr
     matrices = weights.transpose(0, 3, 2, 1).reshape(n, c, d * m)
 
     def route(block: Array) -> Array:
-        votes = product("nbc,nck->nbk", block.swapaxes(0, 1), matrices, dtype).reshape(n, -1, d, m)
+        votes = platforms.materialise(product("nbc,nck->nbk", block.swapaxes(0, 1), matrices, dtype).reshape(n, -1, d, m))
         total = keep(sum_over(CHILD, lambda v: v, votes) / m)  # The first softmax is of zeros.
         parents = jnp.zeros_like(total)
         for _ in range(iterations - 1):
@@ -91,4 +92,5 @@ def _route_fast(weights: Array, pose: Array, iterations: int, dtype: Any) -> Arr
             total = keep(sum_over(CHILD, operator.mul, coefficients, votes))
         return total[0].swapaxes(1, 2)
 
-    return map_blocks(route, [pose], n * d * m)
+    # Every block reads all the weights, which are as large as the votes of C examples.
+    return map_blocks(route, [pose], n * d * m, least=c)

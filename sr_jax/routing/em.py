@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sr_jax import platforms
 from sr_jax.numerics import safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing, he_uniform, product, zeros
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
@@ -127,7 +128,7 @@ def _route_fast(weights: _Weights, children: Capsules, iterations: int, dtype: A
 
     def route(pose: Array, activation: Array) -> tuple[Array, Array]:
         rows = pose.swapaxes(0, 1).reshape(n, -1, p)
-        votes = product("nrk,nkq->nrq", rows, matrices, dtype).reshape(n, -1, p * p, m)
+        votes = platforms.materialise(product("nrk,nkq->nrq", rows, matrices, dtype).reshape(n, -1, p * p, m))
         a = activation.T[:, :, None, None]
         w = jnp.broadcast_to(a, (*a.shape[:PARENT], m))
         for t in range(1, iterations + 1):

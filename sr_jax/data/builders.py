@@ -1,0 +1,84 @@
+"""TFDS builders for the paper's data sets. They need no TensorFlow, and keep the order of the original files."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from sr_jax.data import catalogue, download, formats
+
+
+class _LocalInfo(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """These sets are not in TFDS's public bucket, so there is nothing to ask it."""
+
+
+class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    """Prepares the published files, which it downloads, or the `files` given.
+
+    `variant` is the builder config's name, which keeps other files apart from the published ones.
+    """
+
+    VERSION = tfds.core.Version("1.0.0")
+    data_set: ClassVar[str]
+    stored_shape: ClassVar[tuple[int, ...]] = (32, 32, 3)
+    conditions: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self, *, variant: str = "official", files: Sequence[Path] = (), mirror: str | None = None, **options: Any
+    ) -> None:
+        self._files, self._mirror = files, mirror
+        # ArrayRecord has wheels for Linux only; TFDS itself brings Parquet everywhere.
+        options.setdefault("file_format", "array_record" if importlib.util.find_spec("array_record") else "parquet")
+        options.setdefault("config", tfds.core.BuilderConfig(name=variant, version=self.VERSION))
+        super().__init__(**options)
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        features = {
+            "image": tfds.features.Tensor(shape=self.stored_shape, dtype=np.uint8, encoding="bytes"),
+            "label": tfds.features.ClassLabel(names=catalogue.KNOWN[self.data_set].classes),
+            **dict.fromkeys(self.conditions, np.int32),
+        }
+        return _LocalInfo(
+            builder=self,
+            description=self.__doc__,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+            disable_shuffling=True,
+        )
+
+    def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
+        folder = Path(dl_manager.download_dir)
+        files = self._files or download.fetch_all(catalogue.DOWNLOADS[self.data_set], folder, self._mirror)
+        splits = formats.READERS[self.data_set](files)
+        return {name: self._generate_examples(columns) for name, columns in splits.items()}
+
+    def _generate_examples(self, columns: formats.Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index in range(len(columns["label"])):
+            yield index, {name: column[index] for name, column in columns.items()}
+
+
+class SrJaxCifar10(_Builder):
+    """CIFAR-10 (Krizhevsky, 2009)."""
+
+    data_set = "cifar10"
+
+
+class SrJaxSvhn(_Builder):
+    """SVHN's cropped digits (Netzer et al., 2011), without the "extra" split."""
+
+    data_set = "svhn"
+
+
+class SrJaxSmallnorb(_Builder):
+    """smallNORB (LeCun, Huang and Bottou, 2004): stereo pairs, with conditions as in the original files."""
+
+    data_set = "smallnorb"
+    stored_shape = (2, 96, 96)
+    conditions = ("instance", "elevation", "azimuth", "lighting")
+
+
+BUILDERS: dict[str, type[_Builder]] = {b.data_set: b for b in (SrJaxCifar10, SrJaxSvhn, SrJaxSmallnorb)}

@@ -1,0 +1,144 @@
+"""A model's accuracy on a split, and its answers for image files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sr_jax import console, data, parallel, storage, trained
+from sr_jax.config import Config
+from sr_jax.data import Dataset, Examples, folders, images, splits
+from sr_jax.errors import UserError
+from sr_jax.runs import Run
+from sr_jax.trained import Model
+from sr_jax.types import Json, PyTree
+
+Devices = Sequence[parallel.Device] | None
+
+SELECTED_ON_TEST = "The epoch was picked on the novel views of the test set, as the authors' code does."
+
+
+class Scores(NamedTuple):
+    """The share classified correctly, the mean cross-entropy, and the label given to each image."""
+
+    accuracy: float
+    loss: float
+    predictions: np.ndarray
+
+
+def in_batches(
+    function: Callable[..., PyTree], shared: PyTree, arrays: Sequence[np.ndarray], size: int, devices: Devices = None
+) -> PyTree:
+    """`function(shared, *batch)` over all rows of `arrays`, spread over the devices, as NumPy arrays.
+
+    The last batch is filled with repeats and cut again, so there is one shape to compile, every row counts
+    once, and the number of devices changes nothing.
+    """
+    rows, copies = len(arrays[0]), {}
+
+    def one(start: int, device: parallel.Device) -> PyTree:
+        if device not in copies:
+            copies[device] = jax.device_put(shared, device)
+        batch = jax.device_put([x[np.minimum(np.arange(start, start + size), rows - 1)] for x in arrays], device)
+        return jax.tree.map(lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch))
+
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *parallel.spread(one, range(0, rows, size), devices))
+
+
+def log_probs(model: Model, pixels: np.ndarray, devices: Devices = None) -> np.ndarray:
+    """[N, classes], for N images that are uint8, or float in [0, 1]."""
+    size = min(model.batch_size, len(pixels))
+    return np.asarray(in_batches(lambda m, x: m(to_unit(x)), model, [pixels], size, devices))
+
+
+def to_unit(pixels: Any) -> Any:
+    """uint8 pixels as float32 in [0, 1]. Floats stay as they are."""
+    return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels
+
+
+def score(model: Model, examples: Examples, devices: Devices = None) -> Scores:
+    """Counts every example once."""
+    output = log_probs(model, examples.images, devices)
+    predictions = output.argmax(axis=1)
+    loss = -np.take_along_axis(output, examples.labels[:, None], axis=1).mean(dtype=np.float64)
+    return Scores(float(np.mean(predictions == examples.labels)), float(loss), predictions)
+
+
+class Opened(NamedTuple):
+    """A run with its model and data."""
+
+    run: Run
+    config: Config
+    model: Model
+    dataset: Dataset
+
+    def split(self, name: str) -> Examples:
+        """A split's examples, as the model takes them."""
+        if name not in self.dataset.splits:
+            raise UserError(f"This run has no split {name!r}. It has: {', '.join(self.dataset.splits)}.")
+        pixels, labels = self.dataset.splits[name]
+        return Examples(images.centre_crop(pixels, self.model.image_shape), labels)
+
+    def provenance(self, split: str) -> Json:
+        """What a result on `split` rests on. A stored result is reused only while this is the same."""
+        return {
+            "split": split,
+            "fingerprint": self.dataset.info.fingerprints[split],
+            "weights": self.model.fingerprint(),
+            "dtype": self.config.model.dtype,
+            "precision": self.config.model.precision,
+            "official_data": self.dataset.info.official,
+            "selected_on": self.config.train.select_on,
+        }
+
+
+def open_run(path: storage.PathLike, changes: Mapping[str, Any] | None = None) -> Opened:
+    """Loads a run's best checkpoint and its data. `changes` may say where the data is now."""
+    run = Run.open(path)
+    config = trained.config_of(run, changes or {})
+    model, dataset, before = trained.restore(run, config), data.load(config), run.data_info()
+    if (dataset.info.shape, dataset.info.classes) != (before.shape, before.classes):
+        raise UserError(
+            f"The data now has images {dataset.info.shape} in {len(dataset.info.classes)} classes, and does not match "
+            f"the run's: {before.shape}, with {', '.join(before.classes[:10])}. Point data.path at the run's data."
+        )
+    if changed := [name for name, digest in before.fingerprints.items() if dataset.info.fingerprints.get(name) != digest]:
+        console.warn(f"the data is not what the run was trained with: {', '.join(changed)} differ(s).")
+    return Opened(run, config, model, dataset)
+
+
+def evaluate(opened: Opened, names: Sequence[str] = (), devices: Devices = None) -> Json:
+    """Scores splits, by default the run's test splits, and stores each result in the run's folder.
+
+    Returns the first split's result, with all of them under `splits`.
+    """
+    results = {}
+    for name in names or splits.test_splits(opened.config):
+        scores = score(opened.model, opened.split(name), devices)
+        if not np.isfinite(scores.loss):
+            raise UserError(f"The model of {opened.run.path} gives NaN on the {name} split, so its weights are unusable.")
+        figures = {"examples": len(scores.predictions), "accuracy": scores.accuracy, "loss": scores.loss}
+        results[name] = {**opened.provenance(name), **figures}
+        opened.run.write_result(f"eval_{name}", results[name])
+    return {**next(iter(results.values())), "splits": results, "workdir": str(opened.run.path)}
+
+
+def predict(run: Run, model: Model, paths: Sequence[str]) -> list[Json]:
+    """The likeliest class of each image file, and of each image in each folder."""
+    info, files = run.data_info(), []
+    if info.shape[2] not in (1, 3):
+        raise UserError(f"The model takes {info.shape[2]} channels, and an image file gives 1 or 3. Use sr_jax.load.")
+    for path in map(Path, paths):
+        if not path.exists():
+            raise UserError(f"There is no file or folder {path}.")
+        found = folders.list_images(path) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"There are no images in {path}.")
+        files += found
+    pixels = images.centre_crop(np.stack([images.read(file, info.stored_shape) for file in files]), info.shape)
+    return [
+        {"file": str(file), "label": model.classes[row.argmax()], "probability": float(np.exp(row.max()))}
+        for file, row in zip(files, log_probs(model, pixels), strict=True)
+    ]

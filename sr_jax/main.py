@@ -1,0 +1,43 @@
+"""`sr-jax` and `python -m sr_jax.main`."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from sr_jax import process
+from sr_jax.cli import arguments
+from sr_jax.errors import Diverged, NonFiniteGradient, UserError
+
+
+def run(argv: Sequence[str]) -> int:
+    """Runs a command line, and returns its exit code: 2 for a user's mistake, 1 for a run that failed."""
+    try:
+        parsed = arguments.parse(argv)
+        from sr_jax.cli.verbs import VERBS  # noqa: PLC0415  JAX loads only once the flags are good.
+
+        result, text = VERBS[parsed.verb](parsed)
+    except (UserError, Diverged, NonFiniteGradient) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from what was saved.", file=sys.stderr)
+        return 130
+    print(json.dumps(result, allow_nan=False) if parsed.json else text)
+    return 1 if result.get("failed") else 0
+
+
+def main() -> None:
+    """Sets the process up for speed, and runs its command line."""
+    process.configure()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For model.head=module:Class, as `python -m` allows.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = run(sys.argv[1:])
+    if code == 130:  # Threads may be inside XLA, and everything saved is whole, so there is nothing to wait for.
+        os._exit(code)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Checkpoints of the authors' PyTorch code (coder3000/SR-CapsNet), called "the release" here."""

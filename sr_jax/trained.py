@@ -1,0 +1,180 @@
+"""A trained network as a function of images."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import importlib.machinery
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sr_jax import checkpoints, platforms, storage
+from sr_jax import config as configs
+from sr_jax.config import Config
+from sr_jax.data import DataInfo
+from sr_jax.errors import UserError
+from sr_jax.models import Classifier, heads
+from sr_jax.models.classifier import variable_shapes
+from sr_jax.resolve import network_of
+from sr_jax.routing.base import RECORDED
+from sr_jax.runs import Run, best_epoch
+from sr_jax.types import Array, PyTree
+
+_ARITHMETIC = ("model.dtype", "model.precision")
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["variables"],
+    meta_fields=["network", "image_shape", "classes", "batch_size"],
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Images in [0, 1] -> log-probabilities, in inference mode. It works under `jit`, `grad` and `vmap`.
+
+    It is a pytree, so passing it to a jitted function does not turn its weights into constants.
+
+    Attributes:
+      variables: Flax's `params` and `batch_stats`.
+      network: the Flax module, which standardises the images itself.
+      image_shape: (H, W, C).
+      classes: their names, by label.
+      batch_size: how many images the verbs give it at once.
+    """
+
+    variables: PyTree
+    network: Classifier
+    image_shape: tuple[int, ...]
+    classes: tuple[str, ...]
+    batch_size: int = 64
+
+    @classmethod
+    def of(cls, config: Config, info: DataInfo, state: PyTree) -> "Model":
+        """The model of a resolved config with the weights in `state`."""
+        variables = {name: state[name] for name in ("params", "batch_stats")}
+        # A run that had to train on small batches would not fit large ones now.
+        batch_size = max(1, platforms.tuning().inference_batch * min(config.train.batch_size, 64) // 64)
+        return cls(jax.device_put(variables), network_of(config, info), info.shape, info.classes, batch_size)
+
+    def __repr__(self) -> str:
+        network = self.network
+        return f"Model({network.backbone}, head={network.head}, images={self.image_shape}, classes={len(self.classes)})"
+
+    def __call__(self, images: Any) -> Array:
+        """Float [B, H, W, C] -> [B, classes]; or one image, [H, W, C] -> [classes]."""
+        if jnp.ndim(images) == 3 and jnp.shape(images) == self.image_shape:
+            return self(images[None])[0]
+        return _log_probs(self, self._checked(images))
+
+    @property
+    def has_capsules(self) -> bool:
+        """Whether the head routes."""
+        return self.network.head not in heads.CNN_HEADS
+
+    def routing(self, images: Any) -> dict[str, dict[str, Array]]:
+        """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that order.
+
+        Each has `activation`, [B, H, W, M], and `pose`, [B, H, W, M, 16]. A ConvCaps also has `coefficients`,
+        [B, H, W, N, M]. `classes` has `activation`, [B, M], and `coefficients`, [B, N, M]. This runs the plain
+        form, which holds every vote, so give it few images. A CNN head has no layers to show.
+        """
+        return dict(_recorded(self, self._checked(images)).items()) if self.has_capsules else {}
+
+    def vote_surrogate(self) -> Callable[[Array], Array] | None:
+        """The vote attack's function of images, which skips the class layer's routing. None if the head has none."""
+        surrogate = jax.tree_util.Partial(_vote_log_probs, self)
+        try:
+            jax.eval_shape(surrogate, jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32))
+        except NotImplementedError:
+            return None
+        return surrogate
+
+    def fingerprint(self) -> str:
+        """A digest of the weights."""
+        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))).hexdigest()[:16]
+
+    def _checked(self, images: Any) -> Array:
+        images = jnp.asarray(images)
+        if images.shape[1:] != self.image_shape or not len(images):
+            raise UserError(f"The model takes images [B, {', '.join(map(str, self.image_shape))}], not {list(images.shape)}.")
+        if not jnp.issubdtype(images.dtype, jnp.floating):
+            raise UserError(f"The model takes float pixels in [0, 1], not {images.dtype}. Divide by 255.")
+        return images
+
+
+@jax.jit
+def _log_probs(model: Model, images: Array) -> Any:
+    return model.network.apply(model.variables, images)
+
+
+def _vote_log_probs(model: Model, images: Array) -> Array:
+    logits: Any = model.network.apply(model.variables, images, votes_only=True, method="log_scores")
+    return jax.nn.log_softmax(logits)
+
+
+@jax.jit
+def _recorded(model: Model, images: Array) -> Any:
+    head = model.network.apply(model.variables, images, mutable=[RECORDED])[1][RECORDED]["head"]
+    layers = collections.OrderedDict()
+    for name in ("primary", *(f"conv_caps{index}" for index in range(model.network.depth - 1)), heads.CLASS_LAYER):
+        layers[name] = {key: value for key, value in head[name].items() if key != "routing"}
+        if (coefficients := head[name].get("routing", {}).get("coefficients")) is not None:
+            layers[name]["coefficients"] = coefficients.reshape(*head[name]["activation"].shape[:-1], *coefficients.shape[1:])
+    return layers
+
+
+def load(run: storage.PathLike, implementation: str | None = None, **model_fields: str) -> Model:
+    """The best checkpoint of a run, or the best so far of one that is unfinished.
+
+    Args:
+      run: its folder.
+      implementation: `fast`, or `plain`, which also allows `jax.jvp`. By default, the run's own.
+      **model_fields: `dtype` or `precision`, to compute in another way than the run did.
+    """
+    changes = {**model_fields, **({"implementation": implementation} if implementation else {})}
+    folder = Run.open(run)
+    return restore(folder, config_of(folder, {f"model.{name}": value for name, value in changes.items()}))
+
+
+def config_of(run: Run, changes: Mapping[str, Any]) -> Config:
+    """The run's config with `changes`, which may say where the data is or how to compute, but no more."""
+    stored = run.config()
+    config = configs.with_values(stored, changes)
+    if refused := [line for line in configs.differences(stored, config) if not line.startswith(_ARITHMETIC)]:
+        raise UserError("A run keeps the config that it was made with, so these cannot change:\n  " + "\n  ".join(refused))
+    if "model.head" not in changes:
+        _refuse_code_in(run, config.model.head)
+    return config
+
+
+def restore(run: Run, config: Config) -> Model:
+    """The run's best checkpoint as a model."""
+    saved = checkpoints.epochs(run.checkpoints)
+    if not saved:
+        raise UserError(f"{run.path} has no checkpoint yet. Train it for at least one epoch.")
+    history = run.metrics()[: saved[-1]]
+    info = run.data_info()
+    state = checkpoints.restore(run.checkpoints, best_epoch(history) if history else saved[-1])
+    model = Model.of(config, info, state)
+    if jax.tree.map(jnp.shape, model.variables) != jax.tree.map(jnp.shape, variable_shapes(model.network, info.shape)):
+        raise UserError(f"The checkpoint of {run.path} does not fit the model in its config.json. Was either changed?")
+    return model
+
+
+def _refuse_code_in(run: Run, head: str) -> None:
+    """A run folder is data. Its config may name the user's routing, but not a module that came along with it."""
+    search: list[str] | None = sys.path
+    for part in head.partition(":")[0].split(".") if ":" in head else ():
+        spec = importlib.machinery.PathFinder.find_spec(part, search) if search else None
+        if spec and spec.origin and Path(spec.origin).resolve().is_relative_to(Path(run.path).resolve()):
+            raise UserError(
+                f"{run.path} names the routing {head}, whose code lies inside that folder, and a run's files are "
+                f"never executed. If you trust it, add --config.model.head={head}, or move the code elsewhere."
+            )
+        search = list(spec.submodule_search_locations or ()) if spec else None

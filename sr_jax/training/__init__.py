@@ -1,0 +1,1 @@
+"""Training: the optimiser, the compiled step, and the loop that keeps a run's folder."""
