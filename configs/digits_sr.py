@@ -7,5 +7,5 @@ def get_config() -> Config:
     config = default()
     config.data.name = "digits"
     config.train.recipe = "quick"
-    config.train.epochs = 30
+    config.train.epochs = 20
     return config

@@ -1,6 +1,7 @@
 """The 3×3 convolution and the batch norm that every network here is made of."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import platforms
+from sr_jax.initializers import he_kernel
 from sr_jax.numerics import widen
 from sr_jax.types import Array
 
@@ -19,13 +21,26 @@ def _convolve(x: Array, kernel: Array, stride: int) -> Array:
     return lax.conv_general_dilated(x, kernel, (stride, stride), ((1, 1), (1, 1)), dimension_numbers=_LAYOUT)
 
 
+def _convolve_padded(x: Array, kernel: Array, stride: int, padding: Sequence[tuple[int, int, int]]) -> Array:
+    """`padding` is (before, after, between) for rows and for columns.
+
+    XLA's CPU back end takes a naive loop for a map that is smaller than the kernel, unless it is padded first.
+    """
+    if min(x.shape[1:3]) < 3:
+        x = platforms.materialise(lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)]))
+        padding = [(0, 0, 0)] * 2
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), [p[:2] for p in padding], [p[2] + 1 for p in padding], dimension_numbers=_LAYOUT
+    )
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
-    return _convolve(x, kernel, stride)
+    return _convolve_padded(x, kernel, stride, [(1, 1, 0)] * 2)
 
 
 def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
-    return _convolve(x, kernel, stride), (x, kernel)
+    return _convolve_on_cpu(x, kernel, stride), (x, kernel)
 
 
 def _backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
@@ -33,10 +48,8 @@ def _backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array,
     x, kernel = saved
     g = platforms.materialise(g)
     sizes = list(zip(x.shape[1:3], g.shape[1:3], strict=True))
-    d_x = lax.conv_general_dilated(
-        g, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), [(1, n - (m - 1) * stride) for n, m in sizes],
-        lhs_dilation=(stride, stride), dimension_numbers=_LAYOUT,
-    )  # fmt: skip
+    flipped = platforms.materialise(kernel[::-1, ::-1]).swapaxes(2, 3)
+    d_x = _convolve_padded(g, flipped, 1, [(1, n - (m - 1) * stride, stride - 1) for n, m in sizes])
     d_kernel = lax.conv_general_dilated(
         x.transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3), (1, 1), [(1, (m - 1) * stride + 2 - n) for n, m in sizes],
         rhs_dilation=(stride, stride), dimension_numbers=_LAYOUT,
@@ -66,7 +79,7 @@ class ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        kernel = self.param("kernel", nn.initializers.he_uniform(), (3, 3, x.shape[-1], self.features), jnp.float32)
+        kernel = self.param("kernel", he_kernel, (3, 3, x.shape[-1], self.features))
         dtype = self.dtype or x.dtype
         custom = platforms.tuning().plain_conv_gradients and not self.plain
         x = (_convolve_on_cpu if custom else _convolve)(x.astype(dtype), kernel.astype(dtype), self.stride)

@@ -17,8 +17,6 @@ from sr_jax.types import Json, PyTree
 
 Devices = Sequence[parallel.Device] | None
 
-SELECTED_ON_TEST = "The epoch was picked on the novel views of the test set, as the authors' code does."
-
 
 class Scores(NamedTuple):
     """The share classified correctly, the mean cross-entropy, and the label given to each image."""
@@ -29,20 +27,29 @@ class Scores(NamedTuple):
 
 
 def in_batches(
-    function: Callable[..., PyTree], shared: PyTree, arrays: Sequence[np.ndarray], size: int, devices: Devices = None
+    function: Callable[..., PyTree],
+    shared: PyTree,
+    arrays: Sequence[np.ndarray],
+    size: int,
+    devices: Devices = None,
+    on_rows: Callable[[int], object] = lambda rows: None,
 ) -> PyTree:
     """`function(shared, *batch)` over all rows of `arrays`, spread over the devices, as NumPy arrays.
 
     The last batch is filled with repeats and cut again, so there is one shape to compile, every row counts
-    once, and the number of devices changes nothing.
+    once, and the number of devices changes nothing. uint8 arrays arrive as floats in [0, 1].
     """
     rows, copies = len(arrays[0]), {}
 
     def one(start: int, device: parallel.Device) -> PyTree:
         if device not in copies:
             copies[device] = jax.device_put(shared, device)
-        batch = jax.device_put([x[np.minimum(np.arange(start, start + size), rows - 1)] for x in arrays], device)
-        return jax.tree.map(lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch))
+        batch = jax.device_put(
+            [to_unit(x[np.minimum(np.arange(start, start + size), rows - 1)]) for x in arrays], device
+        )
+        outputs = jax.tree.map(lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch))
+        on_rows(min(size, rows - start))
+        return outputs
 
     return jax.tree.map(lambda *parts: np.concatenate(parts), *parallel.spread(one, range(0, rows, size), devices))
 
@@ -50,11 +57,11 @@ def in_batches(
 def log_probs(model: Model, pixels: np.ndarray, devices: Devices = None) -> np.ndarray:
     """[N, classes], for N images that are uint8, or float in [0, 1]."""
     size = min(model.batch_size, len(pixels))
-    return np.asarray(in_batches(lambda m, x: m(to_unit(x)), model, [pixels], size, devices))
+    return np.asarray(in_batches(lambda m, x: m(x), model, [pixels], size, devices))
 
 
 def to_unit(pixels: Any) -> Any:
-    """uint8 pixels as float32 in [0, 1]. Floats stay as they are."""
+    """uint8 pixels as float32 in [0, 1]. Anything else stays as it is."""
     return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels
 
 
@@ -104,7 +111,9 @@ def open_run(path: storage.PathLike, changes: Mapping[str, Any] | None = None) -
             f"The data now has images {dataset.info.shape} in {len(dataset.info.classes)} classes, and does not match "
             f"the run's: {before.shape}, with {', '.join(before.classes[:10])}. Point data.path at the run's data."
         )
-    if changed := [name for name, digest in before.fingerprints.items() if dataset.info.fingerprints.get(name) != digest]:
+    if changed := [
+        name for name, digest in before.fingerprints.items() if dataset.info.fingerprints.get(name) != digest
+    ]:
         console.warn(f"the data is not what the run was trained with: {', '.join(changed)} differ(s).")
     return Opened(run, config, model, dataset)
 
@@ -118,7 +127,9 @@ def evaluate(opened: Opened, names: Sequence[str] = (), devices: Devices = None)
     for name in names or splits.test_splits(opened.config):
         scores = score(opened.model, opened.split(name), devices)
         if not np.isfinite(scores.loss):
-            raise UserError(f"The model of {opened.run.path} gives NaN on the {name} split, so its weights are unusable.")
+            raise UserError(
+                f"The model of {opened.run.path} gives NaN on the {name} split, so its weights are unusable."
+            )
         figures = {"examples": len(scores.predictions), "accuracy": scores.accuracy, "loss": scores.loss}
         results[name] = {**opened.provenance(name), **figures}
         opened.run.write_result(f"eval_{name}", results[name])

@@ -97,9 +97,7 @@ def first_copy(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda shard, x: np.array(shard).reshape(x.shape[1:]), shards, tree)
 
 
-def spread(
-    work: Callable[[T, Device], R], items: Sequence[T], devices: Sequence[Device] | None = None
-) -> list[R]:
+def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Sequence[Device] | None = None) -> list[R]:
     """[work(item, device) for item in items], where each device has a thread that takes the next item."""
     devices = list(devices or jax.local_devices())[: max(len(items), 1)]
     waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -123,7 +121,9 @@ def spread(
     if len(devices) == 1:
         serve(devices[0])
     else:
-        threads = [threading.Thread(target=contextvars.copy_context().run, args=(serve, d), daemon=True) for d in devices]
+        threads = [
+            threading.Thread(target=contextvars.copy_context().run, args=(serve, d), daemon=True) for d in devices
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:

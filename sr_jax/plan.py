@@ -70,7 +70,9 @@ def _multiply_adds(jaxpr: Any) -> int:
             total += equation.outvars[0].aval.size * math.prod(summed)
         elif name == "conv_general_dilated":
             kernel = equation.invars[1].aval
-            total += equation.outvars[0].aval.size * kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+            total += (
+                equation.outvars[0].aval.size * kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+            )
         else:
             total += params.get("length", 1) * sum(_multiply_adds(inner) for inner in jaxprs_in_params(params))
     return total
@@ -79,7 +81,9 @@ def _multiply_adds(jaxpr: Any) -> int:
 def train_memory(config: Config, info: DataInfo, team: parallel.Team) -> int:
     """The bytes of a train step on one device, as the compiler lays them out, without the data set."""
     task, share = Task.of(config, info), config.train.batch_size // len(team.devices)
-    batch = Examples(jax.ShapeDtypeStruct((share, *info.stored_shape), "uint8"), jax.ShapeDtypeStruct((share,), "int32"))  # type: ignore[arg-type]
+    batch = Examples(
+        jax.ShapeDtypeStruct((share, *info.stored_shape), "uint8"), jax.ShapeDtypeStruct((share,), "int32")
+    )  # type: ignore[arg-type]
     inputs = jax.eval_shape(lambda batch: (task.first_state(0), Tally(), jnp.int32(0), batch), batch)
     stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), inputs)
     alone = parallel.Team.of(team.local[:1])
@@ -89,7 +93,9 @@ def train_memory(config: Config, info: DataInfo, team: parallel.Team) -> int:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return _memory_bound(config, info, share)
-    return int(usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes)
+    return int(
+        usage.argument_size_in_bytes + usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    )
 
 
 def require_fits(config: Config, info: DataInfo, team: parallel.Team) -> bool:

@@ -44,4 +44,6 @@ def _check_combinations(config: Config) -> None:
     if data.name in catalogue.KNOWN:
         for field in ("image_size", "layout", "pixel_max"):
             if data[field] is not None:
-                raise UserError(f"data.{field} is for your own data (data.name=custom); {data.name} has a fixed format.")
+                raise UserError(
+                    f"data.{field} is for your own data (data.name=custom); {data.name} has a fixed format."
+                )

@@ -1,4 +1,4 @@
-"""A run's folder. Only this module knows the names of its files; docs/runs.md describes them."""
+"""The folders of runs and sweeps. Only this module knows their files' names; docs/runs.md describes them."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,9 @@ class Run:
         """The run at `path`, which must exist."""
         run = cls(path)
         if not run.exists():
-            raise UserError(f"{path} is not a run: it has no config.json. Give the --workdir of a training or an import.")
+            raise UserError(
+                f"{path} is not a run: it has no config.json. Give the --workdir of a training or an import."
+            )
         return run
 
     def exists(self) -> bool:
@@ -142,6 +144,39 @@ class Run:
         """What `write_arrays` stored, or None."""
         file = self.result_file(name, ".npz")
         return dict(np.load(io.BytesIO(file.read_bytes()), allow_pickle=False)) if file.exists() else None
+
+
+class SweepFolder:
+    """A folder of runs, with a record of each learning-rate search."""
+
+    def __init__(self, path: storage.PathLike) -> None:
+        self.path = storage.locate(path)
+        self.report = self.path / "report"
+
+    def run(self, name: str) -> Run:
+        """The run called `name`."""
+        return Run(self.path / name)
+
+    def runs(self, levels: int = 3) -> list[Run]:
+        """This folder if it is a run; otherwise the runs in it and its subfolders, with those that failed to start."""
+        if any((self.path / name).exists() for name in ("config.json", "status.json")):
+            return [Run(self.path)]
+        folders = sorted(path for path in self.path.iterdir() if path.is_dir()) if levels and self.path.is_dir() else []
+        return [run for folder in folders for run in SweepFolder(folder).runs(levels - 1)]
+
+    def write_search(self, name: str, record: Json) -> None:
+        """Stores the rates that were tried and the one that was picked."""
+        storage.write_json(self.path / "searches" / f"{name}.json", record)
+
+    def search(self, name: str) -> Json:
+        """A stored search, or nothing."""
+        file = self.path / "searches" / f"{name}.json"
+        return dict(storage.read_json(file)) if file.exists() else {}
+
+    def searches(self) -> list[Json]:
+        """Every stored search."""
+        folder = self.path / "searches"
+        return [self.search(f.stem) for f in sorted(folder.iterdir()) if f.suffix == ".json"] if folder.exists() else []
 
 
 def best_epoch(history: list[Json]) -> int:

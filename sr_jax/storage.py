@@ -35,7 +35,9 @@ def locate(path: PathLike) -> epath.Path:
         remote = epath.Path(path)
         remote.exists()
     except (ImportError, NotImplementedError, OSError) as error:
-        raise UserError(f"Cannot reach {path}: {error}. A gs:// folder needs credentials and the `gcs` extra.") from error
+        raise UserError(
+            f"Cannot reach {path}: {error}. A gs:// folder needs credentials and the `gcs` extra."
+        ) from error
     return remote
 
 

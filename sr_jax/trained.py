@@ -97,12 +97,16 @@ class Model:
 
     def fingerprint(self) -> str:
         """A digest of the weights."""
-        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))).hexdigest()[:16]
+        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))).hexdigest()[
+            :16
+        ]
 
     def _checked(self, images: Any) -> Array:
         images = jnp.asarray(images)
         if images.shape[1:] != self.image_shape or not len(images):
-            raise UserError(f"The model takes images [B, {', '.join(map(str, self.image_shape))}], not {list(images.shape)}.")
+            raise UserError(
+                f"The model takes images [B, {', '.join(map(str, self.image_shape))}], not {list(images.shape)}."
+            )
         if not jnp.issubdtype(images.dtype, jnp.floating):
             raise UserError(f"The model takes float pixels in [0, 1], not {images.dtype}. Divide by 255.")
         return images
@@ -125,7 +129,9 @@ def _recorded(model: Model, images: Array) -> Any:
     for name in ("primary", *(f"conv_caps{index}" for index in range(model.network.depth - 1)), heads.CLASS_LAYER):
         layers[name] = {key: value for key, value in head[name].items() if key != "routing"}
         if (coefficients := head[name].get("routing", {}).get("coefficients")) is not None:
-            layers[name]["coefficients"] = coefficients.reshape(*head[name]["activation"].shape[:-1], *coefficients.shape[1:])
+            layers[name]["coefficients"] = coefficients.reshape(
+                *head[name]["activation"].shape[:-1], *coefficients.shape[1:]
+            )
     return layers
 
 
@@ -147,7 +153,9 @@ def config_of(run: Run, changes: Mapping[str, Any]) -> Config:
     stored = run.config()
     config = configs.with_values(stored, changes)
     if refused := [line for line in configs.differences(stored, config) if not line.startswith(_ARITHMETIC)]:
-        raise UserError("A run keeps the config that it was made with, so these cannot change:\n  " + "\n  ".join(refused))
+        raise UserError(
+            "A run keeps the config that it was made with, so these cannot change:\n  " + "\n  ".join(refused)
+        )
     if "model.head" not in changes:
         _refuse_code_in(run, config.model.head)
     return config

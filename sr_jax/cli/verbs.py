@@ -5,10 +5,15 @@ from pathlib import Path
 
 from sr_jax import config as configs
 from sr_jax import console, evaluate, parallel, trained
+from sr_jax.cli import text
 from sr_jax.errors import UserError
 from sr_jax.plan import plan as make_plan
 from sr_jax.release.importer import import_checkpoint
+from sr_jax.robustness import audit_run, paper
+from sr_jax.robustness.audit import Settings
 from sr_jax.runs import Run
+from sr_jax.sweep.definition import Selection, load_sweep
+from sr_jax.sweep.runner import dry_run, run_sweep
 from sr_jax.training import loop
 from sr_jax.types import Json
 
@@ -16,7 +21,9 @@ Outcome = tuple[Json, str]
 
 
 def train(arguments: Namespace) -> Outcome:
-    config = configs.load(arguments.config, {**arguments.changes, **({"log.profile": True} if arguments.profile else {})})
+    config = configs.load(
+        arguments.config, {**arguments.changes, **({"log.profile": True} if arguments.profile else {})}
+    )
     by_hand = (arguments.coordinator, arguments.processes, arguments.process_id)
     if any(value is not None for value in by_hand):
         if None in by_hand or arguments.process_id >= arguments.processes:
@@ -25,38 +32,81 @@ def train(arguments: Namespace) -> Outcome:
     elif arguments.distributed:
         parallel.join_hosts(None, None, None)
     result = loop.train(config, _workdir(arguments, arguments.config))
-    return result, f"{_accuracies(result)}\nThe best epoch was {result['best_epoch']}. The run is in {result['workdir']}."
+    return (
+        result,
+        f"{text.accuracies(result)}\nThe best epoch was {result['best_epoch']}. The run is in {result['workdir']}.",
+    )
 
 
 def plan(arguments: Namespace) -> Outcome:
     result = make_plan(configs.load(arguments.config, arguments.changes))
-    lines = [
-        f"images          {'×'.join(map(str, result['image_shape']))}, {result['classes']} classes",
-        f"parameters      {result['parameters']:,}",
-        f"an image        {result['multiply_adds_per_image'] / 1e6:,.1f} million multiply-adds",
-        f"training        {result['train_steps']:,} steps, {result['train_flops']:.2g} FLOP",
-        f"a train step    {console.size(result['train_memory_bytes'])} on each of {result['device_count']} device(s), "
-        f"of {console.size(result['device_memory_bytes'])} free" + ("" if result["fits"] else ": it does not fit"),
-        f"training set    {console.size(result['data_bytes'])}",
-    ]
-    return result, "\n".join(lines)
+    return result, text.plan(result)
 
 
 def eval_(arguments: Namespace) -> Outcome:
-    result = evaluate.evaluate(evaluate.open_run(arguments.run, arguments.changes), [arguments.split] if arguments.split else [])
-    return result, _accuracies(result)
+    result = evaluate.evaluate(
+        evaluate.open_run(arguments.run, arguments.changes), [arguments.split] if arguments.split else []
+    )
+    return result, text.accuracies(result)
 
 
 def predict(arguments: Namespace) -> Outcome:
     run = Run.open(arguments.run)
-    predictions = evaluate.predict(run, trained.restore(run, trained.config_of(run, arguments.changes)), arguments.images)
-    return {"predictions": predictions}, "\n".join(f"{p['file']}\t{p['label']}\t{p['probability']:.4f}" for p in predictions)
+    predictions = evaluate.predict(
+        run, trained.restore(run, trained.config_of(run, arguments.changes)), arguments.images
+    )
+    return {"predictions": predictions}, "\n".join(
+        f"{p['file']}\t{p['label']}\t{p['probability']:.4f}" for p in predictions
+    )
 
 
 def import_(arguments: Namespace) -> Outcome:
     config = configs.load(arguments.config, arguments.changes)
     result = import_checkpoint(arguments.checkpoint, config, _workdir(arguments, arguments.config))
     return result, f"Imported {result['parameters']:,} parameters as the run {result['workdir']}."
+
+
+def attack(arguments: Namespace) -> Outcome:
+    opened = evaluate.open_run(arguments.run, arguments.changes)
+    spec = paper.Attack(arguments.attack, arguments.protocol, arguments.targeted, arguments.limit, arguments.split)
+    result = paper.attack(opened, spec, arguments.eps, arguments.save_images)
+    return result, text.attack(result)
+
+
+def audit(arguments: Namespace) -> Outcome:
+    opened = evaluate.open_run(arguments.run, arguments.changes)
+    attacks = arguments.attacks and tuple(arguments.attacks)
+    settings = Settings(attacks, arguments.all_images, arguments.restarts, arguments.queries, arguments.seed)
+    result = audit_run.audit(
+        opened,
+        arguments.eps,
+        settings,
+        arguments.limit,
+        arguments.split,
+        arguments.transfer_from,
+        arguments.save_images,
+    )
+    return result, text.audit(result)
+
+
+def sweep(arguments: Namespace) -> Outcome:
+    selection = Selection(arguments.changes, arguments.only, arguments.seeds, arguments.limit, arguments.shard)
+    groups = load_sweep(arguments.sweep, selection)
+    workdir = _workdir(arguments, arguments.sweep)
+    if arguments.dry_run:
+        result = dry_run(groups, workdir)
+        return result, text.dry_run(result)
+    result = run_sweep(groups, workdir)
+    return result, text.sweep(result)
+
+
+def report(arguments: Namespace) -> Outcome:
+    from sr_jax.report import write_report  # noqa: PLC0415  It loads matplotlib.
+
+    if arguments.changes:
+        raise UserError("A report is made from the run folders alone, so it takes no --config flags.")
+    result = write_report(arguments.folder)
+    return result, f"Wrote {result['report']} from {result['runs']} run(s)."
 
 
 def _workdir(arguments: Namespace, file: str) -> str:
@@ -67,12 +117,14 @@ def _workdir(arguments: Namespace, file: str) -> str:
     return workdir
 
 
-def _accuracies(result: Json) -> str:
-    lines = [
-        f"{name}: accuracy {r['accuracy']:.2%} on {r['examples']:,} images, cross-entropy {r['loss']:.4f}"
-        for name, r in result["splits"].items()
-    ]
-    return "\n".join(lines + ([evaluate.SELECTED_ON_TEST] if result["selected_on"] != "validation" else []))
-
-
-VERBS = {"train": train, "plan": plan, "eval": eval_, "predict": predict, "import": import_}
+VERBS = {
+    "train": train,
+    "plan": plan,
+    "eval": eval_,
+    "predict": predict,
+    "import": import_,
+    "attack": attack,
+    "audit": audit,
+    "sweep": sweep,
+    "report": report,
+}

@@ -42,7 +42,9 @@ def with_values(config: Any, changes: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for name, field in FIELDS.items():
         section, _, leaf = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[leaf] = field.read(name, values.get(name, field.default))
+        (nested.setdefault(section, {}) if section else nested)[leaf] = field.read(
+            name, values.get(name, field.default)
+        )
     return ConfigDict(nested, type_safe=False).lock()
 
 

@@ -44,7 +44,9 @@ def open_npz(path: Path, config: Config) -> Source:
             if x in members and y in members:
                 with archive.open(members[x]) as file:
                     old = np.lib.format.read_magic(file) == (1, 0)
-                    shape = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[0]
+                    shape = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[
+                        0
+                    ]
                 stored[role] = _Stored(x, shape, lambda x=x: load(x), load(y))  # type: ignore[misc]
             elif role == "train" or x in members or y in members:
                 raise UserError(f"{path} needs both {x} and {y}. It has: {', '.join(members) or 'nothing'}.")
@@ -58,7 +60,9 @@ def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
         if path.is_file() and (match := _IDX_NAME.fullmatch(path.name)):
             first = found.setdefault(("train" if match[1].lower() == "train" else "test", match[2].lower()), path)
             if first.name[: match.start(1)] != path.name[: match.start(1)]:
-                raise UserError(f"{folder} holds several data sets ({first.name}, {path.name}). Give a folder with one.")
+                raise UserError(
+                    f"{folder} holds several data sets ({first.name}, {path.name}). Give a folder with one."
+                )
     return found
 
 
@@ -94,7 +98,9 @@ def _source(stored: dict[str, _Stored], config: Config) -> Source:
         raise UserError(f"The labels of {train.name} have {len(classes)} class; at least two are needed.")
     for role, split in stored.items():
         if split.shape[1:] != train.shape[1:]:
-            raise UserError(f"{split.name} has images of shape {split.shape[1:]}, but {train.name} of {train.shape[1:]}.")
+            raise UserError(
+                f"{split.name} has images of shape {split.shape[1:]}, but {train.name} of {train.shape[1:]}."
+            )
         if unknown := sorted(set(values[role].tolist()) - set(classes.tolist())):
             raise UserError(f"The labels of {split.name} have classes that {train.name} lacks: {unknown[:10]}.")
     order = _axis_order(train, config.data.layout)
@@ -122,16 +128,22 @@ def _label_values(split: _Stored) -> np.ndarray:
         labels = labels.ravel()
     elif labels.ndim == 2 and labels.dtype.kind in "biuf":
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
-            raise UserError(f"The labels of {split.name}, of shape {labels.shape}, are not one-hot: give one class an image.")
+            raise UserError(
+                f"The labels of {split.name}, of shape {labels.shape}, are not one-hot: give one class an image."
+            )
         labels = labels.argmax(axis=1)
     if labels.shape != (count,) or not count:
-        raise UserError(f"{split.name} has shape {split.shape}, and labels of shape {split.labels.shape}: one an image is needed.")
+        raise UserError(
+            f"{split.name} has shape {split.shape}, and labels of shape {split.labels.shape}: one an image is needed."
+        )
     if labels.dtype.kind in "SU":
         return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
     if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels == np.floor(labels.astype(float)))).all():
         raise UserError(f"The labels of {split.name} are neither whole numbers nor names, so they are not classes.")
     if labels.min() < 0 and np.unique(labels).tolist() != [-1, 1]:
-        raise UserError(f"The labels of {split.name} include {labels.min()}, which usually means unlabelled. Remove those images.")
+        raise UserError(
+            f"The labels of {split.name} include {labels.min()}, which usually means unlabelled. Remove those images."
+        )
     return labels.astype(np.int64)
 
 
@@ -165,9 +177,13 @@ def _white(name: str, pixels: np.ndarray, given: float | None, of_train: float |
         guess = 65535.0
     white = given or of_train or guess
     if white is None:
-        raise UserError(f"{name} is {pixels.dtype} up to {high:g}, so its scale is unclear. Set data.pixel_max to the value of white.")
+        raise UserError(
+            f"{name} is {pixels.dtype} up to {high:g}, so its scale is unclear. Set data.pixel_max to the value of white."
+        )
     if high > white or (not given and guess not in (None, white)):
-        raise UserError(f"{name} reaches {high:g}, but white is {white:g}. Put all splits on one scale, or set data.pixel_max.")
+        raise UserError(
+            f"{name} reaches {high:g}, but white is {white:g}. Put all splits on one scale, or set data.pixel_max."
+        )
     return white
 
 

@@ -46,7 +46,9 @@ def usual_size(headers: Sequence[Header]) -> tuple[int, int]:
     scale = min(1.0, LARGEST_DEFAULT_SIDE / max(height, width))
     size = max(1, round(height * scale)), max(1, round(width * scale))
     if resized := len(headers) - counts[size]:
-        console.say(f"{resized:,} of {len(headers):,} images are resized to {size[0]}×{size[1]}; data.image_size sets that.")
+        console.say(
+            f"{resized:,} of {len(headers):,} images are resized to {size[0]}×{size[1]}; data.image_size sets that."
+        )
     return size
 
 

@@ -60,7 +60,9 @@ def _open_custom(config: Config) -> Source:
 def _require_room(source: Source) -> None:
     height, width, _ = source.info.shape
     if max(height, width) > LARGEST_SIDE:
-        raise UserError(f"The images are {height}×{width}, and the limit is {LARGEST_SIDE} a side. Set data.image_size.")
+        raise UserError(
+            f"The images are {height}×{width}, and the limit is {LARGEST_SIDE} a side. Set data.image_size."
+        )
     # Holding out a split copies the images once.
     needed, free = 2 * sum(source.info.examples.values()) * math.prod(source.info.shape), parallel.host_memory()
     if needed > free:

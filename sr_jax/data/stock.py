@@ -75,7 +75,9 @@ def open_source(config: Config) -> Source:
             for row in prepared.records(builder, split):
                 yield _picture(row[image_key], feature), row[label_key]
 
-        labelled = [s for s in ("train", "validation", "test") if s in builder.info.splits and next(pictures(s))[1] >= 0]
+        labelled = [
+            s for s in ("train", "validation", "test") if s in builder.info.splits and next(pictures(s))[1] >= 0
+        ]
         if "train" not in labelled:
             raise UserError(f"tfds:{name} has no labelled `train` split, only: {', '.join(builder.info.splits)}.")
         roles = {"train": "train", **dict(zip(("test", "validation"), labelled[:0:-1], strict=False))}

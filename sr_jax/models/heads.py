@@ -6,6 +6,7 @@ import flax.linen as nn
 
 from sr_jax import routing
 from sr_jax.convolution import ConvNorm, relu
+from sr_jax.initializers import he_kernel
 from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps
 from sr_jax.numerics import widen
 from sr_jax.types import Array
@@ -34,7 +35,7 @@ class CNNHead(nn.Module):
             x = relu(self.conv(self.capsules * POSE_SIZE, name="conv")(x, train)).reshape(len(x), -1)
         else:
             x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else x.max(axis=(1, 2))
-        dense = nn.Dense(self.classes, kernel_init=nn.initializers.he_uniform(), name=CLASS_LAYER)
+        dense = nn.Dense(self.classes, kernel_init=he_kernel, name=CLASS_LAYER)
         return nn.log_softmax(dense(widen(x)))
 
 

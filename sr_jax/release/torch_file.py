@@ -47,7 +47,9 @@ class _Tensor:
 _ALLOWED = {
     **pickles.PLAIN_DATA,
     **{f"torch.{name}Storage": np.dtype(dtype).name for name, dtype in _STORAGE_TYPES.items()},
-    "torch._utils._rebuild_tensor_v2": lambda storage, offset, shape, strides, *_: _Tensor(storage, offset, shape, strides),
+    "torch._utils._rebuild_tensor_v2": lambda storage, offset, shape, strides, *_: _Tensor(
+        storage, offset, shape, strides
+    ),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     # These occur beside the weights: a scheduler's milestones, and an accuracy that is a NumPy number.
     "collections.Counter": pickles.Inert,

@@ -38,7 +38,9 @@ def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]
             variables[path] = _convert(name, state[name], wanted.shape, network)
     # The release gives DR's ConvCaps a BN that it never applies.
     unused = r".*num_batches_tracked" + (r"|norm_layers\..*" if network.head == "dynamic" else "")
-    problems += [f"{name} has no place in the model" for name in state if name not in used and not re.fullmatch(unused, name)]
+    problems += [
+        f"{name} has no place in the model" for name in state if name not in used and not re.fullmatch(unused, name)
+    ]
     if problems:
         given = {field: value for field, value in guess_fields(state).items() if getattr(network, field) != value}
         flags = " ".join(f"--config.model.{field}={value}" for field, value in given.items())
@@ -74,7 +76,9 @@ def first_stride(state: State, network: Classifier, image_shape: tuple[int, ...]
     """The release's `convnet` has stride 1 in its first ConvCaps. The class layer's children show which it is."""
     weights = state.get("fc.W2", state.get("fc.W"))
     for stride in (network.first_stride, 1, 2):
-        if weights is not None and weights.shape[:1] == (class_layer_children(network.clone(first_stride=stride), image_shape),):
+        if weights is not None and weights.shape[:1] == (
+            class_layer_children(network.clone(first_stride=stride), image_shape),
+        ):
             return stride
     return network.first_stride
 
@@ -84,7 +88,11 @@ def _their_name(path: str) -> str:
     if module.startswith("head/classes"):
         return "fc." + {"kernel": "weight"}.get(leaf, leaf)
     if match := re.fullmatch(r"head/conv_caps(\d+)/(routing|norm)", module):
-        return f"conv_layers.{match[1]}.{leaf}" if match[2] == "routing" else f"norm_layers.{match[1]}.{_BN_NAMES.get(leaf)}"
+        return (
+            f"conv_layers.{match[1]}.{leaf}"
+            if match[2] == "routing"
+            else f"norm_layers.{match[1]}.{_BN_NAMES.get(leaf)}"
+        )
     unit = module.removesuffix("/norm")
     if match := re.fullmatch(r"backbone/stage(\d)_block(\d+)/conv(\d)", unit):
         conv, norm = (f"layer{match[1]}.{match[2]}.{kind}{match[3]}" for kind in ("conv", "bn"))

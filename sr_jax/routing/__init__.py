@@ -3,16 +3,22 @@
 import importlib
 
 from sr_jax.errors import UserError
-from sr_jax.routing.base import Quick, Routing, he_uniform
+from sr_jax.routing.base import Quick, Routing
 from sr_jax.routing.dynamic import DynamicRouting
 from sr_jax.routing.em import EMRouting
 from sr_jax.routing.self_routing import SelfRouting
 from sr_jax.routing.uniform import UniformRouting
 
 __all__ = [
-    "BUILT_IN", "DynamicRouting", "EMRouting", "Quick", "Routing", "SelfRouting", "UniformRouting", "find",
-    "he_uniform",
-]  # fmt: skip
+    "BUILT_IN",
+    "DynamicRouting",
+    "EMRouting",
+    "Quick",
+    "Routing",
+    "SelfRouting",
+    "UniformRouting",
+    "find",
+]
 
 BUILT_IN: dict[str, type[Routing]] = {
     "self": SelfRouting,
@@ -36,5 +42,7 @@ def find(name: str) -> type[Routing]:
         ) from error
     found = getattr(module, class_name, None)
     if not (isinstance(found, type) and issubclass(found, Routing)):
-        raise UserError(f"model.head={name}: {module_name} has no subclass of sr_jax.routing.Routing named {class_name!r}.")
+        raise UserError(
+            f"model.head={name}: {module_name} has no subclass of sr_jax.routing.Routing named {class_name!r}."
+        )
     return found

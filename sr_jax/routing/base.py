@@ -1,12 +1,10 @@
 """The contract that every routing algorithm keeps."""
 
 import dataclasses
-import math
 from typing import Any, ClassVar
 
 import chex
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 
 from sr_jax.numerics import safe_log
@@ -104,17 +102,6 @@ class Routing(nn.Module):
         chex.assert_rank(children.pose, 3)
         chex.assert_shape(children.activation, children.pose.shape[:2])
         return children.pose.shape[1], children.pose.shape[2]
-
-
-def he_uniform(key: Array, shape: tuple[int, ...]) -> Array:
-    """U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the first, the children's."""
-    bound = math.sqrt(6 / math.prod(shape[1:]))
-    return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
-
-
-def zeros(key: Array, shape: tuple[int, ...]) -> Array:
-    """A float32 array of zeros, as an initialiser."""
-    return jnp.zeros(shape, jnp.float32)
 
 
 def product(subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:

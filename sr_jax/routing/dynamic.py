@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import platforms
+from sr_jax.initializers import he_uniform, normal
 from sr_jax.numerics import safe_log, squash, squashed_length
-from sr_jax.routing.base import Quick, Routing, he_uniform, product
+from sr_jax.routing.base import Quick, Routing, product
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
 from sr_jax.types import Array, Capsules
 
@@ -51,13 +52,13 @@ class DynamicRouting(Routing):
         n, c = self.sizes(children)
         shape = (n, self.parents, self.pose_size, c)
         if self.init_scheme == "convnet":
-            return self.param("W", nn.initializers.normal(0.1 if self.is_class_layer else 0.5, jnp.float32), shape)
-        if self.init_scheme == "quick" and not self.is_class_layer:
+            return self.param("W", normal(0.1 if self.is_class_layer else 0.5), shape)
+        if self.init_scheme == "quick":
             # Squash squares a small length, so from He weights class activations are 1e-12 at depth 3.
-            # With this deviation, 1/9 of the children at full length (a window that is all padding but
-            # for its centre) give a sum of length 2.
-            deviation = 6 * self.parents / math.sqrt(n * self.pose_size)
-            return self.param("W", nn.initializers.normal(deviation, jnp.float32), shape)
+            # A deviation of M / sqrt(N D) makes a sum as long as a child. A hidden layer gets 6 times that, so
+            # that a window which is all padding but for its centre still sums to twice a child's length.
+            deviation = (0.5 if self.is_class_layer else 6) * self.parents / math.sqrt(n * self.pose_size)
+            return self.param("W", normal(deviation), shape)
         return self.param("W", he_uniform, shape)
 
 
@@ -83,7 +84,9 @@ def _route_fast(weights: Array, pose: Array, iterations: int, dtype: Any) -> Arr
     matrices = weights.transpose(0, 3, 2, 1).reshape(n, c, d * m)
 
     def route(block: Array) -> Array:
-        votes = platforms.materialise(product("nbc,nck->nbk", block.swapaxes(0, 1), matrices, dtype).reshape(n, -1, d, m))
+        votes = platforms.materialise(
+            product("nbc,nck->nbk", block.swapaxes(0, 1), matrices, dtype).reshape(n, -1, d, m)
+        )
         total = keep(sum_over(CHILD, lambda v: v, votes) / m)  # The first softmax is of zeros.
         parents = jnp.zeros_like(total)
         for _ in range(iterations - 1):

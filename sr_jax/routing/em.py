@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import platforms
+from sr_jax.initializers import he_uniform, normal, zeros
 from sr_jax.numerics import safe_log, squashed_length
-from sr_jax.routing.base import Quick, Routing, he_uniform, product, zeros
+from sr_jax.routing.base import Quick, Routing, product
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
 from sr_jax.types import Array, Capsules
 
@@ -73,11 +74,21 @@ class EMRouting(Routing):
         side = math.isqrt(c)
         if side * side != c or self.pose_size != c:
             raise ValueError(f"EM routing needs square poses of one size, not {c} entries in and {self.pose_size} out")
+        initialiser = _alike if self.init_scheme == "quick" and not self.is_class_layer else he_uniform
         return _Weights(
-            self.param("W", he_uniform, (n, self.parents, side, side)),
+            self.param("W", initialiser, (n, self.parents, side, side)),
             self.param("beta_u", zeros, (self.parents,)),
             self.param("beta_a", zeros, (self.parents,)),
         )
+
+
+def _alike(key: Array, shape: tuple[int, ...]) -> Array:
+    """Nearly the same transform for every parent, so that assignments start soft.
+
+    From He weights they are hard by the second iteration, and a stack of such layers passes back only noise.
+    BN follows, so the factor of 30 does nothing but slow the parents' drifting apart.
+    """
+    return 30 * jnp.eye(shape[-1], dtype=jnp.float32)[None, None] + normal(0.02)(key, shape)
 
 
 def _inverse_temperature(t: Any) -> Any:

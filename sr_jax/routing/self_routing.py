@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from sr_jax.initializers import he_uniform, zeros
 from sr_jax.numerics import floor, safe_divide, safe_log
-from sr_jax.routing.base import Quick, Routing, he_uniform, product, zeros
+from sr_jax.routing.base import Quick, Routing, product
 from sr_jax.routing.weighted_votes import from_lanes, to_lanes, weighted_votes
 from sr_jax.types import Array, Capsules
 

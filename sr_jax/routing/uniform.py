@@ -5,8 +5,9 @@ from typing import ClassVar
 import flax.linen as nn
 import jax.numpy as jnp
 
+from sr_jax.initializers import he_uniform
 from sr_jax.numerics import safe_divide
-from sr_jax.routing.base import Quick, Routing, he_uniform
+from sr_jax.routing.base import Quick, Routing
 from sr_jax.types import Capsules
 
 

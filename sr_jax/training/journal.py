@@ -64,7 +64,9 @@ class Journal:
 def require_same_data(run: Run, info: DataInfo) -> None:
     """Refuses images or labels other than those that the run began with."""
     before = run.data_info().fingerprints
-    if changed := sorted(name for name in {*before, *info.fingerprints} if before.get(name) != info.fingerprints.get(name)):
+    if changed := sorted(
+        name for name in {*before, *info.fingerprints} if before.get(name) != info.fingerprints.get(name)
+    ):
         raise UserError(
             f"The data is not what {run.path} was trained on: {', '.join(changed)} differ(s). "
             "Point data.path at the same files, or use another --workdir."

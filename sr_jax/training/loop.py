@@ -21,6 +21,7 @@ from sr_jax.training.epochs import Trainer
 from sr_jax.training.journal import Journal, require_same_data
 from sr_jax.training.step import HEALTHY, Task
 from sr_jax.types import Json, PyTree
+from sr_jax.wording import SELECTED_ON_TEST
 
 _first_state = jax.jit(Task.first_state, static_argnums=0)
 
@@ -91,7 +92,7 @@ def _announce(run: Run, config: Config, dataset: Dataset, team: parallel.Team, d
     if dataset.info.examples["train"] < config.train.batch_size:
         console.say("The training set is smaller than train.batch_size, so its images repeat within a batch.")
     if config.train.select_on != "validation":
-        console.warn(evaluate.SELECTED_ON_TEST)
+        console.warn(SELECTED_ON_TEST)
     if done:
         console.say(f"Resuming {run.path} after epoch {done}.")
 

@@ -86,5 +86,7 @@ class Optimizer:
             updates, adam = optax.scale_by_adam(self.momentum).update(grads, adam)
             updates, state = decayed(updates), {"momentum": adam.mu, "square": adam.nu}
         rate = self.rate(step)
-        updates = jax.tree.map(lambda u, is_class: -rate * (self.class_rate if is_class else 1) * u, updates, in_class_layer)
+        updates = jax.tree.map(
+            lambda u, is_class: -rate * (self.class_rate if is_class else 1) * u, updates, in_class_layer
+        )
         return optax.apply_updates(params, updates), state

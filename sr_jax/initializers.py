@@ -1,0 +1,40 @@
+"""Initial weights, always float32. They are drawn flat and then reshaped, which compiles three times faster."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from sr_jax.types import Array
+
+Shape = tuple[int, ...]
+
+
+def he_uniform(key: Array, shape: Shape) -> Array:
+    """For routing weights: U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the children's, the first."""
+    return _uniform(key, shape, math.sqrt(6 / math.prod(shape[1:])))
+
+
+def he_kernel(key: Array, shape: Shape, dtype: object = None) -> Array:
+    """For a convolution or dense kernel: the same, with the product of all axes but the last."""
+    return _uniform(key, shape, math.sqrt(6 / math.prod(shape[:-1])))
+
+
+def normal(deviation: float) -> Callable[[Array, Shape], Array]:
+    """N(0, deviation²)."""
+    return lambda key, shape: _shaped(deviation * jax.random.normal(key, (math.prod(shape),), jnp.float32), shape)
+
+
+def zeros(key: Array, shape: Shape) -> Array:
+    """Zeros."""
+    return jnp.zeros(shape, jnp.float32)
+
+
+def _uniform(key: Array, shape: Shape, bound: float) -> Array:
+    return _shaped(jax.random.uniform(key, (math.prod(shape),), jnp.float32, -bound, bound), shape)
+
+
+def _shaped(values: Array, shape: Shape) -> Array:
+    return lax.optimization_barrier(values).reshape(shape)

@@ -1,0 +1,89 @@
+"""Matplotlib figures, drawn without pyplot, so that no global state is needed. Users' names are never parsed as maths."""
+
+import io
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sr_jax.types import Json
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#777777")
+MARKERS = "osD^vP*X<>h"
+_drawing = threading.Lock()  # Matplotlib's font cache is not safe to share.
+
+
+def render(figure: Figure, kind: str = "png") -> bytes:
+    """A figure as `png` or `svg`."""
+    buffer = io.BytesIO()
+    with _drawing, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A class name in a script that the font lacks.
+        figure.savefig(buffer, format=kind, dpi=110, metadata={"Date": None} if kind == "svg" else None)
+    return buffer.getvalue()
+
+
+def show(axes: Axes, image: np.ndarray, caption: str = "", is_wrong: bool = False) -> None:
+    """Draws an image [H, W, C] in [0, 1], with a caption under it."""
+    axes.imshow(np.clip(image if image.shape[-1] == 3 else image.mean(axis=-1), 0, 1), cmap="gray", vmin=0, vmax=1)
+    axes.set(xticks=[], yticks=[])
+    short = caption if len(caption) <= 16 else f"{caption[:15]}…"
+    axes.set_xlabel(
+        short,
+        fontsize=9,
+        parse_math=False,
+        color=COLOURS[1] if is_wrong else "black",
+        weight="bold" if is_wrong else None,
+    )
+
+
+def perturbations(arrays: Mapping[str, np.ndarray], classes: Sequence[str], title: str) -> bytes:
+    """The paper's picture, as a PNG: clean images, perturbations and adversarial images, with the labels given."""
+    clean, adversarial = arrays["shown_clean"], arrays["shown_adversarial"]
+    change = adversarial - clean
+    figure = Figure((max(1.15 * len(clean) + 0.5, 6.0), 4.8), layout="constrained")
+    grid = figure.subplots(3, len(clean), squeeze=False)
+    for index, column in enumerate(grid.T):
+        label, before, after = (
+            arrays[key][index] for key in ("labels", "clean_predictions", "adversarial_predictions")
+        )
+        most = float(np.abs(change[index]).max())
+        column[0].set_title(f"true: {classes[label]}"[:18], fontsize=9, parse_math=False)
+        show(column[0], clean[index], classes[before], before != label)
+        show(column[1], 0.5 + change[index] / (2 * most or 1), f"±{255 * most:.1f}/255")
+        show(column[2], adversarial[index], classes[after], after != label)
+    for axes, name in zip(grid[:, 0], ("clean", "perturbation", "adversarial"), strict=True):
+        axes.set_ylabel(name)
+    figure.suptitle(f"{title}\nUnder each image is the model's label, in bold where it is wrong", fontsize=10)
+    return render(figure)
+
+
+def accuracy_against_eps(results: Sequence[Json]) -> bytes:
+    """An audit's accuracy after each attack, as a PNG."""
+    results = sorted(results, key=lambda result: result["eps"])
+    sizes, start = [0, *(255 * result["eps"] for result in results)], 100 * results[0]["clean_accuracy"]
+    figure = Figure((6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    *earlier, last = results[0]["attacks"]
+    for index, name in enumerate(earlier):
+        after = [start, *(100 * result["attacks"][name] for result in results)]
+        axes.plot(
+            sizes, after, ":", color=COLOURS[index], marker=MARKERS[index + 1], fillstyle="none", label=f"after {name}"
+        )
+    robust = np.array([100 * result["robust_accuracy"] for result in results])
+    axes.plot(sizes, [start, *robust], "k-o", label=f"after {last}: robust accuracy")
+    axes.errorbar(
+        sizes[1:],
+        robust,
+        np.abs(100 * np.array([r["interval"] for r in results]).T - robust),
+        fmt="none",
+        ecolor="k",
+        capsize=3,
+    )
+    axes.set(xlabel="ε, in pixel levels of 255", ylabel="accuracy, %", ylim=(-2, 102))
+    axes.set_title(f"Audit of {results[0]['examples']:,} images, with 95% intervals", fontsize=10)
+    axes.legend(fontsize=8, frameon=False)
+    axes.grid(alpha=0.25)
+    return render(figure)

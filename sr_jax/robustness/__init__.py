@@ -1,0 +1,1 @@
+"""Evaluations under attack: the paper's, and the audit."""

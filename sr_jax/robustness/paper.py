@@ -1,0 +1,143 @@
+"""The paper's evaluation: how often FGSM or BIM turns a correctly classified image."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from sr_jax import console, evaluate, storage
+from sr_jax.attacks import sign_steps
+from sr_jax.attacks.core import Outcome, Problem, predict
+from sr_jax.errors import UserError
+from sr_jax.trained import Model
+from sr_jax.types import Array, Json
+
+STEPS = {"fgsm": 1, "bim": 10}
+PROTOCOLS = ("corrected", "released")
+RELEASED_IMAGES = 1344
+SHOWN = 8
+"""The first images are perturbed whether or not they count, so that every model's picture shows the same ones."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """One of the paper's attacks on the first `limit` images of a split. Its ε is in standardised units."""
+
+    attack: str = "fgsm"
+    protocol: str = "corrected"
+    targeted: bool = False
+    limit: int | None = None
+    split: str = "test"
+
+    def __post_init__(self) -> None:
+        if self.attack not in STEPS or self.protocol not in PROTOCOLS:
+            raise UserError(f"{self}: the attacks are {', '.join(STEPS)}, and the protocols {', '.join(PROTOCOLS)}.")
+
+    def result_name(self, eps: float) -> str:
+        """The name of its files in a run's folder."""
+        aim = "targeted" if self.targeted else "untargeted"
+        return f"attack_{self.attack}_{self.protocol}_{aim}_eps{eps:.8g}_{self.split}{self.limit or ''}"
+
+
+def perturb(model: Model, images: Array, labels: Array, eps: float, spec: Attack) -> tuple[Outcome, Array]:
+    """Attacks a batch under the protocol. Returns the outcome, and the label given to each attacked image."""
+    mean, std = (jnp.asarray(x, images.dtype).reshape(1, 1, 1, -1) for x in (model.network.mean, model.network.std))
+    aim = (labels + 1) % len(model.classes) if spec.targeted else labels
+    problem = Problem.of(model, images, aim, eps * std, spec.targeted)
+    found = (
+        sign_steps.iterate(problem, STEPS[spec.attack], valid_pixels=spec.protocol == "corrected")
+        if eps
+        else problem.untouched()
+    )
+    x = found.images.clip(mean - std, mean + std) if spec.protocol == "released" else found.images
+    log_probs = predict(model, x)
+    return problem.visit(found, x, log_probs), log_probs.argmax(axis=1)
+
+
+def attack(
+    opened: evaluate.Opened,
+    spec: Attack,
+    sizes: Sequence[float],
+    save_images: bool = False,
+    devices: evaluate.Devices = None,
+) -> Json:
+    """Evaluates each ε in `sizes`, or reads what the run's folder has of it. `released` adds ε = 0 as `at_zero`."""
+    limit = min(spec.limit or RELEASED_IMAGES, RELEASED_IMAGES) if spec.protocol == "released" else spec.limit
+    images, labels = opened.split(spec.split).take(slice(limit))
+    provenance, clean = opened.provenance(spec.split), None
+    results = {}
+    for eps in sizes_run(spec, sizes):
+        stored = opened.run.result(spec.result_name(eps))
+        if not stored or not provenance.items() <= stored.items() or (save_images and not stored["has_images"]):
+            clean = evaluate.log_probs(opened.model, images, devices).argmax(axis=1) if clean is None else clean
+            stored = {**provenance, **_measure(opened, spec, eps, images, labels, clean, save_images, devices)}
+            opened.run.write_result(spec.result_name(eps), stored)
+        results[eps] = stored
+    warnings = [
+        f"at ε = {eps:g} the gradient was NaN for {r['nan_gradients']} image(s). They count as successes, not as robust."
+        for eps, r in results.items()
+        if r["nan_gradients"]
+    ]
+    return {
+        "results": [results[eps] for eps in dict.fromkeys(sizes)],
+        **({"at_zero": results[0.0]} if spec.protocol == "released" else {}),
+        "warnings": warnings,
+        "folder": str(opened.run.result_file("").parent),
+    }
+
+
+def sizes_run(spec: Attack, sizes: Sequence[float]) -> list[float]:
+    """Every ε that `attack` stores a result for."""
+    return list(dict.fromkeys([*sizes, *([0.0] if spec.protocol == "released" else [])]))
+
+
+def _measure(
+    opened: evaluate.Opened, spec: Attack, eps: float, images: np.ndarray, labels: np.ndarray, clean: np.ndarray,
+    save_images: bool, devices: evaluate.Devices,
+) -> Json:  # fmt: skip
+    from sr_jax import pictures  # noqa: PLC0415  It loads matplotlib.
+
+    model, name, attacked = opened.model, spec.result_name(eps), clean == labels
+    rows = np.flatnonzero(attacked | (np.arange(len(labels)) < SHOWN))
+    with console.progress(len(rows), f"{spec.attack} at ε = {eps:g}", "image", opened.config.log.progress) as bar:
+        found, given = evaluate.in_batches(
+            lambda *batch: perturb(*batch, eps, spec), model, [images[rows], labels[rows]],
+            min(model.batch_size, len(labels)), devices, bar.update,
+        )  # fmt: skip
+
+    def for_all(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+        others = others.copy()
+        others[rows] = values
+        return others
+
+    met_nan = attacked & for_all(found.met_nan, np.zeros_like(attacked))
+    succeeded = met_nan | (attacked & for_all(found.succeeded, np.zeros_like(attacked)))
+    arrays = {
+        "labels": labels,
+        "clean_predictions": clean,
+        "adversarial_predictions": for_all(given, clean),
+        "attacked": attacked,
+        "succeeded": succeeded,
+        "nan_gradient": met_nan,
+        "shown_clean": evaluate.to_unit(images[:SHOWN]),
+        "shown_adversarial": found.images[:SHOWN],
+    }
+    opened.run.write_arrays(
+        name, {**arrays, **({"images": for_all(found.images, evaluate.to_unit(images))} if save_images else {})}
+    )
+    title = (
+        f"{'Targeted' if spec.targeted else 'Untargeted'} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"
+    )
+    storage.write(opened.run.result_file(name, ".png"), pictures.perturbations(arrays, model.classes, title))
+    return {
+        **dataclasses.asdict(spec),
+        "eps": eps,
+        "eps_pixel_levels": [eps * deviation * 255 for deviation in model.network.std],
+        "examples": len(labels),
+        "attacked": int(attacked.sum()),
+        "succeeded": int(succeeded.sum()),
+        "success_rate": float(succeeded.sum() / attacked.sum()) if attacked.any() else None,
+        "nan_gradients": int(met_nan.sum()),
+        "has_images": save_images,
+    }
