@@ -53,12 +53,11 @@ class DynamicRouting(Routing):
         shape = (n, self.parents, self.pose_size, c)
         if self.init_scheme == "convnet":
             return self.param("W", normal(0.1 if self.is_class_layer else 0.5), shape)
-        if self.init_scheme == "quick":
+        if self.init_scheme == "quick" and not self.is_class_layer:
             # Squash squares a small length, so from He weights class activations are 1e-12 at depth 3.
-            # A deviation of M / sqrt(N D) makes a sum as long as a child. A hidden layer gets 6 times that, so
-            # that a window which is all padding but for its centre still sums to twice a child's length.
-            deviation = (0.5 if self.is_class_layer else 6) * self.parents / math.sqrt(n * self.pose_size)
-            return self.param("W", normal(deviation), shape)
+            # A deviation of M / sqrt(N D) makes a sum as long as a child. Three times that does so even in a
+            # window that is all padding but for its centre.
+            return self.param("W", normal(3 * self.parents / math.sqrt(n * self.pose_size)), shape)
         return self.param("W", he_uniform, shape)
 
 

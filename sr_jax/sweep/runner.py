@@ -92,7 +92,7 @@ def _complete(run: Run, config: Config, evaluations: Sequence[Evaluation], devic
         if (status := run.status())["state"] == "diverged":  # The same seed would diverge again.
             return {**outcome, **status}
         result = _train_in_turn(run, config, device)
-        if missing := [e for e in evaluations if not all(run.result_file(name).exists() for name in e.result_names())]:
+        if missing := [e for e in evaluations if not _has_results(run, e, result["weights"])]:
             here = {name: value for name, value in configs.flatten(config).items() if FIELDS[name].neutral}
             opened = evaluate.open_run(run.path, here)
             for evaluation in missing:
@@ -111,6 +111,10 @@ def _complete(run: Run, config: Config, evaluations: Sequence[Evaluation], devic
             if run.status()["state"] != "finished":
                 run.set_status("failed", message=message, traceback=traceback.format_exc())
         return {**outcome, "state": "failed", "message": message}
+
+
+def _has_results(run: Run, evaluation: Evaluation, weights: str) -> bool:
+    return all((run.result(name) or {}).get("weights") == weights for name in evaluation.result_names())
 
 
 def _train_in_turn(run: Run, config: Config, device: parallel.Device) -> Json:
