@@ -69,7 +69,7 @@ def network_cases():
             yield pytest.param(name, implementation, dtype, marks=[] if is_quick else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("name", "implementation", "dtype"), network_cases())
+@pytest.mark.parametrize(("name", "implementation", "dtype"), list(network_cases()))
 def test_network(name, implementation, dtype):
     file, meta, network, variables = golden_network(name, implementation, dtype)
     images, labels = (file["images"] / 255).astype(dtype), file["labels"]

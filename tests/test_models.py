@@ -82,7 +82,7 @@ def test_any_image_size(backbone, height, width, depth, first_stride):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "parameters"), zip(BACKBONES[1:5], (464_154, 658_586, 853_018, 1_727_962), strict=True)
+    ("backbone", "parameters"), list(zip(BACKBONES[1:5], (464_154, 658_586, 853_018, 1_727_962), strict=True))
 )
 def test_deeper_resnets(backbone, parameters):
     """Three blocks more are 97,216 weights more."""

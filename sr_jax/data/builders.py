@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow_datasets as tfds
 
+from sr_jax import console
 from sr_jax.data import catalogue, download, formats
 
 
@@ -57,8 +58,10 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         return {name: self._generate_examples(columns) for name, columns in splits.items()}
 
     def _generate_examples(self, columns: formats.Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index in range(len(columns["label"])):
-            yield index, {name: column[index] for name, column in columns.items()}
+        with console.progress(len(columns["label"]), f"preparing {self.data_set}", "example") as bar:
+            for index in range(len(columns["label"])):
+                yield index, {name: column[index] for name, column in columns.items()}
+                bar.update()
 
 
 class SrJaxCifar10(_Builder):

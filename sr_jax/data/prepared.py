@@ -1,6 +1,7 @@
 """Prepares data sets in TFDS's data directory, once, and reads what is prepared there."""
 
 import contextlib
+import logging
 import os
 import shutil
 import struct
@@ -62,12 +63,27 @@ def prepare(name: str, variant: str, root: Path, files: Sequence[Path], mirror: 
             shutil.rmtree(abandoned)
         if not folder.exists():
             console.say(f"Preparing {name} in {folder}")
-            builder = BUILDERS[name](data_dir=root, variant=variant, files=files, mirror=mirror)
             try:
-                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+                with _quiet():
+                    builder = BUILDERS[name](data_dir=root, variant=variant, files=files, mirror=mirror)
+                    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
             except RuntimeError as error:  # How ArrayRecord reports a full disk.
                 raise OSError(str(error).splitlines()[0]) from error
     return folder
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Our builders show their own progress. TFDS's bars and notices would repeat it, at great length in a log."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    tfds.disable_progress_bar()
+    try:
+        yield
+    finally:
+        tfds.enable_progress_bar()
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager

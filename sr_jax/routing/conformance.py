@@ -1,7 +1,7 @@
 """The checks that every routing must pass, ours and yours: `python -m sr_jax.routing.conformance module:Class`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,25 @@ def check(routing_class: type[Routing]) -> None:
     for is_class_layer in (False, True):
         with jax.default_matmul_precision("highest"):
             _check_layer(routing_class(parents=_PARENTS, pose_size=_POSE, is_class_layer=is_class_layer))
+
+
+def check_kernel(capsules: int, dtype: str = "float32") -> None:
+    """Raises `UserError` unless the Pallas form of a ConvCaps layer gives the fast form's results on this device."""
+    random, narrow = np.random.default_rng(0), None if dtype == "float32" else jnp.dtype(dtype)
+    layer, shape = routing.SelfRouting(capsules, dtype=narrow), (160, 9 * capsules)
+    children = Capsules(random.standard_normal((*shape, _POSE), np.float32), random.random(shape, np.float32))
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), children)
+    variables = jax.tree.map(lambda x: 0.3 * random.standard_normal(x.shape, np.float32), shapes)
+    remedy = "Use model.implementation=fast, which has the same weights."
+    with jax.default_matmul_precision("highest"):
+        expected = _with_gradients(layer, ["__call__"])(variables, children)
+        try:
+            found = _with_gradients(layer.clone(implementation="pallas"), ["__call__"])(variables, children)
+        except Exception as error:  # Each kernel compiler raises its own kinds.
+            raise UserError(f"The Pallas kernel does not run on this device: {str(error)[:300]}\n{remedy}") from error
+    # The two forms round different products to bfloat16, which has 8 bits.
+    if not _close(found, expected, 2**-5 if narrow else 1e-4):
+        raise UserError(f"On this device the Pallas kernel disagrees with the fast form. {remedy}")
 
 
 def _check_layer(layer: Routing) -> None:
@@ -70,9 +89,9 @@ def _check_layer(layer: Routing) -> None:
         require(_close(coefficients.sum(axis=-1), np.ones((_BATCH, _CHILDREN))), "a child's coefficients must sum to 1")
 
 
-def _with_gradients(layer: Routing) -> Callable[[PyTree, Capsules], Any]:
+def _with_gradients(layer: Routing, methods: Sequence[str] = ("__call__", "log_activation")) -> Callable[..., Any]:
     def objective(variables: PyTree, children: Capsules) -> tuple[Array, Any]:
-        outputs = layer.apply(variables, children), layer.apply(variables, children, method="log_activation")
+        outputs = tuple(layer.apply(variables, children, method=method) for method in methods)
         return sum(jnp.vdot(x, jnp.cos(jnp.arange(x.size))) for x in jax.tree.leaves(outputs)), outputs  # type: ignore[return-value]
 
     return jax.jit(lambda *inputs: jax.grad(objective, (0, 1), has_aux=True)(*inputs)[::-1])
@@ -82,9 +101,9 @@ def _finite(tree: PyTree) -> bool:
     return all(np.isfinite(x).all() for x in jax.tree.leaves(tree))
 
 
-def _close(actual: PyTree, expected: PyTree) -> bool:
+def _close(actual: PyTree, expected: PyTree, tolerance: float = 1e-4) -> bool:
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    return all(np.allclose(a, e, rtol=0, atol=1e-4 * np.abs(e).max(initial=0) + 1e-7) for a, e in pairs)
+    return all(np.allclose(a, e, rtol=0, atol=tolerance * np.abs(e).max(initial=0) + 1e-7) for a, e in pairs)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,10 @@ class SelfRouting(Routing):
         if self.plain:
             total, mass, coefficients = jax.vmap(functools.partial(_route_plain, *weights, self.dtype))(children)
             self.record(coefficients)
+        elif self.implementation == "pallas":
+            from sr_jax.routing import kernel  # noqa: PLC0415  Pallas is slow to import.
+
+            total, mass = kernel.route(*weights, self.dtype, children)
         else:
             total, mass = _route_fast(*weights, self.dtype, children)
         active = children.activation.sum(axis=1, keepdims=True)

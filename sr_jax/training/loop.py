@@ -14,6 +14,7 @@ from sr_jax.data import Dataset, sources, splits
 from sr_jax.data.images import centre_crop
 from sr_jax.errors import Diverged, UserError
 from sr_jax.resolve import resolve
+from sr_jax.routing import conformance
 from sr_jax.runs import Run, best_epoch
 from sr_jax.trained import Model
 from sr_jax.training import health
@@ -46,6 +47,8 @@ def train(config: Config, workdir: storage.PathLike, devices: Sequence[parallel.
     source = sources.open_source(config)
     stream = plan.require_fits(config, source.info, team)
     with contextlib.ExitStack() as held, jax.default_device(team.local[0]):
+        if config.model.implementation == "pallas":
+            _check_kernel(config)
         dataset = splits.load(source, config)
         journal: Journal
 
@@ -82,6 +85,16 @@ def _finished_result(run: Run, config: Config) -> Json | None:
     if config.data.path and storage.locate(config.data.path).exists():
         require_same_data(run, splits.load(sources.open_source(config), config).info)
     return {**status["result"], "workdir": str(run.path)}
+
+
+def _check_kernel(config: Config) -> None:
+    if config.model.head == "self" and config.model.depth > 1:
+        conformance.check_kernel(config.model.capsules, config.model.dtype)
+        console.say("The Pallas kernel agrees with the fast form on this device.")
+    else:
+        console.say(
+            "The Pallas kernel is for self-routing ConvCaps layers. This model has none, so it runs the fast form."
+        )
 
 
 def _announce(run: Run, config: Config, dataset: Dataset, team: parallel.Team, done: int) -> None:

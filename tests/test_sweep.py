@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import pytest
+
+from sr_jax.report import paper
+from sr_jax.runs import Run, SweepFolder
+from sr_jax.sweep.definition import Selection, load_sweep, run_name
+from sr_jax.training import loop
+from sr_jax.wording import model_name
+from tests import formats
+from tests.support import ROOT, TINY, cli, cli_json, finish, flags, kill_when, refusal, start, untimed_metrics
+
+PAPER_SWEEPS = ["errors", "attacks", "viewpoints"]
+
+
+def write_sweep(folder, arguments):
+    file = folder / "mine.py"
+    file.write_text(f"from sr_jax.sweep import *\ndef get_sweep():\n    return [Runs(['digits_sr'], {arguments})]\n")
+    return ["sweep", file, f"--workdir={folder / 'out'}", *flags()]
+
+
+def test_a_search_picks_on_validation_and_is_not_repeated(tmp_path, monkeypatch):
+    words = write_sweep(tmp_path, "seeds=2, learning_rates=(1e30, 0.1, 1e-4)")
+    assert [run["state"] for run in cli_json(*words, "--dry-run")["runs"]] == ["to do"] * 4
+    assert not (tmp_path / "out").exists()
+    result = cli_json(*words)
+    assert [(run["learning_rate"], run["state"]) for run in result["runs"]] == [
+        (1e30, "diverged"), (1e-4, "finished"), (0.1, "finished"), (0.1, "finished"),
+    ]  # fmt: skip
+    assert result["runs"][1]["validation_accuracy"] < result["runs"][2]["validation_accuracy"]
+    alone = cli_json("--config=digits_sr", f"--workdir={tmp_path / 'alone'}", *flags({"seed": 1}))
+    assert Run(tmp_path / "out" / result["runs"][3]["name"]).status()["result"]["splits"] == alone["splits"]
+    monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
+    assert cli_json(*words) == result
+
+
+def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
+    words = write_sweep(tmp_path, f"[{{'data.name': 'svhn', 'data.path': '{tmp_path}/absent'}}, {{}}]")
+    finished = cli(*words, "--json")
+    failed, other = json.loads(finished.out)["runs"]
+    assert (finished.code, failed["state"], other["state"]) == (1, "failed", "finished")
+    assert "does not exist" in Run(tmp_path / "out" / failed["name"]).status()["message"]
+    assert cli_json("report", tmp_path / "out")["runs"] == 2
+
+
+def test_sweep_mistakes():
+    assert "matches no run" in refusal("sweep", "smoke", "--only=resnet", "--dry-run")
+    assert "I/N" in refusal("sweep", "smoke", "--shard=2/2")
+    assert "shipped experiments" in refusal("sweep", "nothing.py")
+
+
+def test_shards_divide_a_sweep_and_sweeps_share_runs():
+    def names(sweep, **selection):
+        return [run_name(g.member(0, 0.1)) for g in load_sweep(sweep, Selection(**selection))]
+
+    assert sorted(name for i in range(3) for name in names("errors", shard=(i, 3))) == sorted(names("errors"))
+    assert set(names("errors")) < set(names("attacks"))
+
+
+def test_the_shipped_sweeps_cover_the_paper():
+    errors, attacks = set(), set()
+    for sweep in PAPER_SWEEPS:
+        groups = load_sweep(sweep, Selection())
+        assert any(group.config.model.head == "uniform" for group in groups)
+        for group in groups:
+            data, model = group.config.data, group.config.model
+            assert (len(group.seeds), group.learning_rates) == (5, (0.1, 0.01, 0.001))
+            assert paper.departures(group.config) == []
+            name = model_name(model.head, model.depth)
+            splits = ["test"] if data.viewpoints == "all" else [f"{data.viewpoints}_{v}" for v in ("familiar", "novel")]
+            errors |= {(data.name, split, name) for split in splits}
+            attacks |= {
+                (data.name, name, model.capsules, spec.attack, spec.targeted, eps, spec.protocol)
+                for evaluation in group.evaluations
+                for spec in evaluation.specs()
+                for eps in evaluation.eps
+            }
+    assert {(row["data"], row["split"], row["model"]) for row in paper.rows("errors")} <= errors
+    assert {
+        (
+            r["data"],
+            r["model"],
+            int(r["capsules"] or 32),
+            r["attack"],
+            r["targeted"] == "true",
+            float(r["eps"]),
+            protocol,
+        )
+        for r in paper.rows("attacks")
+        for protocol in ("released", "corrected")
+    } <= attacks
+
+
+def test_the_papers_figures_are_the_reference_ones(shared):
+    ours = sorted(file.read_text() for file in (ROOT / "sr_jax/report/paper_figures").glob("*.csv"))
+    assert ours == sorted(file.read_text() for file in (shared / "paper").glob("*.csv"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sweep", "runs"), [("errors", 154), ("attacks", 266), ("viewpoints", 98), ("smoke", 14)])
+def test_dry_run(sweep, runs, tmp_path):
+    result = cli_json("sweep", f"experiments/{sweep}.py", "--dry-run", f"--workdir={tmp_path}")
+    assert len(result["runs"]) == runs
+    assert all(run["train_flops"] > 0 for run in result["runs"])
+
+
+@pytest.mark.slow
+def test_the_papers_sweeps_run_when_shrunk(tmp_path):
+    formats.write_cifar(tmp_path / "data/cifar10")
+    formats.write_smallnorb(tmp_path / "data/smallnorb")
+    small = {**TINY, "train.epochs": 1, "data.path": tmp_path / "data", "train.batch_size": 8}
+    words = ["--seeds=1", "--limit=8", f"--workdir={tmp_path / 'out'}", *flags(small)]
+    assert len(cli_json("sweep", "errors", "--only=cifar10_SR-1", *words)["runs"]) == 3
+    cli_json("sweep", "attacks", "--only=cifar10_SR-1", *words)
+    cli_json("sweep", "viewpoints", "--only=azimuth_DR-1", *words, "--config.train.learning_rate=0.1")
+    assert cli_json("report", tmp_path / "out")["runs"] == 4
+    page = (tmp_path / "out/report/index.html").read_text()
+    assert all(part in page for part in ("familiar and novel viewpoints", "success against ε", "train.epochs=1"))
+
+
+def contents(folder):
+    return {run.path.name: (untimed_metrics(run.path), run.results("")) for run in SweepFolder(folder).runs()}
+
+
+@pytest.mark.slow
+def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path):
+    def sweep(name, *more, **options):
+        return start("sweep", "experiments/smoke.py", f"--workdir={tmp_path / name}", *more, **options)
+
+    finish(sweep("whole"))
+    expected = contents(tmp_path / "whole")
+    assert len(expected) == 14
+    for shard in [sweep("shards", f"--shard={index}/2") for index in range(2)]:
+        finish(shard)
+    finish(sweep("devices", devices=4))
+    kill_when(sweep("killed"), lambda: any((tmp_path / "killed").glob("*MaxPool*/checkpoints/2")))
+    finish(sweep("killed"))
+    for name in ("shards", "devices", "killed"):
+        assert contents(tmp_path / name) == expected, name
+        shutil.rmtree(tmp_path / name)
+    assert cli_json("report", tmp_path / "whole")["runs"] == 14
