@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 __all__ = ["Capsules", "Model", "UserError", "load", "train"]
 
 _HOMES = {"Capsules": "types", "Model": "trained", "UserError": "errors", "load": "trained", "train": "training.loop"}
-_MODULES = ("attacks", "config", "data", "layers", "losses", "models", "routing")
+_MODULES = ("attacks", "config", "data", "layers", "losses", "models", "pictures", "routing")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sr_jax import platforms
+from sr_jax import platforms, winograd
 from sr_jax.initializers import he_kernel
 from sr_jax.numerics import widen
 from sr_jax.types import Array
@@ -67,7 +67,7 @@ class ConvNorm(nn.Module):
 
     Attributes:
       dtype: the type of the convolution and of the result. By default, the input's.
-      plain: use no custom gradient, so that `jax.jvp` works.
+      plain: use XLA's own convolution and gradient, so that `jax.jvp` works.
       axis_name: the `pmap` axis over which the batch statistics are shared.
     """
 
@@ -81,8 +81,13 @@ class ConvNorm(nn.Module):
     def __call__(self, x: Array, train: bool) -> Array:
         kernel = self.param("kernel", he_kernel, (3, 3, x.shape[-1], self.features))
         dtype = self.dtype or x.dtype
-        custom = platforms.tuning().plain_conv_gradients and not self.plain
-        x = (_convolve_on_cpu if custom else _convolve)(x.astype(dtype), kernel.astype(dtype), self.stride)
+        x, kernel = x.astype(dtype), kernel.astype(dtype)
+        if self.plain or not platforms.tuning().own_convolutions:
+            x = _convolve(x, kernel, self.stride)
+        elif self.stride == 1 and winograd.pays(x):
+            x = winograd.convolve(x, kernel)
+        else:
+            x = _convolve_on_cpu(x, kernel, self.stride)
         return BatchNorm(self.axis_name, name="norm")(x, train)
 
 

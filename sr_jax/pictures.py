@@ -1,4 +1,4 @@
-"""Matplotlib figures, drawn without pyplot, so that no global state is needed. Users' names are never parsed as maths."""
+"""Matplotlib figures, drawn without pyplot, and so without global state. Users' names are never parsed as maths."""
 
 import io
 import threading

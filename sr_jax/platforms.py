@@ -16,8 +16,8 @@ class Tuning:
       block_bytes: the most votes that a routing layer holds at once.
       guide_fusion: write short sums as additions of slices, and `materialise` their results. XLA's CPU back
         end vectorises those, but not elementwise work that it merges into a sum, a reshape or a transpose.
-      plain_conv_gradients: write a convolution's gradients as ordinary convolutions. XLA's own are
-        8 to 25 times slower inside a loop on a CPU.
+      own_convolutions: use Winograd's algorithm where it pays, as a GPU's library does for itself. Elsewhere,
+        write the gradients as ordinary convolutions: XLA's own are 8 to 25 times slower inside a loop on a CPU.
       steps_per_dispatch: train steps in one compiled call.
       shares_host_memory: reading a result is no transfer, so training may look at it within an epoch.
       inference_batch: images in one call when evaluating or attacking.
@@ -25,7 +25,7 @@ class Tuning:
 
     block_bytes: int
     guide_fusion: bool
-    plain_conv_gradients: bool
+    own_convolutions: bool
     steps_per_dispatch: int
     shares_host_memory: bool
     inference_batch: int
@@ -34,7 +34,7 @@ class Tuning:
 CPU = Tuning(
     block_bytes=5 << 20,  # A block and its gradient stay in the last-level cache.
     guide_fusion=True,
-    plain_conv_gradients=True,
+    own_convolutions=True,
     steps_per_dispatch=1,
     shares_host_memory=True,
     inference_batch=64,
@@ -42,7 +42,7 @@ CPU = Tuning(
 ACCELERATOR = Tuning(
     block_bytes=96 << 20,  # Few, large kernels.
     guide_fusion=False,
-    plain_conv_gradients=False,
+    own_convolutions=False,
     steps_per_dispatch=64,
     shares_host_memory=False,
     inference_batch=256,

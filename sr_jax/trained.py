@@ -97,9 +97,8 @@ class Model:
 
     def fingerprint(self) -> str:
         """A digest of the weights."""
-        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))).hexdigest()[
-            :16
-        ]
+        weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))
+        return hashlib.sha256(weights).hexdigest()[:16]
 
     def _checked(self, images: Any) -> Array:
         images = jnp.asarray(images)

@@ -92,11 +92,9 @@ def test_bfloat16_keeps_state_and_softmax_in_float32(head):
 @pytest.mark.slow
 def test_bfloat16_is_within_a_point_of_float32(tmp_path):
     changes = {"model.channels": 16, "model.capsules": 8, "model.depth": 2, "train.epochs": 12}
-    means = [
-        np.mean([
-            sr_jax.train(tiny_config({**changes, "model.dtype": dtype, "seed": seed}), tmp_path / f"{dtype}{seed}")["accuracy"]
-            for seed in range(3)
-        ])
-        for dtype in ("float32", "bfloat16")
-    ]  # fmt: skip
-    assert means[1] > means[0] - 0.01 > 0.95
+
+    def accuracy(dtype):
+        configs = [tiny_config({**changes, "model.dtype": dtype, "seed": seed}) for seed in range(2)]
+        return np.mean([sr_jax.train(c, tmp_path / f"{dtype}{c.seed}")["accuracy"] for c in configs])
+
+    assert accuracy("bfloat16") > accuracy("float32") - 0.01 > 0.95

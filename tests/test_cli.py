@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -88,7 +89,7 @@ def test_a_head_brings_the_papers_loss(name, head, loss):
 def test_plan_needs_no_data():
     plan = cli_json("plan", "--config=smallnorb_sr", "--config.model.head=avgpool")
     widths, sides = [1, 16, 32, 32, 64, 64, 128], [32, 16, 16, 8, 8, 4]
-    kernels = [9 * a * b for a, b in zip(widths, widths[1:], strict=False)]
+    kernels = [9 * a * b for a, b in itertools.pairwise(widths)]
     assert plan["parameters"] == sum(kernels) + 2 * sum(widths[1:]) + 129 * 5
     assert plan["flops_per_image"] == 2 * (np.dot(kernels, np.square(sides)) + 128 * 5)
     assert 3 * 4 * plan["parameters"] < plan["train_memory_bytes"] < 1e8

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sr_jax
-from sr_jax import convolution, losses
+from sr_jax import convolution, losses, winograd
 from sr_jax.config.fields import BACKBONES, HEADS
 from sr_jax.models.classifier import Classifier, class_layer_children, count, initialise, variable_shapes
 from tests.support import assert_close
@@ -66,6 +66,21 @@ def test_custom_convolution_equals_xla(height, width, stride):
 
     with jax.default_matmul_precision("highest"):
         assert_close(both(convolution._convolve_on_cpu), both(convolution._convolve), 1e-5)
+
+
+@pytest.mark.parametrize("size", [(4, 8), (8, 8)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
+def test_winograd_equals_xla(size, dtype, tolerance):
+    random = np.random.default_rng(0)
+    x, kernel = random.standard_normal((3, *size, 64), dtype), random.standard_normal((3, 3, 64, 5), dtype)
+
+    def both(convolve):
+        return jax.device_get(
+            jax.jit(jax.grad(lambda *a: (jnp.square(y := convolve(*a)).sum(), y), (0, 1), True))(x, kernel)
+        )
+
+    with jax.default_matmul_precision("highest"), jax.enable_x64(dtype == np.float64):
+        assert_close(both(winograd.convolve), both(lambda x, k: convolution._convolve(x, k, 1)), tolerance)
 
 
 @given(

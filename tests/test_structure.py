@@ -5,7 +5,7 @@ from tests.support import ROOT, finish, start
 LAYERS = [
     "errors types wording console pickles process",
     "numerics initializers platforms storage config pictures",
-    "parallel losses convolution routing checkpoints",
+    "parallel losses winograd convolution routing checkpoints",
     "layers attacks data",
     "models runs",
     "resolve",

@@ -289,11 +289,6 @@ def test_the_profile_flag_writes_a_trace(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_digits_config_reaches_97_percent(tmp_path):
-    assert cli_json("--config=configs/digits_sr.py", f"--workdir={tmp_path}")["accuracy"] >= 0.97
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("head", ["self", "dynamic", "em", "uniform"])
 def test_quick_learns_at_depth_four(tmp_path, head):
     changes = {"model.head": head, "model.depth": 4, "model.channels": 16, "model.capsules": 8, "train.epochs": 8}

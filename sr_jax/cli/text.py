@@ -59,8 +59,8 @@ def audit(result: Json) -> str:
 def dry_run(result: Json) -> str:
     width = max((len(run["name"]) for run in result["runs"]), default=0)
     lines = [
-        f"{run['name']:{width}}  {run['state']:10} {run['parameters']:>10,} parameters  {run['train_flops']:8.2g} FLOP  "
-        f"{run['evaluations']} evaluation(s)"
+        f"{run['name']:{width}}  {run['state']:10} {run['parameters']:>10,} parameters  "
+        f"{run['train_flops']:8.2g} FLOP  {run['evaluations']} evaluation(s)"
         for run in result["runs"]
     ]
     return "\n".join([*lines, f"{len(lines)} runs, {result['train_flops']:.2g} FLOP of training in all."])

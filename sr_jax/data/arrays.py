@@ -1,4 +1,4 @@
-"""The user's arrays: an .npz, or a folder of IDX files. What is ambiguous is refused, with the field that settles it."""
+"""The user's arrays: an .npz, or a folder of IDX files. What is ambiguous is refused, with the remedy."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from sr_jax.config import Config
 from sr_jax.data import images
@@ -43,10 +44,8 @@ def open_npz(path: Path, config: Config) -> Source:
             x, y = f"x_{suffix}", f"y_{suffix}"
             if x in members and y in members:
                 with archive.open(members[x]) as file:
-                    old = np.lib.format.read_magic(file) == (1, 0)
-                    shape = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[
-                        0
-                    ]
+                    is_old = npy.read_magic(file) == (1, 0)
+                    shape, _, _ = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
                 stored[role] = _Stored(x, shape, lambda x=x: load(x), load(y))  # type: ignore[misc]
             elif role == "train" or x in members or y in members:
                 raise UserError(f"{path} needs both {x} and {y}. It has: {', '.join(members) or 'nothing'}.")
@@ -178,7 +177,8 @@ def _white(name: str, pixels: np.ndarray, given: float | None, of_train: float |
     white = given or of_train or guess
     if white is None:
         raise UserError(
-            f"{name} is {pixels.dtype} up to {high:g}, so its scale is unclear. Set data.pixel_max to the value of white."
+            f"{name} is {pixels.dtype} up to {high:g}, so its scale is unclear. "
+            "Set data.pixel_max to the value of white."
         )
     if high > white or (not given and guess not in (None, white)):
         raise UserError(

@@ -15,9 +15,10 @@ from sr_jax.errors import UserError
 
 Picture = Path | IO[bytes] | np.ndarray
 
-SUFFIXES = frozenset(
-    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga"]
-)
+SUFFIXES = frozenset({
+    ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga",
+})  # fmt: skip
 # Not every format that Pillow knows: it would hand PostScript to Ghostscript, which runs it.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
 LARGEST_DEFAULT_SIDE = 64

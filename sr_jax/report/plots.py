@@ -125,7 +125,7 @@ def adversarial_images(variants: Sequence[Variant]) -> Iterator[Plot]:
 
 
 def _shown(variants: Sequence[Variant], spec: Attack) -> dict[str, Mapping[str, np.ndarray]]:
-    """For each head, the arrays of its shallowest and widest model, if they show the same images as the first head's."""
+    """For each head, the arrays of its shallowest and widest model, if they show the same images as the others."""
     found: dict[str, Mapping[str, np.ndarray]] = {}
     for variant in variants:
         rivals = [v for v in variants if v.config.model.head == variant.config.model.head]
@@ -213,7 +213,5 @@ def _line(axes: Axes, points: list[tuple[float, Stat]], style: int) -> Any:
     x, mean, spread = np.array([(x, stat.mean, stat.deviation or 0) for x, stat in points]).T
     colour = pictures.COLOURS[style % len(pictures.COLOURS)]
     axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.12, linewidth=0)
-    return axes.plot(
-        x, mean, color=colour, linestyle=("-", "--", "-.")[style % 3], marker=pictures.MARKERS[style % len(pictures.MARKERS)],
-        markersize=4, markevery=max(1, len(x) // 8), linewidth=1.3,
-    )[0]  # fmt: skip
+    dash, marker = ("-", "--", "-.")[style % 3], pictures.MARKERS[style % len(pictures.MARKERS)]
+    return axes.plot(x, mean, dash, color=colour, marker=marker, ms=4, markevery=max(1, len(x) // 8), lw=1.3)[0]

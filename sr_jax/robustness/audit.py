@@ -133,7 +133,8 @@ class Auditor:
             self._attack("pgd", 1.0, rows, ledger)
             if left := int((rows & ~ledger["pgd_broke"]).sum()):
                 warnings.append(
-                    f"PGD at ε = 1, which may change every pixel freely, left {left} of {rows.sum()} images standing. {_MASKED}."
+                    f"PGD at ε = 1, which may change every pixel freely, left {left} of {rows.sum()} images "
+                    f"standing. {_MASKED}."
                 )
         return warnings
 

@@ -15,7 +15,7 @@ from sr_jax.types import Json
 
 
 def result_name(eps: float | None, settings: Settings, limit: int | None, split: str, source: str | None = None) -> str:
-    """The name of one ε's files, or with None of the plot. Other settings get other files, so no audit replaces a fuller one."""
+    """The name of one ε's files, or with None of the plot. Other settings get other files."""
     variant = "" if settings == Settings() and not source else "_" + _digest([dataclasses.asdict(settings), source])[:6]
     return f"audit_{'plot' if eps is None else f'eps{eps * 255:.8g}of255'}_{split}{limit or ''}{variant}"
 
@@ -35,7 +35,8 @@ def audit(
 
     if max(sizes) > 1:
         raise UserError(
-            f"The audit's ε is in pixel units, where 1 is black to white. For {max(sizes):g} levels, write {max(sizes):g}/255."
+            f"The audit's ε is in pixel units, where 1 is black to white. "
+            f"For {max(sizes):g} levels, write {max(sizes):g}/255."
         )
     run, model = opened.run, opened.model
     source = trained.load(transfer_from) if transfer_from else None

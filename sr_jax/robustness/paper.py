@@ -75,7 +75,7 @@ def attack(
             opened.run.write_result(spec.result_name(eps), stored)
         results[eps] = stored
     warnings = [
-        f"at ε = {eps:g} the gradient was NaN for {r['nan_gradients']} image(s). They count as successes, not as robust."
+        f"at ε = {eps:g} the gradient was NaN for {r['nan_gradients']} image(s). They count as successes."
         for eps, r in results.items()
         if r["nan_gradients"]
     ]

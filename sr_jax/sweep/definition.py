@@ -119,8 +119,8 @@ def label(config: Config) -> str:
     """The readable start of a run's name, such as `smallnorb-azimuth_SR-1_caps32`."""
     data, model = config.data, config.model
     width = "" if model.head in ("avgpool", "maxpool") else f"_caps{model.capsules}"
-    text = f"{data.name}{'' if data.viewpoints == 'all' else f'-{data.viewpoints}'}_{model_name(model.head, model.depth)}{width}"
-    return re.sub(r"[^\w.-]", "-", text)
+    views = "" if data.viewpoints == "all" else f"-{data.viewpoints}"
+    return re.sub(r"[^\w.-]", "-", f"{data.name}{views}_{model_name(model.head, model.depth)}{width}")
 
 
 def run_name(config: Config) -> str:

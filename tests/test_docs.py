@@ -1,0 +1,68 @@
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from sr_jax.config.fields import FIELDS
+from tests.support import ROOT, cli, finish, start
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    """Fenced blocks can run anywhere. Indented ones need data or hardware."""
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                assert anchor.replace("-", " ") in re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+
+
+def test_every_field_is_described():
+    assert not [name for name in FIELDS if f"`{name}`" not in (ROOT / "docs/configs.md").read_text()]
+
+
+def test_the_speed_tables_are_the_stored_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments/benchmark")
+    import tables
+
+    results = json.loads((ROOT / "experiments/benchmark/cpu.json").read_text())
+    assert tables.render(results) in (ROOT / "docs/speed.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_first_run_reaches_97_percent_and_every_snippet_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert json.loads(finish(start("--config=configs/digits_sr.py", "--json")).out)["accuracy"] >= 0.97
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).splitlines():
+            program, *words = shlex.split(line, comments=True)
+            if program == "sr-jax":
+                finished = cli(*words)
+                assert finished.code == 0, (line, finished.err)
+        exec("".join(blocks(page, "python")), {"__name__": page.stem})
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_from_any_directory(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    (tmp_path / "elsewhere").mkdir()
+    script = f"""
+import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
+from sr_jax import config, main
+from sr_jax.report import paper
+assert config.shipped_folder("configs").is_relative_to(sys.path[0]) and paper.rows("errors")
+main.main()
+"""
+    words = ["sweep", "viewpoints", "--dry-run", "--only=azimuth_AvgPool"]
+    assert "7 runs" in finish(start(*words, python=("-c", script), cwd=tmp_path / "elsewhere")).out
