@@ -11,6 +11,8 @@ from sr_jax import process
 # Subprocesses inherit these, and share compiled programs with the tests that start them.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path(__file__).parents[1] / ".pytest_cache"))
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
+# Most tests are tiny, and spend their time compiling. Those marked `optimised` get the compiler that users get.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 process.configure()
 
 settings.register_profile(
@@ -25,6 +27,17 @@ def _private_tfds_directory():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TFDS_DATA_DIR"] = folder
         yield
+
+
+@pytest.fixture(autouse=True)
+def _optimise_where_marked(request, monkeypatch):
+    import jax
+
+    is_marked = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_marked)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_marked))
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +66,12 @@ def shared():
 def trained_runs(tmp_path_factory):
     """Gives the folder of a small digits run with the head asked for. Treat it as read-only."""
     import sr_jax
-    from tests.support import tiny_config
+    from tests.support import TRAINED, tiny_config
 
     root = tmp_path_factory.mktemp("trained")
 
     def get(head="self"):
-        sr_jax.train(tiny_config({"model.head": head, "train.epochs": 6, "model.channels": 8}), root / head)
+        sr_jax.train(tiny_config({**TRAINED, "model.head": head}), root / head)
         return root / head
 
     return get

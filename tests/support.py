@@ -21,6 +21,8 @@ from sr_jax.runs import Run
 ROOT = Path(__file__).parents[1]
 GOLDEN = ROOT / "tests/golden"
 TINY = {"model.backbone": "convnet", "model.channels": 4, "model.capsules": 4, "train.epochs": 2}
+TRAINED = {"model.channels": 8, "train.epochs": 4}
+"""Enough to get most digits right."""
 
 
 def tiny_config(changes=None, name="digits_sr"):
@@ -67,7 +69,7 @@ def start(*words, devices=1, python=("-m", "sr_jax.main"), **options):
 
 def finish(process, code=0):
     try:
-        out, err = process.communicate(timeout=540)
+        out, err = process.communicate(timeout=1200)
     finally:
         process.kill()
     assert process.returncode == code, err

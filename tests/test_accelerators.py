@@ -20,7 +20,7 @@ from tests.test_routing import outputs_and_gradients, random_case
 def lowered(platform, changes):
     """The text of a many-step CIFAR-10 dispatch for two devices of a platform that need not be here."""
     info = DataInfo((32, 32, 3), tuple("0123456789"), examples={"train": 640})
-    task = Task.of(resolve(config.load("cifar10_sr", {"model.depth": 2, **changes})), info)
+    task = Task.of(resolve(config.load("cifar10_sr", {"model.depth": 2, "model.backbone": "convnet", **changes})), info)
     mesh, whole = jax.sharding.AbstractMesh((2,), (AXIS,)), jax.sharding.PartitionSpec()
     with platforms.tracing_for("gpu" if platform == "cuda" else platform):
         data = Examples(np.zeros((640, 32, 32, 3), np.uint8), np.zeros(640, np.int32))
@@ -48,7 +48,8 @@ def test_the_train_step_lowers(head, platform, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("platform", "call"), [("tpu", "@tpu_custom_call"), ("cuda", "xla.gpu.triton")])
 def test_the_kernel_lowers_forward_and_backward(platform, call, dtype):
-    assert lowered(platform, {"model.implementation": "pallas", "model.dtype": dtype}).count(call) == 2
+    changes = {"model.implementation": "pallas", "model.dtype": dtype, "model.backbone": "resnet20"}
+    assert lowered(platform, changes).count(call) == 2
 
 
 @pytest.mark.parametrize(("batch", "children", "parents", "sizes"), [(3, 5, 3, (6, 7)), (1100, 40, 17, (16, 16))])
@@ -60,6 +61,7 @@ def test_the_kernel_equals_the_plain_form(batch, children, parents, sizes):
         assert_close(*(outputs_and_gradients(layer.clone(implementation=i), *case) for i in ("pallas", "plain")), 1e-12)
 
 
+@pytest.mark.slow
 def test_a_run_checks_the_kernel_first(tmp_path, monkeypatch):
     changes = {"model.depth": 2, "model.implementation": "pallas", "data.limit": 80, "train.epochs": 1}
     words, route = ["--config=digits_sr", f"--workdir={tmp_path}", *flags(changes)], kernel.route
@@ -89,7 +91,8 @@ def test_bfloat16_keeps_state_and_softmax_in_float32(head):
     assert not narrow & {"exponential", "log", "rsqrt", "divide"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.optimised
 def test_bfloat16_is_within_a_point_of_float32(tmp_path):
     changes = {"model.channels": 16, "model.capsules": 8, "model.depth": 2, "train.epochs": 12}
 

@@ -32,6 +32,7 @@ def linear_case(seed, classes, bias=0.0):
     """A model, images of which many pixels are 0 or 1, the model's labels for them, and its weights."""
     random = np.random.default_rng(seed)
     weights = 0.2 * random.standard_normal((60, classes), np.float32)
+    weights[:, 1] += 0.01 * np.sign(weights[:, 1] - weights[:, 0])  # Rounding must not decide a gradient's sign.
     model = jax.tree_util.Partial(_linear, weights, np.float32(bias) * np.eye(classes, dtype=np.float32)[0])
     images = random.uniform(-0.2, 1.2, SHAPE).clip(0, 1).astype(np.float32)
     return model, images, np.asarray(model(images).argmax(axis=1)), weights

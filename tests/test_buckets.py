@@ -12,7 +12,7 @@ from sr_jax import checkpoints, storage
 from sr_jax.errors import RunBusy
 from sr_jax.runs import Run
 from sr_jax.training.journal import Journal
-from tests.support import cli, cli_json, flags, untimed_metrics
+from tests.support import TRAINED, cli, cli_json, flags, untimed_metrics
 
 
 class Bucket(MemoryFileSystem):
@@ -39,9 +39,10 @@ def _bucket(monkeypatch):
     monkeypatch.setattr(storage, "LEASE_SETTLE_SECONDS", 0)
 
 
+@pytest.mark.slow
 def test_train_resume_attack_and_report(trained_runs, monkeypatch):
     workdir, record = "gs://bucket/study/run", Journal.record
-    command = ["--config=digits_sr", f"--workdir={workdir}", *flags({"train.epochs": 6, "model.channels": 8})]
+    command = ["--config=digits_sr", f"--workdir={workdir}", *flags(TRAINED)]
 
     def interrupted(self, history, state):
         record(self, history, state)

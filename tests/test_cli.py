@@ -51,7 +51,7 @@ def test_a_broken_config_file_is_named_with_its_line(tmp_path):
 def test_a_changed_config_is_refused(run):
     message = refusal("--config=digits_sr", f"--workdir={run}", *flags({"model.channels": 8, "seed": 3}))
     assert "seed: 0 -> 3" in message
-    assert "train.epochs: 6 -> 2" in message
+    assert "train.epochs: 4 -> 2" in message
     assert "model.depth: 1 -> 2" in refusal("eval", run, "--config.model.depth=2")
 
 
@@ -111,6 +111,7 @@ def test_eval_and_predict_agree_with_the_model(run, tmp_path):
     assert "There is no file" in refusal("predict", run, tmp_path / "absent.png")
 
 
+@pytest.mark.slow
 def test_a_users_routing_trains_and_loads(tmp_path, monkeypatch):
     shutil.copy(sr_jax.routing.uniform.__file__, tmp_path / "my_routing.py")
     monkeypatch.syspath_prepend(tmp_path)

@@ -40,6 +40,7 @@ def test_the_speed_tables_are_the_stored_results(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_first_run_reaches_97_percent_and_every_snippet_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert json.loads(finish(start("--config=configs/digits_sr.py", "--json")).out)["accuracy"] >= 0.97

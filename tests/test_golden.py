@@ -18,7 +18,7 @@ from tests.support import GOLDEN, assert_close, cli_json, golden_network
 LAYERS = np.load(GOLDEN / "layers.npz")
 CASES = sorted({key.split("/")[0] for key in LAYERS})
 NETWORKS = sorted(path.stem for path in (GOLDEN / "networks").glob("*.npz"))
-QUICK_NETWORKS = [name for name in NETWORKS if name.startswith("convnet")] + ["resnet20_em_2"]
+QUICK_NETWORKS = ("convnet_conv_1", "convnet_dynamic_1", "convnet_em_1", "resnet20_self_2")
 
 
 def part(case, prefix):
@@ -27,7 +27,7 @@ def part(case, prefix):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float64, 1e-12), pytest.param(np.float32, 1e-4, marks=pytest.mark.slow)]
+    ("dtype", "tolerance"), [(np.float64, 1e-12), pytest.param(np.float32, 1e-4, marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.parametrize("implementation", ["fast", "plain"])
 @pytest.mark.parametrize("case", CASES)
@@ -64,9 +64,11 @@ def test_layer(case, implementation, dtype, tolerance):
 
 def network_cases():
     for name in NETWORKS:
-        for implementation, dtype in (("fast", np.float32), ("fast", np.float64), ("plain", np.float64)):
-            is_quick = name in QUICK_NETWORKS and dtype == np.float32
-            yield pytest.param(name, implementation, dtype, marks=[] if is_quick else [pytest.mark.slow])
+        yield pytest.param(name, "fast", np.float64, marks=[] if name in QUICK_NETWORKS else [pytest.mark.slow])
+        yield pytest.param(
+            name, "plain", np.float64, marks=pytest.mark.slow if "_2" in name else pytest.mark.exhaustive
+        )
+        yield pytest.param(name, "fast", np.float32, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(("name", "implementation", "dtype"), list(network_cases()))
@@ -119,6 +121,7 @@ def test_parameter_count(head, depth, parameters):
     assert count(variable_shapes(Classifier(10, head=head, depth=depth), (32, 32, 3))["params"]) == parameters
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(("name", "correct"), [("resnet_self_routing", 790), ("resnet_avg", 815)])
 def test_imported_checkpoint(shared, imported, name, correct):
     records = np.fromfile(shared / "data/cifar10/cifar-10-batches-bin/test_batch.bin", np.uint8).reshape(-1, 3073)

@@ -1,6 +1,7 @@
 """`sr-jax import`. The two real checkpoints are in test_golden.py."""
 
 import collections
+import dataclasses
 import io
 import os
 import pickle
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import sr_jax
+from sr_jax.data import catalogue
 from tests.support import GOLDEN, assert_close, cli_json, golden_network, refusal
 
 
@@ -46,9 +48,11 @@ def save_as_torch_does(path, content):
 
 
 @pytest.fixture
-def checkpoint(tmp_path):
+def checkpoint(tmp_path, monkeypatch):
     """A stride-1 SR-2 of the release, as several GPUs leave it; and the flags that fit it."""
     file, meta, _, _ = golden_network("convnet_self_2")
+    three_classes = dataclasses.replace(catalogue.KNOWN["smallnorb"], classes=tuple("abc"))
+    monkeypatch.setitem(catalogue.KNOWN, "smallnorb", three_classes)
     state = collections.OrderedDict((f"module.{k[6:]}", file[k]) for k in file if k.startswith("state/"))
     path = save_as_torch_does(tmp_path / "x_model_best.pth.tar", {"epoch": 3, "model_state": state})
     fits = [f"--config.model.{key}={meta[key]}" for key in ("depth", "capsules", "channels")]

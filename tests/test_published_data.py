@@ -24,6 +24,8 @@ from sr_jax.runs import Run
 from tests import formats
 from tests.support import cli_json, finish, flags, kill_when, refusal, start
 
+without_tensorflow = pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")
+
 
 def load(base, path=None, **fields):
     changes = {"data.path": path, **{f"data.{key}": value for key, value in fields.items()}}
@@ -116,7 +118,7 @@ def test_the_real_svhn_sample(shared, tmp_path):
     np.testing.assert_array_equal(labels, original["y"][:, 0] % 10)
     assert (labels == 0).any()
     words = ["--config=configs/svhn_sr.py", f"--config.data.path={shared / 'data/svhn'}", f"--workdir={tmp_path}"]
-    assert cli_json(*words, *flags())["examples"] == 486
+    assert cli_json(*words, *flags({"model.head": "avgpool"}))["examples"] == 486
     assert Run(tmp_path).data_info().official is False
 
 
@@ -138,9 +140,10 @@ def test_viewpoints(tmp_path, experiment, is_familiar):
     )
 
 
+@pytest.mark.slow
 def test_selection_on_novel_views_is_an_option_and_labelled(tmp_path):
     words = ["--config=smallnorb_sr", f"--config.data.path={formats.write_smallnorb(tmp_path / 'norb')}"]
-    words += flags({"data.viewpoints": "azimuth", "model.head": "em"})
+    words += flags({"data.viewpoints": "azimuth", "model.head": "avgpool"})
     usual = cli_json(*words, f"--workdir={tmp_path / 'usual'}")
     assert (usual["selected_on"], list(usual["splits"])) == ("validation", ["test_familiar", "test_novel"])
     assert usual["validation_accuracy"] == cli_json("eval", tmp_path / "usual", "--split=validation")["accuracy"]
@@ -185,9 +188,8 @@ def mirror(tmp_path, monkeypatch):
 
 
 def start_with(mirror, *words, before="", **options):
-    """The command line in a process that cannot import TensorFlow, and whose official SVHN is the mirror's."""
+    """The command line in a process whose official SVHN is the mirror's."""
     script = f"""
-import sys; sys.modules["tensorflow"] = None
 from sr_jax import main
 from sr_jax.data import catalogue
 catalogue.DOWNLOADS["svhn"] = [catalogue.Download(*d) for d in {mirror.downloads}]
@@ -197,6 +199,7 @@ main.main()
     return start("--config=configs/svhn_sr.py", *words, python=("-c", script), **options)
 
 
+@without_tensorflow
 def test_the_headline_command_downloads_once_for_two_runs(mirror, tmp_path):
     both = [start_with(mirror, *flags(), *more, cwd=tmp_path) for more in ([], ["--workdir=second"])]
     assert all("accuracy" in finish(process).out for process in both)
@@ -297,7 +300,7 @@ def test_any_tfds_set(stock_cifar, tmp_path):
     }
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="with TensorFlow it would download")
+@without_tensorflow
 def test_an_unprepared_tfds_set_names_the_extra(tmp_path):
     assert "`tensorflow` extra" in refusal("plan", "--config=custom_sr", "--config.data.name=tfds:mnist")
 

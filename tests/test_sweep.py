@@ -105,7 +105,7 @@ def test_dry_run(sweep, runs, tmp_path):
     assert all(run["train_flops"] > 0 for run in result["runs"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_papers_sweeps_run_when_shrunk(tmp_path):
     formats.write_cifar(tmp_path / "data/cifar10")
     formats.write_smallnorb(tmp_path / "data/smallnorb")
@@ -123,14 +123,19 @@ def contents(folder):
     return {run.path.name: (untimed_metrics(run.path), run.results("")) for run in SweepFolder(folder).runs()}
 
 
-@pytest.mark.slow
-def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path):
+@pytest.mark.parametrize(
+    ("only", "runs"),
+    [pytest.param("MaxPool,Conv", 4, marks=pytest.mark.slow), pytest.param("", 14, marks=pytest.mark.exhaustive)],
+)
+def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path, only, runs):
     def sweep(name, *more, **options):
-        return start("sweep", "experiments/smoke.py", f"--workdir={tmp_path / name}", *more, **options)
+        return start(
+            "sweep", "experiments/smoke.py", f"--workdir={tmp_path / name}", f"--only={only}", *more, **options
+        )
 
     finish(sweep("whole"))
     expected = contents(tmp_path / "whole")
-    assert len(expected) == 14
+    assert len(expected) == runs
     for shard in [sweep("shards", f"--shard={index}/2") for index in range(2)]:
         finish(shard)
     finish(sweep("devices", devices=4))
@@ -139,4 +144,4 @@ def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path):
     for name in ("shards", "devices", "killed"):
         assert contents(tmp_path / name) == expected, name
         shutil.rmtree(tmp_path / name)
-    assert cli_json("report", tmp_path / "whole")["runs"] == 14
+    assert cli_json("report", tmp_path / "whole")["runs"] == runs

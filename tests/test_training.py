@@ -122,7 +122,7 @@ def test_out_of_disk_and_resumed(unbroken, tmp_path, monkeypatch, file):
     assert_identical(tmp_path, unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_checkpoint_that_the_system_cuts_short(unbroken, tmp_path):
     limited = (
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); from sr_jax.main import *; main()"
@@ -143,6 +143,7 @@ def test_streaming_changes_nothing(unbroken, tmp_path):
     assert_identical(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_four_devices_train_as_one(one_device, tmp_path):
     finish(start(*command(tmp_path, SHORT), devices=4))
     assert Run(tmp_path).environment()["device_count"] == 4
@@ -210,7 +211,7 @@ def test_collapse_is_named():
     assert health.collapse({"layers": {"dead_capsules": {"primary": 0.25}}}, labels, labels) is None
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_deep_dynamic_routing_from_he_weights_gets_the_warning(tmp_path):
     changes = {"model.head": "dynamic", "model.depth": 4, "train.recipe": "paper", "model.init_scheme": "he"}
     assert "collapsed" in cli(*command(tmp_path, {**changes, "train.epochs": 1, "data.limit": 100})).err
@@ -289,6 +290,7 @@ def test_the_profile_flag_writes_a_trace(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize("head", ["self", "dynamic", "em", "uniform"])
 def test_quick_learns_at_depth_four(tmp_path, head):
     changes = {"model.head": head, "model.depth": 4, "model.channels": 16, "model.capsules": 8, "train.epochs": 8}

@@ -1,6 +1,7 @@
 """Prepares data sets in TFDS's data directory, once, and reads what is prepared there."""
 
 import contextlib
+import io
 import logging
 import os
 import shutil
@@ -80,7 +81,8 @@ def _quiet() -> Iterator[None]:
     logger.setLevel(logging.ERROR)
     tfds.disable_progress_bar()
     try:
-        yield
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
     finally:
         tfds.enable_progress_bar()
         logger.setLevel(level)
