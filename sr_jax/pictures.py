@@ -47,7 +47,7 @@ def perturbations(arrays: Mapping[str, np.ndarray], classes: Sequence[str], titl
     grid = figure.subplots(3, len(clean), squeeze=False)
     for index, column in enumerate(grid.T):
         label, before, after = (
-            arrays[key][index] for key in ("labels", "clean_predictions", "adversarial_predictions")
+            arrays[key][arrays["shown"][index]] for key in ("labels", "clean_predictions", "adversarial_predictions")
         )
         most = float(np.abs(change[index]).max())
         column[0].set_title(f"true: {classes[label]}"[:18], fontsize=9, parse_math=False)

@@ -153,11 +153,12 @@ def _image_grid(halves: Sequence[Mapping[str, Mapping[str, np.ndarray]]], classe
         grid = part.subplots(len(heads) + 1, count, squeeze=False)
         for row, name in zip(grid, ["clean", *heads], strict=True):
             for index, axes in enumerate(row):
-                label = sample["labels"][index]
+                at = sample["shown"][index]
+                label = sample["labels"][at]
                 if name == "clean":
                     pictures.show(axes, sample["shown_clean"][index], classes[label])
-                elif name in half and index < len(half[name]["shown_adversarial"]):
-                    given = half[name]["adversarial_predictions"][index]
+                elif name in half and np.array_equal(half[name]["shown"], sample["shown"]):
+                    given = half[name]["adversarial_predictions"][at]
                     pictures.show(axes, half[name]["shown_adversarial"][index], classes[given], given != label)
                 else:
                     axes.set(xticks=[], yticks=[], frame_on=False)

@@ -17,7 +17,6 @@ STEPS = {"fgsm": 1, "bim": 10}
 PROTOCOLS = ("corrected", "released")
 RELEASED_IMAGES = 1344
 SHOWN = 8
-"""The first images are perturbed whether or not they count, so that every model's picture shows the same ones."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +91,12 @@ def sizes_run(spec: Attack, sizes: Sequence[float]) -> list[float]:
     return list(dict.fromkeys([*sizes, *([0.0] if spec.protocol == "released" else [])]))
 
 
+def _shown(labels: np.ndarray) -> np.ndarray:
+    """The rows in the picture: the first of each class, and then others. Every model's picture has the same ones."""
+    firsts = np.sort(np.unique(labels, return_index=True)[1])
+    return np.concatenate([firsts, np.setdiff1d(np.arange(len(labels)), firsts)])[:SHOWN]
+
+
 def _measure(
     opened: evaluate.Opened, spec: Attack, eps: float, images: np.ndarray, labels: np.ndarray, clean: np.ndarray,
     save_images: bool, devices: evaluate.Devices,
@@ -99,7 +104,8 @@ def _measure(
     from sr_jax import pictures  # noqa: PLC0415  It loads matplotlib.
 
     model, name, attacked = opened.model, spec.result_name(eps), clean == labels
-    rows = np.flatnonzero(attacked | (np.arange(len(labels)) < SHOWN))
+    shown = _shown(labels)
+    rows = np.union1d(np.flatnonzero(attacked), shown)
     with console.progress(len(rows), f"{spec.attack} at ε = {eps:g}", "image", opened.config.log.progress) as bar:
         found, given = evaluate.in_batches(
             lambda *batch: perturb(*batch, eps, spec), model, [images[rows], labels[rows]],
@@ -120,8 +126,9 @@ def _measure(
         "attacked": attacked,
         "succeeded": succeeded,
         "nan_gradient": met_nan,
-        "shown_clean": evaluate.to_unit(images[:SHOWN]),
-        "shown_adversarial": found.images[:SHOWN],
+        "shown": shown,
+        "shown_clean": evaluate.to_unit(images[shown]),
+        "shown_adversarial": found.images[np.searchsorted(rows, shown)],
     }
     opened.run.write_arrays(
         name, {**arrays, **({"images": for_all(found.images, evaluate.to_unit(images))} if save_images else {})}
