@@ -53,7 +53,7 @@ class Team:
             sizes = " or ".join(str(size) for size in (below, below + count) if size)
             raise UserError(f"train.batch_size={batch_size} cannot be shared between {count} devices. Use {sizes}.")
 
-    def pmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.pmap` over the team, with the axis `AXIS`."""
         return jax.pmap(function, axis_name=AXIS, devices=self.devices, **options)
 

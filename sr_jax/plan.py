@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from sr_jax import console, parallel
@@ -81,9 +82,7 @@ def _multiply_adds(jaxpr: Any) -> int:
 def train_memory(config: Config, info: DataInfo, team: parallel.Team) -> int:
     """The bytes of a train step on one device, as the compiler lays them out, without the data set."""
     task, share = Task.of(config, info), config.train.batch_size // len(team.devices)
-    batch = Examples(
-        jax.ShapeDtypeStruct((share, *info.stored_shape), "uint8"), jax.ShapeDtypeStruct((share,), "int32")
-    )  # type: ignore[arg-type]
+    batch = Examples(np.broadcast_to(np.uint8(0), (share, *info.stored_shape)), np.zeros(share, np.int32))
     inputs = jax.eval_shape(lambda batch: (task.first_state(0), Tally(), jnp.int32(0), batch), batch)
     stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), inputs)
     alone = parallel.Team.of(team.local[:1])

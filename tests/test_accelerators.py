@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import sr_jax
 from sr_jax import config, platforms, routing
@@ -21,15 +22,23 @@ def lowered(platform, changes):
     """The text of a many-step CIFAR-10 dispatch for two devices of a platform that need not be here."""
     info = DataInfo((32, 32, 3), tuple("0123456789"), examples={"train": 640})
     task = Task.of(resolve(config.load("cifar10_sr", {"model.depth": 2, "model.backbone": "convnet", **changes})), info)
-    mesh, whole = jax.sharding.AbstractMesh((2,), (AXIS,)), jax.sharding.PartitionSpec()
-    with platforms.tracing_for("gpu" if platform == "cuda" else platform):
+    device = {"tpu": AbstractDevice("TPU v5 lite", 1, "tpu"), "cuda": AbstractDevice("NVIDIA A100", None, "gpu")}[
+        platform
+    ]
+    mesh, whole = AbstractMesh((2,), (AXIS,), (AxisType.Auto,), abstract_device=device), jax.P()
+    with platforms.tracing_for(device.platform), jax.sharding.use_abstract_mesh(mesh):
         data = Examples(np.zeros((640, 32, 32, 3), np.uint8), np.zeros(640, np.int32))
         inputs = jax.eval_shape(lambda: (task.first_state(0), Tally(), 0, data, np.zeros((10, 32), np.int32)))
         most = platforms.tuning().steps_per_dispatch
         steps = jax.shard_map(
             lambda *a: task.steps_on_device(most, *a), mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
         )
-        return jax.jit(steps).trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
+        return (
+            jax.jit(steps, in_shardings=jax.NamedSharding(mesh, whole))
+            .trace(*inputs)
+            .lower(lowering_platforms=(platform,))
+            .as_text()
+        )
 
 
 @pytest.mark.slow

@@ -5,27 +5,35 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 BIM_IMAGES, BIM_STEPS = 16, 10
 
 
-def timed(call: Callable[[], object], seconds: float = 3.0) -> tuple[float, float]:
-    """(seconds that the first call took beyond a later one, median milliseconds of later calls).
+Figures = Iterator[dict[str, Any]]
+"""What a task yields: one set of figures each time that it has the machine to itself."""
 
-    `call` must wait for its result. It is repeated for `seconds`, and at least three times unless one is longer.
-    """
 
-    def once() -> float:
+def milliseconds(call: Callable[[], object], seconds: float = 0.0) -> float:
+    """The median time of `call`, which must wait for its result. It is repeated until `seconds` have passed."""
+    times: list[float] = []
+    while not times or sum(times) < seconds:
         started = time.perf_counter()
         call()
-        return time.perf_counter() - started
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times)
 
-    first, times = once(), [once()]
-    while sum(times) < seconds or (len(times) < 3 and times[0] < seconds):
-        times.append(once())
-    return max(first - statistics.median(times), 0), 1000 * statistics.median(times)
+
+def compile_seconds(call: Callable[[], object]) -> float:
+    """What the first call takes beyond the second."""
+    return max(milliseconds(call) - milliseconds(call), 0) / 1000
+
+
+def rounds(calls: dict[str, Callable[[], object]]) -> Figures:
+    """The milliseconds of each call, again and again. They must have been compiled."""
+    while True:
+        yield {name: milliseconds(call, 0.5) for name, call in calls.items()}
 
 
 def host_peak_mb() -> float:
@@ -33,6 +41,9 @@ def host_peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
-def serve(tasks: dict[str, Callable[..., dict[str, Any]]]) -> None:
-    """Does the task that the command line names, with its JSON arguments, and prints the result as JSON."""
-    print(json.dumps(tasks[sys.argv[1]](**json.loads(sys.argv[2]))))
+def serve(tasks: dict[str, Callable[..., Figures]]) -> None:
+    """Starts the task that the command line names, and answers each line of input with its next figures, as JSON."""
+    task, answers = tasks[sys.argv[1]](**json.loads(sys.argv[2])), sys.stdout
+    sys.stdout = sys.stderr
+    for _ in sys.stdin:
+        print(json.dumps(next(task, {})), file=answers, flush=True)

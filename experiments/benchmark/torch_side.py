@@ -1,18 +1,17 @@
 """One PyTorch measurement, in a process of its own."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 import torch_models
-from timing import BIM_IMAGES, BIM_STEPS, host_peak_mb, serve, timed
+from timing import BIM_IMAGES, BIM_STEPS, Figures, compile_seconds, host_peak_mb, rounds, serve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def model(head: str, depth: int, form: str, train_only: bool = False) -> dict[str, Any]:
+def model(head: str, depth: int, form: str) -> Figures:
     """The train step at batch 64, inference and BIM. `form` is `eager` or `compiled`."""
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
@@ -24,6 +23,7 @@ def model(head: str, depth: int, form: str, train_only: bool = False) -> dict[st
     labels = torch.arange(64, device=DEVICE) % 10
 
     def step() -> float:
+        network.train().requires_grad_(True)
         optimizer.zero_grad()
         loss = F.nll_loss(forward(images), labels)
         loss.backward()
@@ -32,31 +32,34 @@ def model(head: str, depth: int, form: str, train_only: bool = False) -> dict[st
 
     @torch.no_grad()
     def infer() -> torch.Tensor:
+        network.eval().requires_grad_(False)
         return forward(images).cpu()
 
-    def bim() -> torch.Tensor:
+    def bim(steps: int = BIM_STEPS) -> torch.Tensor:
+        network.eval().requires_grad_(False)
         x = clean = images[:BIM_IMAGES]
-        for _ in range(BIM_STEPS):
+        for _ in range(steps):
             x = x.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(F.nll_loss(forward(x), labels[:BIM_IMAGES]), x)
             x = (x.detach() + 0.002 * gradient.sign()).clamp(clean - 0.02, clean + 0.02).clamp(0, 1)
         return x.cpu()
 
-    compile_s, train_ms = timed(step, 5)
+    compile_s = compile_seconds(step)
     peak = torch.cuda.max_memory_allocated() / 1e6 if DEVICE == "cuda" else host_peak_mb()
-    result = {"train_ms": train_ms, "compile_s": compile_s, "peak_mb": peak}
-    network.eval().requires_grad_(False)
-    return result if train_only else {**result, "infer_ms": timed(infer, 1)[1], "bim_ms": timed(bim, 1)[1]}
+    infer()
+    bim(1)
+    yield {"compile_s": compile_s, "peak_mb": peak}
+    yield from rounds({"train_ms": step, "infer_ms": infer, "bim_ms": bim})
 
 
-def check() -> dict[str, Any]:
+def check() -> Figures:
     """Refuses to serve as a baseline unless it computes what the authors' code does."""
     folder = Path(__file__).parents[2] / "tests/golden/networks"
     files = [f for head in ("avgpool", *torch_models.ROUTINGS) for f in sorted(folder.glob(f"resnet20_{head}_*.npz"))]
     error = max(torch_models.check(file) for file in files)
     if not error < 1e-12:
         raise SystemExit(f"The PyTorch baseline is off the authors' numbers by {error:.1e}.")
-    return {"torch": torch.__version__, "device": DEVICE, "networks_checked": len(files), "largest_error": error}
+    yield {"torch": torch.__version__, "device": DEVICE, "networks_checked": len(files), "largest_error": error}
 
 
 if __name__ == "__main__":

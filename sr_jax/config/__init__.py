@@ -5,14 +5,14 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
 from sr_jax.config.fields import FIELDS
 from sr_jax.errors import UserError
 
-Config = ConfigDict
+Config: TypeAlias = ConfigDict
 
 
 def default(**sections: Any) -> Config:

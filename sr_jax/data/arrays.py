@@ -107,7 +107,8 @@ def _source(stored: dict[str, _Stored], config: Config) -> Source:
     shape = (*(config.data.image_size or natural[:2]), natural[2])
 
     def read() -> Contents:
-        splits, scales = {}, {}
+        splits: dict[str, Examples] = {}
+        scales: dict[str, float] = {}
         for role, split in stored.items():
             pixels = split.load()
             scales[split.name] = _white(split.name, pixels, config.data.pixel_max, scales.get(train.name))

@@ -17,7 +17,7 @@ class _LocalInfo(tfds.core.DatasetInfo):
         """These sets are not in TFDS's public bucket, so there is nothing to ask it."""
 
 
-class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prepares the published files, which it downloads, or the `files` given.
 
     `variant` is the builder config's name, which keeps other files apart from the published ones.

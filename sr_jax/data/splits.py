@@ -47,7 +47,7 @@ def load(source: Source, config: Config) -> Dataset:
 
 def training_examples(info: DataInfo, config: Config) -> int:
     """About how many examples `load` will leave for training, from a source that has not been read."""
-    count = info.examples["train"] * (1 if "test" in info.examples else 1 - config.data.test_fraction)
+    count: float = info.examples["train"] * (1 if "test" in info.examples else 1 - config.data.test_fraction)
     count = min(count, config.data.limit or count) / (1 if config.data.viewpoints == "all" else 3)
     return round(count * (1 if "validation" in info.examples else 1 - config.data.validation_fraction))
 

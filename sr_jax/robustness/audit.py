@@ -124,7 +124,8 @@ class Auditor:
         """The warnings that belong to no one ε of `results`."""
         warnings = []
         for small, large in itertools.combinations(sorted(results, key=lambda result: result["eps"]), 2):
-            if _exceeds(*(round(r["robust_accuracy"] * r["examples"]) for r in (large, small)), small["examples"]):
+            at_large, at_small = (round(r["robust_accuracy"] * r["examples"]) for r in (large, small))
+            if _exceeds(at_large, at_small, small["examples"]):
                 warnings.append(
                     f"success falls as ε grows from {levels(small['eps'])} to {levels(large['eps'])}. {_MASKED}."
                 )

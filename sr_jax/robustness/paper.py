@@ -1,6 +1,7 @@
 """The paper's evaluation: how often FGSM or BIM turns a correctly classified image."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -108,7 +109,7 @@ def _measure(
     rows = np.union1d(np.flatnonzero(attacked), shown)
     with console.progress(len(rows), f"{spec.attack} at ε = {eps:g}", "image", opened.config.log.progress) as bar:
         found, given = evaluate.in_batches(
-            lambda *batch: perturb(*batch, eps, spec), model, [images[rows], labels[rows]],
+            functools.partial(perturb, eps=eps, spec=spec), model, [images[rows], labels[rows]],
             min(model.batch_size, len(labels)), devices, bar.update,
         )  # fmt: skip
 

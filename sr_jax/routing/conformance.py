@@ -28,7 +28,9 @@ def check_kernel(capsules: int, dtype: str = "float32") -> None:
     """Raises `UserError` unless the Pallas form of a ConvCaps layer gives the fast form's results on this device."""
     random, narrow = np.random.default_rng(0), None if dtype == "float32" else jnp.dtype(dtype)
     layer, shape = routing.SelfRouting(capsules, dtype=narrow), (160, 9 * capsules)
-    children = Capsules(random.standard_normal((*shape, _POSE), np.float32), random.random(shape, np.float32))
+    children = Capsules(
+        *(jnp.asarray(x, "float32") for x in (random.normal(size=(*shape, _POSE)), random.random(shape)))
+    )
     shapes = jax.eval_shape(layer.init, jax.random.key(0), children)
     variables = jax.tree.map(lambda x: 0.3 * random.standard_normal(x.shape, np.float32), shapes)
     remedy = "Use model.implementation=fast, which has the same weights."

@@ -66,7 +66,7 @@ def _route_plain(weights: Array, pose: Array, iterations: int, dtype: Any) -> tu
     votes = jax.vmap(lambda w, u: product("mdc,c->md", w, u, dtype))(weights, pose)
 
     def iterate(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        logits, _, _ = state
+        logits = state[0]
         coefficients = jax.nn.softmax(logits, axis=1)
         total = jax.vmap(jnp.dot, in_axes=1)(coefficients, votes)
         agreement = jax.vmap(jnp.dot, in_axes=(1, 0), out_axes=1)(votes, squash(total))

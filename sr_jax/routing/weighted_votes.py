@@ -46,8 +46,8 @@ def _backward(dtype: Any, saved: tuple[Array, Array, Array], cotangent: Array) -
         d_matrix = product("kb,bd->kd", _outer(w, pose), g.T, dtype).T
         return d_pose + w[:, None] * d_outer, (d_matrix, sum_over(1, jnp.multiply, d_outer, pose)[:, 0])
 
-    d_pose, (d_matrices, d_weight) = lax.scan(parent, jnp.zeros_like(pose), (matrices, weight, cotangent))
-    return d_matrices, d_weight, d_pose
+    d_pose, by_parent = lax.scan(parent, jnp.zeros_like(pose), (matrices, weight, cotangent))
+    return *by_parent, d_pose
 
 
 weighted_votes.defvjp(_forward, _backward)

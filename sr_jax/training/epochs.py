@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sr_jax import parallel, platforms
@@ -27,7 +28,7 @@ def compiled(task: Task, team: parallel.Team, steps_per_call: int | None) -> Cal
 
     def train_step(state: PyTree, tally: Tally, *inputs: Any) -> tuple[PyTree, Tally, Array]:
         state, tally = advance(state, tally, *inputs)
-        return state, tally, tally.bad_step + 0
+        return state, tally, jnp.add(tally.bad_step, 0)
 
     return team.pmap(train_step, donate_argnums=(0, 1))
 

@@ -29,9 +29,9 @@ _WEIGHTS, _AUGMENTATION = range(2)
 class Tally(NamedTuple):
     """Sums over an epoch's steps, and the first step, from 1, whose loss was not finite."""
 
-    loss: Array | np.generic = np.float32(0)
-    accuracy: Array | np.generic = np.float32(0)
-    bad_step: Array | np.generic = np.int32(HEALTHY)
+    loss: Array | np.float32 = np.float32(0)
+    accuracy: Array | np.float32 = np.float32(0)
+    bad_step: Array | np.int32 = np.int32(HEALTHY)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Task:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _AUGMENTATION), step)
         # An image's key comes from its place in the global batch, whichever device has it.
         places = lax.axis_index(AXIS) * len(batch.labels) + jnp.arange(len(batch.labels))
-        images = jax.vmap(self.augmentation)(jax.vmap(jax.random.fold_in, (None, 0))(key, places), batch.images)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+        images = jax.vmap(self.augmentation)(keys, jnp.asarray(batch.images))
         progress = step // self.optimizer.steps_per_epoch / self.optimizer.epochs
 
         def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
