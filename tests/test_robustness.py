@@ -30,7 +30,7 @@ def digits():
 def test_the_releases_adversarial_images(name, targeted):
     file, _, network, variables = golden_network("resnet20_self_1")
     with jax.enable_x64(True):
-        model = Model(variables, network, (32, 32, 3), tuple("0123456789"))
+        model = Model(variables, network, (32, 32, 3), tuple("abc"))
         spec = paper.Attack(name, "released", targeted)
         found, _ = paper.perturb(model, jnp.asarray(file["images"][:2] / 255), file["attack/labels"], 0.3, spec)
         assert_close(np.asarray(found.images), file[f"attack/{name}_{'' if targeted else 'un'}targeted"], 1e-6)
