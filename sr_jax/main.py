@@ -27,12 +27,21 @@ def run(argv: Sequence[str]) -> int:
     return 1 if result.get("failed") else 0
 
 
+def _keep_output_clean() -> None:
+    """Keeps standard output for the result, and an error's message free of a library's tracebacks."""
+    result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)  # Gloo announces its connections there.
+    sys.stdout, report = result, sys.unraisablehook
+    # After a write has failed, TensorStore's other writes call back into an event loop that Orbax has closed.
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
 def main() -> None:
     """Sets the process up for speed, and runs its command line."""
     process.configure()
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For model.head=module:Class, as `python -m` allows.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _keep_output_clean()
     code = run(sys.argv[1:])
     if code == 130:  # Threads may be inside XLA, and everything saved is whole, so there is nothing to wait for.
         os._exit(code)

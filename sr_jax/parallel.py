@@ -138,10 +138,13 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     if coordinator is None:
         jax.distributed.initialize()
-        return
-    jax.distributed.initialize(
-        coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
-    )
+    else:
+        jax.distributed.initialize(
+            coordinator, processes, process_id, cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )  # fmt: skip
+    if jax.default_backend() == "cpu":  # Hosts hang when one has loaded a program from the cache and another has not.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def host_memory() -> int:

@@ -69,7 +69,7 @@ def start(*words, devices=1, python=("-m", "sr_jax.main"), **options):
 
 def finish(process, code=0):
     try:
-        out, err = process.communicate(timeout=1200)
+        out, err = process.communicate(timeout=600)
     finally:
         process.kill()
     assert process.returncode == code, err

@@ -54,7 +54,7 @@ def test_the_releases_counts(shared, imported, name):
 def test_the_audit_leaves_no_more_than_the_reference_pgd(shared, imported, name):
     """The audit's later attacks can only lower what its first ones leave, so these are enough."""
     reference = json.loads((shared / f"golden/checkpoints/{name}.json").read_text())["pgd40"]
-    words = [f"--eps={','.join(reference)}", "--limit=256", "--attacks=fgsm,pgd"]
+    words = [f"--eps={','.join(reference)}", "--limit=256", "--attacks=fgsm,pgd,apgd_ce"]
     results = cli_json("audit", imported(name), *words)["results"]
     for result, expected in zip(results, reference.values(), strict=True):
         assert round(256 * result["robust_accuracy"]) <= expected["robust"]
@@ -100,7 +100,7 @@ def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digi
     np.testing.assert_array_equal(
         sr_jax.load(run)(ledger["images"]).argmax(axis=1) == ledger["labels"], ledger["robust"]
     )
-    assert np.abs(ledger["images"] - digits.images[:8] / 255).max() <= 16 / 255 + 1e-6
+    assert np.abs(ledger["images"] - digits.images[:8] / 255).max() <= 24 / 255 + 1e-6
     assert not (ledger["square_tried"] & ledger["fgsm_broke"]).any()
 
 

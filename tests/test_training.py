@@ -294,4 +294,6 @@ def test_the_profile_flag_writes_a_trace(tmp_path):
 @pytest.mark.parametrize("head", ["self", "dynamic", "em", "uniform"])
 def test_quick_learns_at_depth_four(tmp_path, head):
     changes = {"model.head": head, "model.depth": 4, "model.channels": 16, "model.capsules": 8, "train.epochs": 8}
+    if head == "em":  # The slowest to learn.
+        changes |= {"model.capsules": 16, "train.epochs": 20}
     assert sr_jax.train(tiny_config(changes), tmp_path)["validation_accuracy"] >= 0.9

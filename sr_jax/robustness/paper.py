@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -40,11 +41,22 @@ class Attack:
         return f"attack_{self.attack}_{self.protocol}_{aim}_eps{eps:.8g}_{self.split}{self.limit or ''}"
 
 
+def _normalised_once(model: Model, images: Array) -> Array:
+    """A CNN head's own output, as the authors' code differentiates it.
+
+    Where a probability rounds to 1 in float32, that class's term of the gradient is lost. `model(images)` has the
+    same values, and a second log-softmax that restores the term.
+    """
+    return jnp.asarray(model.network.apply(model.variables, images, method="log_scores"))
+
+
 def perturb(model: Model, images: Array, labels: Array, eps: float, spec: Attack) -> tuple[Outcome, Array]:
     """Attacks a batch under the protocol. Returns the outcome, and the label given to each attacked image."""
     mean, std = (jnp.asarray(x, images.dtype).reshape(1, 1, 1, -1) for x in (model.network.mean, model.network.std))
     aim = (labels + 1) % len(model.classes) if spec.targeted else labels
-    problem = Problem.of(model, images, aim, eps * std, spec.targeted)
+    is_released_cnn = spec.protocol == "released" and not model.has_capsules
+    target = jax.tree_util.Partial(_normalised_once, model) if is_released_cnn else model
+    problem = Problem.of(target, images, aim, eps * std, spec.targeted)
     found = (
         sign_steps.iterate(problem, STEPS[spec.attack], valid_pixels=spec.protocol == "corrected")
         if eps

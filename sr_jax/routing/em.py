@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import platforms
-from sr_jax.initializers import he_uniform, normal, zeros
+from sr_jax.initializers import he_uniform, normal
 from sr_jax.numerics import safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing, product
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
@@ -75,10 +75,15 @@ class EMRouting(Routing):
         if side * side != c or self.pose_size != c:
             raise ValueError(f"EM routing needs square poses of one size, not {c} entries in and {self.pose_size} out")
         initialiser = _alike if self.init_scheme == "quick" and not self.is_class_layer else he_uniform
+        beta_u = beta_a = 0.0
+        if self.init_scheme == "quick" and self.is_class_layer:
+            # From betas of 0, λ keeps every logit near 0, the more so the fewer the children, and the loss is flat.
+            # These start a class's logit at 12 mass / N − 4.
+            beta_u, beta_a = (x / _inverse_temperature(self.iterations) for x in (-12 / (n * c), -4))
         return _Weights(
             self.param("W", initialiser, (n, self.parents, side, side)),
-            self.param("beta_u", zeros, (self.parents,)),
-            self.param("beta_a", zeros, (self.parents,)),
+            self.param("beta_u", nn.initializers.constant(beta_u), (self.parents,), jnp.float32),
+            self.param("beta_a", nn.initializers.constant(beta_a), (self.parents,), jnp.float32),
         )
 
 
