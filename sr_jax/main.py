@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from absl import logging
+
 from sr_jax import process
 from sr_jax.cli import arguments
 from sr_jax.errors import Diverged, NonFiniteGradient, UserError
@@ -32,7 +34,8 @@ def _keep_output_clean() -> None:
     result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)  # Gloo announces its connections there.
     sys.stdout, report = result, sys.unraisablehook
-    # After a write has failed, TensorStore's other writes call back into an event loop that Orbax has closed.
+    # A failed write is reported once. Orbax would log it too, and the other writes call back into its closed loop.
+    logging.set_verbosity(logging.FATAL)
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
