@@ -3,6 +3,7 @@
 from sr_jax.sweep import Attacks, Audit, Runs, study
 
 SMALL = {"model.backbone": "convnet", "model.channels": 8, "model.capsules": 8, "train.epochs": 4}
+"""The digits end as a 1×1 map here, so AvgPool and MaxPool give the same figures."""
 
 
 def get_sweep() -> list[Runs]:
