@@ -144,7 +144,7 @@ def test_the_vote_attack_beats_noise(trained_runs, digits, head):
     assert wrong[0] > wrong[1] + 0.2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_devices_give_the_same_outcomes(run):
     for words in (["attack", run, "--attack=bim", "--eps=0.2"], ["audit", run, "--eps=16/255", "--attacks=fgsm"]):
         expected = cli_json(*words)

@@ -123,19 +123,14 @@ def contents(folder):
     return {run.path.name: (untimed_metrics(run.path), run.results("")) for run in SweepFolder(folder).runs()}
 
 
-@pytest.mark.parametrize(
-    ("only", "runs"),
-    [pytest.param("MaxPool,Conv", 4, marks=pytest.mark.slow), pytest.param("", 14, marks=pytest.mark.exhaustive)],
-)
-def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path, only, runs):
+@pytest.mark.exhaustive
+def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path):
     def sweep(name, *more, **options):
-        return start(
-            "sweep", "experiments/smoke.py", f"--workdir={tmp_path / name}", f"--only={only}", *more, **options
-        )
+        return start("sweep", "experiments/smoke.py", f"--workdir={tmp_path / name}", *more, **options)
 
     finish(sweep("whole"))
     expected = contents(tmp_path / "whole")
-    assert len(expected) == runs
+    assert len(expected) == 14
     for shard in [sweep("shards", f"--shard={index}/2") for index in range(2)]:
         finish(shard)
     finish(sweep("devices", devices=4))
@@ -144,4 +139,4 @@ def test_the_smoke_sweep_gives_one_result_however_it_is_run(tmp_path, only, runs
     for name in ("shards", "devices", "killed"):
         assert contents(tmp_path / name) == expected, name
         shutil.rmtree(tmp_path / name)
-    assert cli_json("report", tmp_path / "whole")["runs"] == runs
+    assert cli_json("report", tmp_path / "whole")["runs"] == 14

@@ -291,7 +291,7 @@ def test_the_profile_flag_writes_a_trace(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimised
-@pytest.mark.parametrize("head", ["self", "dynamic", "em", "uniform"])
+@pytest.mark.parametrize("head", ["self", "dynamic", pytest.param("em", marks=pytest.mark.exhaustive), "uniform"])
 def test_quick_learns_at_depth_four(tmp_path, head):
     changes = {"model.head": head, "model.depth": 4, "model.channels": 16, "model.capsules": 8, "train.epochs": 8}
     if head == "em":  # The slowest to learn.
