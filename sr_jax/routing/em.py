@@ -136,6 +136,14 @@ def _weighted_square(weight: Array, votes: Array, mu: Array) -> Array:
     return weight * jnp.square(votes - mu)
 
 
+def _softmax(x: Array) -> Array:
+    """Over the parents. `x` reaches 1e13, where XLA may round it in one way here and in another for its maximum."""
+    shifted = x - lax.stop_gradient(x.max(PARENT, keepdims=True))
+    weights = jnp.exp(jnp.where(shifted > 1, 1, shifted))
+    total = weights.sum(PARENT, keepdims=True)
+    return weights / jnp.where(total > TINY, total, 1)
+
+
 def _route_fast(weights: _Weights, children: Capsules, iterations: int, dtype: Any) -> tuple[Array, Array]:
     """A batch -> mu [B, M, P²] and the logit of a' [B, M]."""
     n, m, p, _ = weights.transforms.shape
@@ -155,7 +163,7 @@ def _route_fast(weights: _Weights, children: Capsules, iterations: int, dtype: A
             logit = _inverse_temperature(t) * (beta_a - mass * (p * p * beta_u + log_deviation))
             if t < iterations:
                 distance = keep(sum_over(ENTRY, _weighted_square, 0.5 / var, votes, mu))
-                w = a * jax.nn.softmax(jax.nn.log_sigmoid(logit) - log_deviation - distance, PARENT)
+                w = a * _softmax(jax.nn.log_sigmoid(logit) - log_deviation - distance)
         return mu[0].swapaxes(1, 2), logit[0, :, 0]
 
     return map_blocks(route, children, n * p * p * m)
