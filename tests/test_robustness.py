@@ -82,7 +82,7 @@ def test_the_released_protocol_shows_what_the_clamp_does_alone(run):
 
 @pytest.mark.slow
 def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digits, monkeypatch):
-    words = ["audit", run, "--eps=24/255", "--limit=8", "--queries=50", f"--transfer-from={trained_runs('avgpool')}"]
+    words = ["audit", run, "--eps=16/255", "--limit=64", "--queries=50", f"--transfer-from={trained_runs('avgpool')}"]
 
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
@@ -95,12 +95,12 @@ def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digi
     assert list(result["attacks"]) == ["fgsm", "pgd", "transfer", "vote", "apgd_ce", "apgd_t", "square"]
     figures = [result["clean_accuracy"], *result["attacks"].values()]
     assert figures == sorted(figures, reverse=True)
-    assert 0 < result["interval"][0] < figures[-1] == result["robust_accuracy"] < min(result["interval"][1], figures[0])
+    assert 0 < result["interval"][0] < figures[-1] == result["robust_accuracy"] < result["interval"][1] < figures[0]
     ledger = Run(run).arrays(next(iter(Run(run).results("audit"))))
     np.testing.assert_array_equal(
         sr_jax.load(run)(ledger["images"]).argmax(axis=1) == ledger["labels"], ledger["robust"]
     )
-    assert np.abs(ledger["images"] - digits.images[:8] / 255).max() <= 24 / 255 + 1e-6
+    assert np.abs(ledger["images"] - digits.images[:64] / 255).max() <= 16 / 255 + 1e-6
     assert not (ledger["square_tried"] & ledger["fgsm_broke"]).any()
 
 
@@ -112,7 +112,7 @@ def test_audit_mistakes(run, trained_runs):
 
 @pytest.mark.slow
 def test_a_plain_cnn_gets_no_warning(trained_runs, digits):
-    report = audit(sr_jax.load(trained_runs("avgpool")), *digits.take(slice(32)), [16 / 255, 32 / 255], queries=300)
+    report = audit(sr_jax.load(trained_runs("avgpool")), *digits, [8 / 255, 24 / 255], queries=300)
     assert report["warnings"] == []
     assert report["results"][1]["robust_accuracy"] < report["results"][0]["robust_accuracy"]
 
@@ -146,7 +146,7 @@ def test_the_vote_attack_beats_noise(trained_runs, digits, head):
 
 @pytest.mark.exhaustive
 def test_four_devices_give_the_same_outcomes(run):
-    for words in (["attack", run, "--attack=bim", "--eps=0.2"], ["audit", run, "--eps=16/255", "--attacks=fgsm"]):
+    for words in (["attack", run, "--attack=bim", "--eps=0.2"], ["audit", run, "--eps=16/255", "--attacks=fgsm,pgd"]):
         expected = cli_json(*words)
         for file in (run / "results").iterdir():
             file.unlink()
