@@ -12,7 +12,7 @@ from jax import lax
 
 from sr_jax import platforms
 from sr_jax.initializers import he_uniform, normal
-from sr_jax.numerics import safe_log, squashed_length
+from sr_jax.numerics import safe_divide, safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing, product
 from sr_jax.routing.blocks import CHILD, ENTRY, PARENT, keep, map_blocks, sum_over
 from sr_jax.types import Array, Capsules
@@ -140,8 +140,7 @@ def _softmax(x: Array) -> Array:
     """Over the parents. `x` reaches 1e13, where XLA may round it in one way here and in another for its maximum."""
     shifted = x - lax.stop_gradient(x.max(PARENT, keepdims=True))
     weights = jnp.exp(jnp.where(shifted > 1, 1, shifted))
-    total = weights.sum(PARENT, keepdims=True)
-    return weights / jnp.where(total > TINY, total, 1)
+    return safe_divide(weights, weights.sum(PARENT, keepdims=True))
 
 
 def _route_fast(weights: _Weights, children: Capsules, iterations: int, dtype: Any) -> tuple[Array, Array]:
