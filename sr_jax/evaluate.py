@@ -1,21 +1,20 @@
 """A model's accuracy on a split, and its answers for image files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from sr_jax import console, data, parallel, storage, trained
+from sr_jax import console, data, storage, trained
+from sr_jax.batches import in_batches
 from sr_jax.config import Config
 from sr_jax.data import Dataset, Examples, folders, images, splits
 from sr_jax.errors import UserError
+from sr_jax.parallel import Devices
 from sr_jax.runs import Run
 from sr_jax.trained import Model
-from sr_jax.types import Json, PyTree
-
-Devices = Sequence[parallel.Device] | None
+from sr_jax.types import Json
 
 
 class Scores(NamedTuple):
@@ -26,43 +25,10 @@ class Scores(NamedTuple):
     predictions: np.ndarray
 
 
-def in_batches(
-    function: Callable[..., PyTree],
-    shared: PyTree,
-    arrays: Sequence[np.ndarray],
-    size: int,
-    devices: Devices = None,
-    on_rows: Callable[[int], object] = lambda rows: None,
-) -> PyTree:
-    """`function(shared, *batch)` over all rows of `arrays`, spread over the devices, as NumPy arrays.
-
-    The last batch is filled with repeats and cut again, so there is one shape to compile, every row counts
-    once, and the number of devices changes nothing. uint8 arrays arrive as floats in [0, 1].
-    """
-    rows, copies = len(arrays[0]), {}
-
-    def one(start: int, device: parallel.Device) -> PyTree:
-        if device not in copies:
-            copies[device] = jax.device_put(shared, device)
-        batch = jax.device_put(
-            [to_unit(x[np.minimum(np.arange(start, start + size), rows - 1)]) for x in arrays], device
-        )
-        outputs = jax.tree.map(lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch))
-        on_rows(min(size, rows - start))
-        return outputs
-
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *parallel.spread(one, range(0, rows, size), devices))
-
-
 def log_probs(model: Model, pixels: np.ndarray, devices: Devices = None) -> np.ndarray:
     """[N, classes], for N images that are uint8, or float in [0, 1]."""
     size = min(model.batch_size, len(pixels))
     return np.asarray(in_batches(lambda m, x: m(x), model, [pixels], size, devices))
-
-
-def to_unit(pixels: Any) -> Any:
-    """uint8 pixels as float32 in [0, 1]. Anything else stays as it is."""
-    return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels
 
 
 def score(model: Model, examples: Examples, devices: Devices = None) -> Scores:

@@ -20,6 +20,8 @@ from sr_jax.types import PyTree
 
 AXIS = "devices"
 Device = Any
+Devices = Sequence[Device] | None
+"""Where to compute. None is every device that there is."""
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -31,7 +33,7 @@ class Team:
     devices: tuple[Device, ...]
 
     @classmethod
-    def of(cls, devices: Sequence[Device] | None = None) -> "Team":
+    def of(cls, devices: Devices = None) -> "Team":
         """A team of `devices`; by default, of every device on every host."""
         return cls(tuple(devices or jax.devices()))
 
@@ -97,7 +99,7 @@ def first_copy(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda shard, x: np.array(shard).reshape(x.shape[1:]), shards, tree)
 
 
-def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Sequence[Device] | None = None) -> list[R]:
+def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Devices = None) -> list[R]:
     """[work(item, device) for item in items], where each device has a thread that takes the next item."""
     devices = list(devices or jax.local_devices())[: max(len(items), 1)]
     waiting: queue.SimpleQueue[int] = queue.SimpleQueue()

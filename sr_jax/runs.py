@@ -2,19 +2,23 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import io
 import json
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
+from sr_jax import __version__, storage
 from sr_jax import config as configs
-from sr_jax import storage
 from sr_jax.config import Config
 from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
+from sr_jax.parallel import Team
 from sr_jax.types import Json
 
 FORMAT_VERSION = 1
@@ -177,6 +181,22 @@ class SweepFolder:
         """Every stored search."""
         folder = self.path / "searches"
         return [self.search(f.stem) for f in sorted(folder.iterdir()) if f.suffix == ".json"] if folder.exists() else []
+
+
+def environment_of(team: Team) -> Json:
+    """Versions and devices, for environment.json."""
+    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    return {
+        "versions": {
+            "sr_jax": __version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in packages},
+        },
+        "platform": team.devices[0].platform,
+        "device_kind": team.devices[0].device_kind,
+        "device_count": len(team.devices),
+        "process_count": jax.process_count() if len(team.local) < len(team.devices) else 1,
+    }
 
 
 def best_epoch(history: list[Json]) -> int:

@@ -7,7 +7,7 @@ LAYERS = [
     "numerics initializers platforms storage config pictures",
     "parallel losses winograd convolution routing checkpoints",
     "layers attacks data",
-    "models runs",
+    "models runs batches",
     "resolve",
     "trained",
     "evaluate robustness",

@@ -11,7 +11,9 @@ from sr_jax.errors import UserError
 
 DATA_SETS = ("digits", "cifar10", "svhn", "smallnorb", "custom")
 BACKBONES = ("resnet20", "resnet32", "resnet44", "resnet56", "resnet110", "convnet")
-HEADS = ("self", "dynamic", "em", "uniform", "avgpool", "maxpool", "conv")
+POOLING_HEADS = ("avgpool", "maxpool")
+CNN_HEADS = (*POOLING_HEADS, "conv")
+HEADS = ("self", "dynamic", "em", "uniform", *CNN_HEADS)
 PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 
 

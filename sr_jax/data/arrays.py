@@ -12,8 +12,7 @@ from numpy.lib import format as npy
 
 from sr_jax.config import Config
 from sr_jax.data import images
-from sr_jax.data.formats import parsing, read_bytes
-from sr_jax.data.originals import visible
+from sr_jax.data.files import parsing, read_bytes, visible
 from sr_jax.data.types import Contents, DataInfo, Examples, Source
 from sr_jax.errors import UserError
 

@@ -11,6 +11,7 @@ from sr_jax.data.catalogue import Download
 from sr_jax.errors import UserError
 
 _CONNECT_SECONDS, _READ_SECONDS = 4, 30
+_AS_IT_IS = {"Accept-Encoding": "identity"}
 
 
 def fetch_all(downloads: Sequence[Download], folder: Path, mirror: str | None = None) -> list[Path]:
@@ -63,9 +64,6 @@ def _fetch(url: str, download: Download, target: Path) -> None:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-
-
-_AS_IT_IS = {"Accept-Encoding": "identity"}
 
 
 def _cause(error: Exception) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from sr_jax import console
 from sr_jax.config import Config
 from sr_jax.data import images
-from sr_jax.data.originals import visible
+from sr_jax.data.files import visible
 from sr_jax.data.types import Contents, DataInfo, Examples, Source
 from sr_jax.errors import UserError
 

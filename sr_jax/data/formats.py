@@ -3,8 +3,6 @@
 Each returns, for `train` and `test`, columns with one row for each record of the files, in their order.
 """
 
-import contextlib
-import gzip
 import io
 import math
 import tarfile
@@ -14,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sr_jax import pickles
+from sr_jax.data.files import parsing, read_bytes
 from sr_jax.errors import UserError
 
 Columns = dict[str, np.ndarray]
@@ -21,24 +20,6 @@ Columns = dict[str, np.ndarray]
 CIFAR_BATCHES = (*(f"data_batch_{index}" for index in range(1, 6)), "test_batch")
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _NORB_TYPES = {0x1E3D4C55: "u1", 0x1E3D4C54: "<i4"}
-
-
-@contextlib.contextmanager
-def parsing(name: object) -> Iterator[None]:
-    """Names the file in whatever a parser raises."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # Damaged bytes make third-party parsers raise anything.
-        cause = str(error) or type(error).__name__
-        raise UserError(f"{name} is damaged, cut short or of another kind: {cause}. Get it again.") from error
-
-
-def read_bytes(path: Path) -> bytes:
-    """A file's content, unpacked if it is gzipped, whatever its name says."""
-    data = path.read_bytes()
-    return gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
 
 
 def read_cifar10(files: Sequence[Path]) -> dict[str, Columns]:

@@ -5,24 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sr_jax.data import catalogue
-from sr_jax.data.formats import CIFAR_BATCHES, parsing
+from sr_jax.data.files import existing, parsing, visible
+from sr_jax.data.formats import CIFAR_BATCHES
 from sr_jax.errors import UserError
 
 _MOST_LEVELS = 3  # Enough for PARENT/smallnorb/raw and PARENT/cifar10/cifar-10-batches-bin.
-
-
-def existing(path: str) -> Path:
-    """`data.path` as a path that exists."""
-    found = Path(path).expanduser()
-    if not found.exists():
-        raise UserError(f"data.path={path} does not exist. Set --config.data.path to where the data is now.")
-    return found
-
-
-def visible(folder: Path) -> list[Path]:
-    """A folder's entries in sorted order, without hidden ones and the litter of archivers and file servers."""
-    with parsing(folder):
-        return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in ("__MACOSX", "@eaDir"))
 
 
 def folders_under(root: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:

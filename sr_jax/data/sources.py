@@ -6,7 +6,7 @@ import numpy as np
 
 from sr_jax import console, parallel
 from sr_jax.config import Config
-from sr_jax.data import arrays, catalogue, folders, originals, published
+from sr_jax.data import arrays, catalogue, files, folders, published
 from sr_jax.data.types import Contents, Examples, Source
 from sr_jax.errors import UserError
 
@@ -42,7 +42,7 @@ def _read_digits() -> Contents:
 def _open_custom(config: Config) -> Source:
     if not config.data.path:
         raise UserError("data.name=custom needs --config.data.path: class folders, an .npz, or a folder of IDX files.")
-    root = originals.existing(config.data.path)
+    root = files.existing(config.data.path)
     if root.is_file():
         if root.suffix.lower() != ".npz":
             raise UserError(f"data.path={root} is a file, but not an .npz. Unpack it, and give the folder.")
@@ -50,7 +50,7 @@ def _open_custom(config: Config) -> Source:
     for folder in (root, root / "raw", *root.glob("*/raw")):  # torchvision keeps MNIST/raw.
         if folder.is_dir() and arrays.idx_files(folder):
             return arrays.open_idx(folder, config)
-    entries = originals.visible(root)
+    entries = files.visible(root)
     archives = [path for path in entries if path.suffix.lower() == ".npz"]
     if len(archives) == 1 and not any(path.is_dir() for path in entries):
         return arrays.open_npz(archives[0], config)

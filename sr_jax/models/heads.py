@@ -5,13 +5,13 @@ from collections.abc import Callable
 import flax.linen as nn
 
 from sr_jax import routing
+from sr_jax.config.fields import CNN_HEADS
 from sr_jax.convolution import ConvNorm, relu
 from sr_jax.initializers import he_kernel
 from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps
 from sr_jax.numerics import widen
 from sr_jax.types import Array
 
-CNN_HEADS = ("avgpool", "maxpool", "conv")
 CLASS_LAYER = "classes"
 """The name of every head's last layer."""
 

@@ -7,14 +7,14 @@ import numpy as np
 from sr_jax import checkpoints, console, data, parallel, storage
 from sr_jax import config as configs
 from sr_jax.config import Config
+from sr_jax.config.fields import POOLING_HEADS
 from sr_jax.data import catalogue
 from sr_jax.errors import UserError
 from sr_jax.models.classifier import count
 from sr_jax.release import torch_file, weights
 from sr_jax.resolve import network_of, resolve
-from sr_jax.runs import Run
+from sr_jax.runs import Run, environment_of
 from sr_jax.trained import Model
-from sr_jax.training.journal import environment
 from sr_jax.types import Json
 
 
@@ -31,15 +31,16 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
         console.say(f"The checkpoint's first ConvCaps has stride {stride}; the run sets model.first_stride to that.")
         config = configs.with_values(config, {"model.first_stride": stride})
     variables = weights.to_variables(state, network_of(config, info), info.shape)
-    if config.model.head in ("avgpool", "maxpool"):
+    if config.model.head in POOLING_HEADS:
         console.say(f"AvgPool and MaxPool checkpoints look alike; this one is taken as {config.model.head}.")
+    fingerprint = Model.of(config, info, variables).fingerprint()
     with run.lock():
         if run.exists() and (run.status()["state"] != "imported" or checkpoints.epochs(run.checkpoints)):
             run.require_same(config)
-            if run.status().get("weights") != Model.of(config, info, variables).fingerprint():
+            if run.status().get("weights") != fingerprint:
                 raise UserError(f"{run.path} already holds another run. Choose another --workdir.")
         else:
-            run.set_status("imported", source=Path(file).name, weights=Model.of(config, info, variables).fingerprint())
-            run.create(config, info, environment(parallel.Team.of()))
+            run.set_status("imported", source=Path(file).name, weights=fingerprint)
+            run.create(config, info, environment_of(parallel.Team.of()))
             checkpoints.save(run.checkpoints, 0, variables)
     return {"workdir": str(run.path), "parameters": count(variables["params"])}

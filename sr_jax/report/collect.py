@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from sr_jax import config as configs
 from sr_jax.config import Config
+from sr_jax.config.fields import POOLING_HEADS
 from sr_jax.errors import UserError
 from sr_jax.report import paper
 from sr_jax.runs import Run, SweepFolder
@@ -68,7 +69,7 @@ class Variant:
     @property
     def capsules(self) -> int | None:
         """The width, which pooling heads lack."""
-        return None if self.config.model.head in ("avgpool", "maxpool") else int(self.config.model.capsules)
+        return None if self.config.model.head in POOLING_HEADS else int(self.config.model.capsules)
 
     @property
     def label(self) -> str:

@@ -10,10 +10,13 @@ import jax
 import numpy as np
 import scipy.stats
 
-from sr_jax import console, evaluate, platforms
+from sr_jax import console, platforms
 from sr_jax.attacks import apgd, random_search, sign_steps
 from sr_jax.attacks.core import Outcome, Problem, as_pytree, keys_for, predict
+from sr_jax.batches import in_batches
+from sr_jax.data.images import to_unit
 from sr_jax.errors import UserError
+from sr_jax.parallel import Devices
 from sr_jax.types import Array, Json, LogProbFn
 from sr_jax.wording import levels
 
@@ -55,7 +58,7 @@ class Auditor:
 
     def __init__(
         self, model: LogProbFn, images: Any, labels: Any, settings: Settings | None = None,
-        source: LogProbFn | None = None, devices: evaluate.Devices = None,
+        source: LogProbFn | None = None, devices: Devices = None,
     ) -> None:  # fmt: skip
         self._settings, self._devices = settings or Settings(), devices
         self._images, self._labels = np.asarray(images), np.asarray(labels, np.int32)
@@ -68,7 +71,7 @@ class Auditor:
         self._batch = getattr(model, "batch_size", platforms.tuning().inference_batch)
         self.attacks = self._chosen()
         size = min(self._batch, len(self._labels))
-        log_probs = evaluate.in_batches(predict, self._models["model"], [self._images], size, devices)
+        log_probs = in_batches(predict, self._models["model"], [self._images], size, devices)
         self.correct = (log_probs.argmax(axis=1) == self._labels) & ~np.isnan(log_probs).any(axis=1)
 
     def _chosen(self) -> list[str]:
@@ -175,7 +178,7 @@ class Auditor:
             # Half batches end sooner and waste less padding; a few images get a small one.
             size = max(1, self._batch // (2 if len(numbers) > self._batch // 8 else 8))
             with console.progress(len(numbers), label, "image") as bar:
-                found = evaluate.in_batches(
+                found = in_batches(
                     functools.partial(self._batch_outcome, name, attack, eps), self._models,
                     [self._images[numbers], self._labels[numbers], numbers], size, self._devices, bar.update,
                 )  # fmt: skip
@@ -200,7 +203,7 @@ class Auditor:
     def _stages(self, name: str) -> list[Callable[..., Outcome]]:
         """An attack as stages, each of which gets only the images that those before it left."""
         if name == "apgd_t":
-            classes = jax.eval_shape(predict, self._models["model"], evaluate.to_unit(self._images[:1])).shape[1]
+            classes = jax.eval_shape(predict, self._models["model"], to_unit(self._images[:1])).shape[1]
             return [
                 functools.partial(apgd.towards_rank, rank=rank) for rank in range(min(apgd.MOST_TARGETS, classes - 1))
             ]

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from sr_jax import evaluate, storage, trained
+from sr_jax.data.images import to_unit
 from sr_jax.errors import UserError
+from sr_jax.parallel import Devices
 from sr_jax.robustness.audit import Auditor, Settings
 from sr_jax.types import Json
 
@@ -28,7 +30,7 @@ def audit(
     split: str = "test",
     transfer_from: storage.PathLike | None = None,
     save_images: bool = False,
-    devices: evaluate.Devices = None,
+    devices: Devices = None,
 ) -> Json:
     """Audits the first `limit` images of a split at each ε, going on from what an earlier audit finished."""
     from sr_jax import pictures  # noqa: PLC0415  It loads matplotlib.
@@ -54,7 +56,7 @@ def audit(
         if str(ledger.get("provenance")) != _digest(provenance) or (save_images and "images" not in ledger):
             ledger = {
                 "provenance": np.array(_digest(provenance)),
-                **({"images": evaluate.to_unit(images)} if save_images else {}),
+                **({"images": to_unit(images)} if save_images else {}),
             }
         result = auditor.at(eps, ledger, functools.partial(run.write_arrays, name))
         results.append({**provenance, "settings": dataclasses.asdict(settings), "limit": limit, **result})

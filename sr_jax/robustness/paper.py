@@ -11,7 +11,10 @@ import numpy as np
 from sr_jax import console, evaluate, storage
 from sr_jax.attacks import sign_steps
 from sr_jax.attacks.core import Outcome, Problem, predict
+from sr_jax.batches import in_batches
+from sr_jax.data.images import to_unit
 from sr_jax.errors import UserError
+from sr_jax.parallel import Devices
 from sr_jax.trained import Model
 from sr_jax.types import Array, Json
 
@@ -72,7 +75,7 @@ def attack(
     spec: Attack,
     sizes: Sequence[float],
     save_images: bool = False,
-    devices: evaluate.Devices = None,
+    devices: Devices = None,
 ) -> Json:
     """Evaluates each ε in `sizes`, or reads what the run's folder has of it. `released` adds ε = 0 as `at_zero`."""
     limit = min(spec.limit or RELEASED_IMAGES, RELEASED_IMAGES) if spec.protocol == "released" else spec.limit
@@ -112,7 +115,7 @@ def _shown(labels: np.ndarray) -> np.ndarray:
 
 def _measure(
     opened: evaluate.Opened, spec: Attack, eps: float, images: np.ndarray, labels: np.ndarray, clean: np.ndarray,
-    save_images: bool, devices: evaluate.Devices,
+    save_images: bool, devices: Devices,
 ) -> Json:  # fmt: skip
     from sr_jax import pictures  # noqa: PLC0415  It loads matplotlib.
 
@@ -120,7 +123,7 @@ def _measure(
     shown = _shown(labels)
     rows = np.union1d(np.flatnonzero(attacked), shown)
     with console.progress(len(rows), f"{spec.attack} at ε = {eps:g}", "image", opened.config.log.progress) as bar:
-        found, given = evaluate.in_batches(
+        found, given = in_batches(
             functools.partial(perturb, eps=eps, spec=spec), model, [images[rows], labels[rows]],
             min(model.batch_size, len(labels)), devices, bar.update,
         )  # fmt: skip
@@ -140,11 +143,11 @@ def _measure(
         "succeeded": succeeded,
         "nan_gradient": met_nan,
         "shown": shown,
-        "shown_clean": evaluate.to_unit(images[shown]),
+        "shown_clean": to_unit(images[shown]),
         "shown_adversarial": found.images[np.searchsorted(rows, shown)],
     }
     opened.run.write_arrays(
-        name, {**arrays, **({"images": for_all(found.images, evaluate.to_unit(images))} if save_images else {})}
+        name, {**arrays, **({"images": for_all(found.images, to_unit(images))} if save_images else {})}
     )
     title = (
         f"{'Targeted' if spec.targeted else 'Untargeted'} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"

@@ -13,7 +13,9 @@ from typing import Any
 from sr_jax import config as configs
 from sr_jax import evaluate
 from sr_jax.config import Config
+from sr_jax.config.fields import POOLING_HEADS
 from sr_jax.errors import UserError
+from sr_jax.parallel import Devices
 from sr_jax.resolve import resolve
 from sr_jax.robustness import audit_run, paper
 from sr_jax.robustness.audit import Settings
@@ -38,7 +40,7 @@ class Attacks:
         """What it leaves in a run's folder."""
         return [spec.result_name(eps) for spec in self.specs() for eps in paper.sizes_run(spec, self.eps)]
 
-    def run(self, opened: evaluate.Opened, devices: evaluate.Devices) -> None:
+    def run(self, opened: evaluate.Opened, devices: Devices) -> None:
         """Does what is missing."""
         for spec in self.specs():
             paper.attack(opened, spec, self.eps, devices=devices)
@@ -57,7 +59,7 @@ class Audit:
         """What it leaves in a run's folder."""
         return [audit_run.result_name(eps, self._settings(), self.limit, "test") for eps in self.eps]
 
-    def run(self, opened: evaluate.Opened, devices: evaluate.Devices) -> None:
+    def run(self, opened: evaluate.Opened, devices: Devices) -> None:
         """Does what is missing."""
         audit_run.audit(opened, self.eps, self._settings(), self.limit, devices=devices)
 
@@ -118,7 +120,7 @@ class Group:
 def label(config: Config) -> str:
     """The readable start of a run's name, such as `smallnorb-azimuth_SR-1_caps32`."""
     data, model = config.data, config.model
-    width = "" if model.head in ("avgpool", "maxpool") else f"_caps{model.capsules}"
+    width = "" if model.head in POOLING_HEADS else f"_caps{model.capsules}"
     views = "" if data.viewpoints == "all" else f"-{data.viewpoints}"
     return re.sub(r"[^\w.-]", "-", f"{data.name}{views}_{model_name(model.head, model.depth)}{width}")
 

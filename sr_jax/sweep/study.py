@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sr_jax.config.fields import CNN_HEADS
+
 SEEDS = 5
 LEARNING_RATES = (0.1, 0.01, 0.001)
 ROUTINGS = ("dynamic", "em", "self", "uniform")
@@ -10,7 +12,7 @@ ROUTINGS = ("dynamic", "em", "self", "uniform")
 
 def cnn_heads() -> list[dict[str, Any]]:
     """AvgPool, MaxPool and Conv."""
-    return [{"model.head": head} for head in ("avgpool", "maxpool", "conv")]
+    return [{"model.head": head} for head in CNN_HEADS]
 
 
 def capsule_heads(depth: int = 1, capsules: int = 32) -> list[dict[str, Any]]:

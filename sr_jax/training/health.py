@@ -5,6 +5,7 @@ import math
 import numpy as np
 from scipy.special import entr
 
+from sr_jax.data.images import to_unit
 from sr_jax.trained import Model
 from sr_jax.types import Json
 
@@ -21,7 +22,7 @@ def routing_statistics(model: Model, images: np.ndarray) -> Json:
     """
     if not model.has_capsules:
         return {}
-    sample = np.resize(images[:_IMAGES], (_IMAGES, *images.shape[1:])).astype(np.float32) / 255
+    sample = to_unit(np.resize(images[:_IMAGES], (_IMAGES, *images.shape[1:])))
     parts = [model.routing(part) for part in np.split(sample, _IMAGES // _AT_ONCE)]
     entropy, dead = {}, {}
     for layer, recorded in parts[0].items():

@@ -4,18 +4,14 @@ An epoch's metrics are written first and its checkpoint last. The latest whole c
 how far the run has come, and metrics beyond it are dropped.
 """
 
-import importlib.metadata
-import platform
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
-from sr_jax import __version__, checkpoints, parallel
+from sr_jax import checkpoints, parallel
 from sr_jax.config import Config
 from sr_jax.data import DataInfo
 from sr_jax.errors import UserError
-from sr_jax.runs import Run, best_epoch
+from sr_jax.runs import Run, best_epoch, environment_of
 from sr_jax.training import tensorboard
 from sr_jax.types import Json, PyTree
 
@@ -43,7 +39,7 @@ class Journal:
         if len(history) < done:
             raise UserError(f"{run.path}/metrics.jsonl has {len(history)} of {done} epochs. Restore it from a copy.")
         state = checkpoints.restore(run.checkpoints, done) if done else None
-        run.create(self._config, info, environment(team))
+        run.create(self._config, info, environment_of(team))
         run.set_status("unfinished")
         self._keep(history)
         return Progress(history, state)
@@ -71,19 +67,3 @@ def require_same_data(run: Run, info: DataInfo) -> None:
             f"The data is not what {run.path} was trained on: {', '.join(changed)} differ(s). "
             "Point data.path at the same files, or use another --workdir."
         )
-
-
-def environment(team: parallel.Team) -> Json:
-    """Versions and devices, for environment.json."""
-    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-    return {
-        "versions": {
-            "sr_jax": __version__,
-            "python": platform.python_version(),
-            **{name: importlib.metadata.version(name) for name in packages},
-        },
-        "platform": team.devices[0].platform,
-        "device_kind": team.devices[0].device_kind,
-        "device_count": len(team.devices),
-        "process_count": jax.process_count() if len(team.local) < len(team.devices) else 1,
-    }

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -27,7 +26,7 @@ from sr_jax.wording import SELECTED_ON_TEST
 _first_state = jax.jit(Task.first_state, static_argnums=0)
 
 
-def train(config: Config, workdir: storage.PathLike, devices: Sequence[parallel.Device] | None = None) -> Json:
+def train(config: Config, workdir: storage.PathLike, devices: parallel.Devices = None) -> Json:
     """Trains, resumes, or reports a finished run, and returns the test result of its best epoch.
 
     Args:
