@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sr_jax import console, data, storage, trained
+from sr_jax import console, data, shipped, storage, trained
 from sr_jax.batches import in_batches
 from sr_jax.config import Config
 from sr_jax.data import Dataset, Examples, folders, images, splits
@@ -69,7 +69,7 @@ class Opened(NamedTuple):
 
 def open_run(path: storage.PathLike, changes: Mapping[str, Any] | None = None) -> Opened:
     """Loads a run's best checkpoint and its data. `changes` may say where the data is now."""
-    run = Run.open(path)
+    run = Run.open(shipped.working_folder(path))
     config = trained.config_of(run, changes or {})
     model, dataset, before = trained.restore(run, config), data.load(config), run.data_info()
     if (dataset.info.shape, dataset.info.classes) != (before.shape, before.classes):
@@ -77,9 +77,10 @@ def open_run(path: storage.PathLike, changes: Mapping[str, Any] | None = None) -
             f"The data now has images {dataset.info.shape} in {len(dataset.info.classes)} classes, and does not match "
             f"the run's: {before.shape}, with {', '.join(before.classes[:10])}. Point data.path at the run's data."
         )
-    if changed := [
-        name for name, digest in before.fingerprints.items() if dataset.info.fingerprints.get(name) != digest
-    ]:
+    changed = [name for name, digest in before.fingerprints.items() if dataset.info.fingerprints.get(name) != digest]
+    if changed == ["test"] and dataset.info.official:
+        console.say(f"This is the official test set. The run was tested on {before.examples['test']:,} images before.")
+    elif changed:
         console.warn(f"the data is not what the run was trained with: {', '.join(changed)} differ(s).")
     return Opened(run, config, model, dataset)
 
@@ -102,11 +103,9 @@ def evaluate(opened: Opened, names: Sequence[str] = (), devices: Devices = None)
     return {**next(iter(results.values())), "splits": results, "workdir": str(opened.run.path)}
 
 
-def predict(run: Run, model: Model, paths: Sequence[str]) -> list[Json]:
+def predict(model: Model, paths: Sequence[storage.PathLike]) -> list[Json]:
     """The likeliest class of each image file, and of each image in each folder."""
-    info, files = run.data_info(), []
-    if info.shape[2] not in (1, 3):
-        raise UserError(f"The model takes {info.shape[2]} channels, and an image file gives 1 or 3. Use sr_jax.load.")
+    files = []
     for path in map(Path, paths):
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
@@ -114,8 +113,7 @@ def predict(run: Run, model: Model, paths: Sequence[str]) -> list[Json]:
         if not found:
             raise UserError(f"There are no images in {path}.")
         files += found
-    pixels = images.centre_crop(np.stack([images.read(file, info.stored_shape) for file in files]), info.shape)
     return [
         {"file": str(file), "label": model.classes[row.argmax()], "probability": float(np.exp(row.max()))}
-        for file, row in zip(files, log_probs(model, pixels), strict=True)
+        for file, row in zip(files, log_probs(model, model.read(*files)), strict=True)
     ]

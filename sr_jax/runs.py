@@ -13,15 +13,18 @@ import jax
 import numpy as np
 from etils import epath
 
-from sr_jax import __version__, storage
+from sr_jax import __version__, checkpoints, storage
 from sr_jax import config as configs
 from sr_jax.config import Config
 from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
 from sr_jax.parallel import Team
 from sr_jax.types import Json
+from sr_jax.wording import SHIPPED_MODELS
 
 FORMAT_VERSION = 1
+IMAGE_ARRAYS = ("images", "shown_clean", "shown_adversarial")
+"""Those of a result's arrays that hold pixels."""
 
 
 class Run:
@@ -39,7 +42,8 @@ class Run:
         run = cls(path)
         if not run.exists():
             raise UserError(
-                f"{path} is not a run: it has no config.json. Give the --workdir of a training or an import."
+                f"{path} is not a run: it has no config.json. Give the --workdir of a training or an import, "
+                f"or a model that ships with sr_jax: {', '.join(SHIPPED_MODELS)}."
             )
         return run
 
@@ -57,13 +61,13 @@ class Run:
         with storage.exclusive(self.path) as confirm:
             yield confirm
 
-    def create(self, config: Config, info: DataInfo, environment: Json) -> None:
+    def create(self, config: Config, info: DataInfo, environment: Json, absolute_paths: bool = True) -> None:
         """Starts the run, or records where its data now is. config.json comes last: it marks a run."""
         storage.write_json(self.path / "data.json", dataclasses.asdict(info))
         storage.write_json(self.path / "environment.json", environment)
         values = config.to_dict()
         for field in ("path", "cache"):
-            if values["data"][field]:
+            if values["data"][field] and absolute_paths:
                 values["data"][field] = str(storage.locate(values["data"][field]))
         storage.write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **values})
 
@@ -106,6 +110,17 @@ class Run:
     def set_status(self, state: str, **details: Any) -> None:
         """Records how the run ended."""
         storage.write_json(self.path / "status.json", {"state": state, **details})
+
+    def weights(self) -> str | None:
+        """The digest of the final weights. None unless the run is finished or imported."""
+        status = self.status()
+        return status.get("result", status).get("weights")
+
+    def best_checkpoint(self) -> int | None:
+        """The best epoch so far that has a checkpoint, if any has."""
+        saved = checkpoints.epochs(self.checkpoints)
+        history = self.metrics()[: max(saved, default=0)]
+        return best_epoch(history) if history else max(saved, default=None)
 
     def metrics(self) -> list[Json]:
         """One record an epoch."""
@@ -168,6 +183,10 @@ class SweepFolder:
         folders = sorted(path for path in self.path.iterdir() if path.is_dir()) if levels and self.path.is_dir() else []
         return [run for folder in folders for run in SweepFolder(folder).runs(levels - 1)]
 
+    def named_runs(self) -> dict[str, Run]:
+        """`runs` by their paths within this folder. That of the folder itself is empty."""
+        return {str(run.path)[len(str(self.path)) + 1 :]: run for run in self.runs()}
+
     def write_search(self, name: str, record: Json) -> None:
         """Stores the rates that were tried and the one that was picked."""
         storage.write_json(self.path / "searches" / f"{name}.json", record)
@@ -177,10 +196,11 @@ class SweepFolder:
         file = self.path / "searches" / f"{name}.json"
         return dict(storage.read_json(file)) if file.exists() else {}
 
-    def searches(self) -> list[Json]:
-        """Every stored search."""
+    def searches(self) -> dict[str, Json]:
+        """Every stored search, by name."""
         folder = self.path / "searches"
-        return [self.search(f.stem) for f in sorted(folder.iterdir()) if f.suffix == ".json"] if folder.exists() else []
+        files = sorted(folder.iterdir()) if folder.exists() else []
+        return {file.stem: self.search(file.stem) for file in files if file.suffix == ".json"}
 
 
 def environment_of(team: Team) -> Json:

@@ -8,18 +8,21 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 from etils import epath
 
+from sr_jax import console
 from sr_jax.errors import RunBusy, UserError
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 LEASE_SECONDS = 120.0
 """A lease in a bucket that has not been renewed for this long belongs to a process that died."""
 LEASE_SETTLE_SECONDS = 2.0
+_BUSY_PAUSE_SECONDS = 5
 
 
 def is_remote(path: PathLike) -> bool:
@@ -122,6 +125,20 @@ def exclusive(folder: epath.Path, name: str = ".lock") -> Iterator[Callable[[], 
         yield lambda: None
     finally:
         lock.release()
+
+
+def in_turn(folder: epath.Path, work: Callable[[], T]) -> T:
+    """Calls `work`, which needs `folder` for itself, once another process has let go of it or its lease has ended."""
+    has_said = False
+    while True:
+        try:
+            return work()
+        except RunBusy:
+            if not has_said:
+                console.say(f"Waiting for another process that has {folder}")
+            has_said = True
+            time.sleep(_BUSY_PAUSE_SECONDS)
+            refresh(folder)
 
 
 @contextlib.contextmanager

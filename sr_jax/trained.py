@@ -14,16 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sr_jax import checkpoints, platforms, storage
+from sr_jax import checkpoints, platforms, shipped, storage
 from sr_jax import config as configs
 from sr_jax.config import Config
+from sr_jax.config.fields import CNN_HEADS
 from sr_jax.data import DataInfo
+from sr_jax.data.images import centre_crop, to_unit
+from sr_jax.data.images import read as read_picture
 from sr_jax.errors import UserError
 from sr_jax.models import Classifier, heads
 from sr_jax.models.classifier import variable_shapes
 from sr_jax.resolve import network_of
 from sr_jax.routing.base import RECORDED
-from sr_jax.runs import Run, best_epoch
+from sr_jax.runs import Run
 from sr_jax.types import Array, PyTree
 
 _ARITHMETIC = ("model.dtype", "model.precision")
@@ -32,7 +35,7 @@ _ARITHMETIC = ("model.dtype", "model.precision")
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["variables"],
-    meta_fields=["network", "image_shape", "classes", "batch_size"],
+    meta_fields=["network", "image_shape", "classes", "batch_size", "stored_shape"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -46,6 +49,7 @@ class Model:
       image_shape: (H, W, C).
       classes: their names, by label.
       batch_size: how many images the verbs give it at once.
+      stored_shape: (H, W, C) to which a picture is resized before it is cropped, if that is not `image_shape`.
     """
 
     variables: PyTree
@@ -53,6 +57,7 @@ class Model:
     image_shape: tuple[int, ...]
     classes: tuple[str, ...]
     batch_size: int = 64
+    stored_shape: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, config: Config, info: DataInfo, state: PyTree) -> "Model":
@@ -60,7 +65,8 @@ class Model:
         variables = {name: state[name] for name in ("params", "batch_stats")}
         # A run that had to train on small batches would not fit large ones now.
         batch_size = max(1, platforms.tuning().inference_batch * min(config.train.batch_size, 64) // 64)
-        return cls(jax.device_put(variables), network_of(config, info), info.shape, info.classes, batch_size)
+        network = network_of(config, info)
+        return cls(jax.device_put(variables), network, info.shape, info.classes, batch_size, info.stored_shape)
 
     def __repr__(self) -> str:
         network = self.network
@@ -72,10 +78,21 @@ class Model:
             return self(images[None])[0]
         return _log_probs(self, self._checked(images))
 
+    def read(self, *files: storage.PathLike) -> np.ndarray:
+        """Image files as the model takes them, float [N, H, W, C] in [0, 1], prepared as its training images were."""
+        if self.image_shape[2] not in (1, 3):
+            raise UserError(f"The model takes {self.image_shape[2]} channels, and an image file gives 1 or 3.")
+        pixels = np.zeros((len(files), *(self.stored_shape or self.image_shape)), np.uint8)
+        for index, file in enumerate(Path(file).expanduser() for file in files):
+            if not file.is_file():
+                raise UserError(f"There is no file {file}.")
+            pixels[index] = read_picture(file, pixels.shape[1:])
+        return np.asarray(to_unit(centre_crop(pixels, self.image_shape)))
+
     @property
     def has_capsules(self) -> bool:
         """Whether the head routes."""
-        return self.network.head not in heads.CNN_HEADS
+        return self.network.head not in CNN_HEADS
 
     def routing(self, images: Any) -> dict[str, dict[str, Array]]:
         """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that order.
@@ -138,12 +155,12 @@ def load(run: storage.PathLike, implementation: str | None = None, **model_field
     """The best checkpoint of a run, or the best so far of one that is unfinished.
 
     Args:
-      run: its folder.
+      run: its folder, or the name of a model that ships with the package: `cifar10_sr1` or `cifar10_avgpool`.
       implementation: `fast`, or `plain`, which also allows `jax.jvp`. By default, the run's own.
       **model_fields: `dtype` or `precision`, to compute in another way than the run did.
     """
     changes = {**model_fields, **({"implementation": implementation} if implementation else {})}
-    folder = Run.open(run)
+    folder = shipped.for_reading(run)
     return restore(folder, config_of(folder, {f"model.{name}": value for name, value in changes.items()}))
 
 
@@ -162,13 +179,12 @@ def config_of(run: Run, changes: Mapping[str, Any]) -> Config:
 
 def restore(run: Run, config: Config) -> Model:
     """The run's best checkpoint as a model."""
-    saved = checkpoints.epochs(run.checkpoints)
-    if not saved:
+    epoch, info = run.best_checkpoint(), run.data_info()
+    if epoch is None and run.weights():
+        raise UserError(f"{run.path} has results but no weights, as after `export --no-weights`. Use the original run.")
+    if epoch is None:
         raise UserError(f"{run.path} has no checkpoint yet. Train it for at least one epoch.")
-    history = run.metrics()[: saved[-1]]
-    info = run.data_info()
-    state = checkpoints.restore(run.checkpoints, best_epoch(history) if history else saved[-1])
-    model = Model.of(config, info, state)
+    model = Model.of(config, info, checkpoints.restore(run.checkpoints, epoch))
     if jax.tree.map(jnp.shape, model.variables) != jax.tree.map(jnp.shape, variable_shapes(model.network, info.shape)):
         raise UserError(f"The checkpoint of {run.path} does not fit the model in its config.json. Was either changed?")
     return model

@@ -1,5 +1,6 @@
 """Labels and caveats that the terminal, the pictures and the report must all give alike."""
 
+SHIPPED_MODELS = ("cifar10_sr1", "cifar10_avgpool")
 SELECTED_ON_TEST = "The epoch was picked on the novel views of the test set, as the authors' code does."
 RELEASED_CLAMP = (
     "The released protocol clamps the standardised image to [−1, 1], as the authors' code does. "
@@ -14,6 +15,11 @@ HEAD_ORDER = (*_CNN_NAMES, *_ROUTING_NAMES)
 def model_name(head: str, depth: int) -> str:
     """The paper's name for a head, such as `SR-2`."""
     return _CNN_NAMES.get(head) or f"{_ROUTING_NAMES.get(head, head.rpartition(':')[2])}-{depth}"
+
+
+def aim(targeted: bool) -> str:
+    """`targeted` or `untargeted`."""
+    return "targeted" if targeted else "untargeted"
 
 
 def levels(eps: float) -> str:

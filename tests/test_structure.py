@@ -8,7 +8,7 @@ LAYERS = [
     "parallel losses winograd convolution routing checkpoints",
     "layers attacks data",
     "models runs batches",
-    "resolve",
+    "resolve export shipped",
     "trained",
     "evaluate robustness",
     "training plan",

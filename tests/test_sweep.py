@@ -4,8 +4,10 @@ import shutil
 import pytest
 
 from sr_jax.report import paper
+from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.sweep.definition import Selection, load_sweep, run_name
+from sr_jax.sweep.definition import Selection, load_sweep
+from sr_jax.sweep.names import run_name
 from sr_jax.training import loop
 from sr_jax.wording import model_name
 from tests import formats
@@ -33,6 +35,24 @@ def test_a_search_picks_on_validation_and_is_not_repeated(tmp_path, monkeypatch)
     assert Run(tmp_path / "out" / result["runs"][3]["name"]).status()["result"]["splits"] == alone["splits"]
     monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
     assert cli_json(*words) == result
+
+
+def test_a_shorter_search_and_a_sweep_that_goes_on_from_its_export(tmp_path, monkeypatch):
+    words = write_sweep(tmp_path, "learning_rates=(1e-4, 0.1), search_with={'data.limit': 720}")
+    planned = cli_json(*words, "--dry-run")["runs"]
+    assert [run["train_steps"] for run in planned] == [20, 20, 40]
+    result = cli_json(*words)
+    runs = [Run(tmp_path / "out" / run["name"]).config() for run in result["runs"]]
+    assert [(c.train.learning_rate, c.data.limit, c.seed) for c in runs] == [
+        (1e-4, 720, 0),
+        (0.1, 720, 0),
+        (0.1, None, 0),
+    ]
+
+    cli_json("export", tmp_path / "out", tmp_path / "copy", "--no-weights")
+    assert [variant.config for variant in collect(SweepFolder(tmp_path / "copy"))[1]] == runs[2:]
+    monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
+    assert cli_json(*words, f"--workdir={tmp_path / 'copy'}")["runs"] == result["runs"]
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from sr_jax import __version__
 from sr_jax.config.fields import FIELDS, read_number
 from sr_jax.errors import UserError
+from sr_jax.wording import SHIPPED_MODELS
 
 _PREFIX = "--config."
 
@@ -95,7 +96,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
                 "--config", required=True, help="a config file, or a shipped one's name, such as digits_sr"
             )
         if takes == "run":
-            sub.add_argument("run", help="a run's folder")
+            sub.add_argument("run", help=f"a run's folder, or a shipped model: {', '.join(SHIPPED_MODELS)}")
         return sub
 
     train = verb("train", "train a model, or resume it", "config")
@@ -151,4 +152,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     sweep.add_argument("--dry-run", action="store_true", help="list the runs and their cost")
 
     verb("report", "write DIR/report/index.html and its tables").add_argument("folder", metavar="DIR")
+
+    export = verb("export", "copy a run or a sweep to share it, without optimiser state, images or local paths")
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("target", metavar="NEW_DIR")
+    export.add_argument("--no-weights", action="store_true", help="keep only what `report` and `sweep` read")
     return parser, list(verbs.choices)

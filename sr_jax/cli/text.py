@@ -2,7 +2,7 @@
 
 from sr_jax import console
 from sr_jax.types import Json
-from sr_jax.wording import RELEASED_CLAMP, SELECTED_ON_TEST, levels, percent
+from sr_jax.wording import RELEASED_CLAMP, SELECTED_ON_TEST, aim, levels, percent
 
 
 def accuracies(result: Json) -> str:
@@ -11,6 +11,10 @@ def accuracies(result: Json) -> str:
         for name, r in result["splits"].items()
     ]
     return "\n".join(lines + ([SELECTED_ON_TEST] if result["selected_on"] != "validation" else []))
+
+
+def predictions(result: Json) -> str:
+    return "\n".join(f"{p['file']}\t{p['label']}\t{p['probability']:.4f}" for p in result["predictions"])
 
 
 def plan(result: Json) -> str:
@@ -28,9 +32,8 @@ def plan(result: Json) -> str:
 
 def attack(result: Json) -> str:
     first = result["results"][0]
-    aim = "targeted" if first["targeted"] else "untargeted"
     lines = [
-        f"{first['attack'].upper()}, {aim}, {first['protocol']} protocol: "
+        f"{first['attack'].upper()}, {aim(first['targeted'])}, {first['protocol']} protocol: "
         f"{first['attacked']:,} of {first['examples']:,} images are classified correctly, and attacked"
     ]
     for r in result["results"]:

@@ -4,14 +4,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from sr_jax import config as configs
-from sr_jax import console, evaluate, parallel, trained
+from sr_jax import console, evaluate, parallel, shipped, trained
 from sr_jax.cli import text
 from sr_jax.errors import UserError
+from sr_jax.export import export as export_runs
 from sr_jax.plan import plan as make_plan
 from sr_jax.release.importer import import_checkpoint
 from sr_jax.robustness import audit_run, paper
 from sr_jax.robustness.audit import Settings
-from sr_jax.runs import Run
 from sr_jax.sweep.definition import Selection, load_sweep
 from sr_jax.sweep.runner import dry_run, run_sweep
 from sr_jax.training import loop
@@ -51,13 +51,10 @@ def eval_(arguments: Namespace) -> Outcome:
 
 
 def predict(arguments: Namespace) -> Outcome:
-    run = Run.open(arguments.run)
-    predictions = evaluate.predict(
-        run, trained.restore(run, trained.config_of(run, arguments.changes)), arguments.images
-    )
-    return {"predictions": predictions}, "\n".join(
-        f"{p['file']}\t{p['label']}\t{p['probability']:.4f}" for p in predictions
-    )
+    run = shipped.for_reading(arguments.run)
+    model = trained.restore(run, trained.config_of(run, arguments.changes))
+    result = {"predictions": evaluate.predict(model, arguments.images)}
+    return result, text.predictions(result)
 
 
 def import_(arguments: Namespace) -> Outcome:
@@ -103,10 +100,20 @@ def sweep(arguments: Namespace) -> Outcome:
 def report(arguments: Namespace) -> Outcome:
     from sr_jax.report import write_report  # noqa: PLC0415  It loads matplotlib.
 
-    if arguments.changes:
-        raise UserError("A report is made from the run folders alone, so it takes no --config flags.")
-    result = write_report(arguments.folder)
+    _refuse_changes(arguments)
+    result = write_report(shipped.working_folder(arguments.folder))
     return result, f"Wrote {result['report']} from {result['runs']} run(s)."
+
+
+def export(arguments: Namespace) -> Outcome:
+    _refuse_changes(arguments)
+    result = export_runs(shipped.working_folder(arguments.folder), arguments.target, not arguments.no_weights)
+    return result, f"Exported {result['runs']} run(s) to {result['workdir']}."
+
+
+def _refuse_changes(arguments: Namespace) -> None:
+    if arguments.changes:
+        raise UserError(f"`{arguments.verb}` reads the run folders alone, so it takes no --config flags.")
 
 
 def _workdir(arguments: Namespace, file: str) -> str:
@@ -127,4 +134,5 @@ VERBS = {
     "audit": audit,
     "sweep": sweep,
     "report": report,
+    "export": export,
 }

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.fields import POOLING_HEADS
+from sr_jax.config.fields import CNN_HEADS, POOLING_HEADS
 from sr_jax.errors import UserError
 from sr_jax.report import paper
 from sr_jax.runs import Run, SweepFolder
@@ -21,7 +21,7 @@ class Entry:
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name = run, name
         self.config: Config | None = None
-        self.is_outvoted = False  # It lost a learning-rate search.
+        self.only_searched: str | None = None  # For a trial of a learning rate that no table counts, why.
         try:
             self.status = run.status()
             if run.exists():
@@ -42,7 +42,7 @@ class Entry:
             return {}
         if kind == "eval" and "result" in self.status:
             return dict(self.status["result"]["splits"])
-        weights = self.status.get("result", self.status)["weights"]
+        weights = self.run.weights()
         return {name: r for name, r in self._results.items() if name.startswith(kind) and r.get("weights") == weights}
 
 
@@ -72,6 +72,16 @@ class Variant:
         return None if self.config.model.head in POOLING_HEADS else int(self.config.model.capsules)
 
     @property
+    def depth(self) -> int:
+        """Its routing layers. A CNN head counts as one."""
+        return 1 if self.config.model.head in CNN_HEADS else int(self.config.model.depth)
+
+    @property
+    def optimiser(self) -> str | None:
+        """With its peak rate. That of an imported run is unknown."""
+        return optimiser(self.config) if self.entries[0].metrics else None
+
+    @property
     def label(self) -> str:
         """For legends."""
         return f"{self.model}{f' ×{self.capsules}' if self.capsules not in (None, 32) else ''} {self.detail}".strip()
@@ -83,20 +93,22 @@ class Variant:
         return paper.departures(self.config) + (["imported, so its training is unknown"] if imported else [])
 
 
+def optimiser(config: Config) -> str:
+    """Such as `SGD 0.1`."""
+    return f"{'SGD' if config.train.optimizer == 'sgd' else 'AdamW'} {config.train.learning_rate:g}"
+
+
 def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
-    """Every run, and the variants that the tables show: all but the rates that lost a search."""
-    root = str(folder.path)
-    entries = [Entry(run, str(run.path)[len(root) + 1 :] or run.path.name) for run in folder.runs()]
+    """Every run, and the variants that the tables show: all but the trials that only served a search."""
+    entries = [Entry(run, name or run.path.name) for name, run in folder.named_runs().items()]
     if not entries:
         raise UserError(f"There are no runs in {folder.path}. Give the --workdir of a sweep or of one run.")
     parents = {str(entry.run.path.parent) for entry in entries if entry.run.path != folder.path}
-    trials = [(t, search["picked"]) for p in parents for search in SweepFolder(p).searches() for t in search["trials"]]
-    winners = {trial["name"] for trial, picked in trials if trial["learning_rate"] == picked}
-    losers = {trial["name"] for trial, _ in trials} - winners
+    only_searched = _only_searched([search for p in parents for search in SweepFolder(p).searches().values()])
     groups: dict[str, Variant] = {}
     for entry in entries:
-        entry.is_outvoted = entry.run.path.name in losers
-        if entry.config is not None and not entry.is_outvoted:
+        entry.only_searched = only_searched.get(entry.run.path.name)
+        if entry.config is not None and not entry.only_searched:
             variant = Variant(entry.config, [])
             key = repr([variant.data, entry.info.official, entry.status["state"] == "imported", _settings(variant)])
             groups.setdefault(key, variant).entries.append(entry)
@@ -105,6 +117,18 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
         variant.entries.sort(key=lambda entry: entry.config.seed if entry.config else 0)
     _tell_apart(variants)
     return entries, variants
+
+
+def _only_searched(searches: list[Json]) -> dict[str, str]:
+    """The trials that stand for no seed in any of `searches`, by name, each with the reason."""
+    reasons, counted = {}, set()
+    for search in searches:
+        for trial in search["trials"]:
+            has_won = trial["learning_rate"] == search["picked"]
+            reasons[trial["name"]] = "a trial, whose rate was picked" if has_won else "another rate was picked"
+            if has_won and not search.get("apart"):
+                counted.add(trial["name"])
+    return {name: reason for name, reason in reasons.items() if name not in counted}
 
 
 def _settings(variant: Variant) -> Json:

@@ -11,7 +11,10 @@ from sr_jax.report.tables import Stat, Table
 from sr_jax.types import Json
 
 _HEADINGS = {"eps": "ε", "interval": "95% interval"}
-_WITH_DEVIATION = ("error_percent", "success_percent", "clean_percent", "robust_percent", "paper")
+_WITH_DEVIATION = (
+    "error_percent", "success_percent", "its_success_percent", "clean_percent", "its_clean_percent", "robust_percent",
+    "paper",
+)  # fmt: skip
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -22,7 +25,7 @@ _LATEX = {
 
 def heading(column: str) -> str:
     """A column's name for readers."""
-    return _HEADINGS.get(column, column.replace("_percent", ", %"))
+    return _HEADINGS.get(column, column.replace("_percent", ", %").replace("_", " "))
 
 
 def text(row: Json, column: str) -> str:

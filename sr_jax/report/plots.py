@@ -137,7 +137,7 @@ def _shown(variants: Sequence[Variant], spec: Attack) -> dict[str, Mapping[str, 
             for name in e.results("attack")
             if name.startswith(spec.result_name(0.1))
         )
-        arrays = next((run.arrays(name) for run, name in stored), None)
+        arrays = next((a for run, name in stored if "shown_clean" in (a := run.arrays(name) or {})), None)
         if arrays and all(np.array_equal(arrays["shown_clean"], other["shown_clean"]) for other in found.values()):
             found[variant.label] = arrays
     return found

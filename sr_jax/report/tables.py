@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sr_jax.report import paper
-from sr_jax.report.collect import Entry, Variant
+from sr_jax.report.collect import Entry, Variant, optimiser
 from sr_jax.robustness.paper import RELEASED_IMAGES
 from sr_jax.types import Json
-from sr_jax.wording import SELECTED_ON_TEST, levels
+from sr_jax.wording import SELECTED_ON_TEST, aim, levels
+
+_MODEL = ("model", "capsules", "detail", "optimiser")
 
 
 class Stat(NamedTuple):
@@ -54,7 +56,7 @@ def errors(variants: Sequence[Variant]) -> Table:
         })  # fmt: skip
     shown = {variant.data for variant in variants}
     rows = _beside_paper(ours, [row for row in theirs if row["data"] in shown], "error_percent")
-    columns = ("model", "capsules", "detail", "images", "error_percent", "seeds", "paper", "difference", "note")
+    columns = (*_MODEL, "images", "error_percent", "seeds", "paper", "difference", "note")
     return Table("errors", "Test error", ("data", "split"), columns, rows)
 
 
@@ -73,14 +75,15 @@ def attacks(variants: Sequence[Variant]) -> Table:
                     else []
                 )
                 row = _row(variant, results, "success_percent", [r["success_rate"] for r in results], partial)
+                row["clean_percent"] = Stat.of([r["attacked"] / r["examples"] for r in results])
                 ours.append(
-                    {**row, "attack": attack, "aim": _aim(targeted), "protocol": protocol, "split": split, "eps": eps}
+                    {**row, "attack": attack, "aim": aim(targeted), "protocol": protocol, "split": split, "eps": eps}
                 )
     theirs = [
         {
             "data": row["data"],
             "attack": row["attack"],
-            "aim": _aim(row["targeted"] == "true"),
+            "aim": aim(row["targeted"] == "true"),
             "protocol": "released",
             "split": "test",
             "model": row["model"],
@@ -96,18 +99,7 @@ def attacks(variants: Sequence[Variant]) -> Table:
     rows = _beside_paper(
         ours, [row for row in theirs if tuple(row[key] for key in sections) in shown], "success_percent"
     )
-    columns = (
-        "model",
-        "capsules",
-        "detail",
-        "eps",
-        "images",
-        "success_percent",
-        "seeds",
-        "paper",
-        "difference",
-        "note",
-    )
+    columns = (*_MODEL, "eps", "images", "clean_percent", "success_percent", "seeds", "paper", "difference", "note")
     return Table("attacks", "The paper's attacks", sections, columns, rows)
 
 
@@ -128,19 +120,7 @@ def audits(variants: Sequence[Variant]) -> Table:
                 "attacks": names,
                 "note": " ".join([*warnings, *_selection(variant)]),
             })  # fmt: skip
-    columns = (
-        "model",
-        "capsules",
-        "detail",
-        "eps",
-        "images",
-        "clean_percent",
-        "robust_percent",
-        "interval",
-        "seeds",
-        "attacks",
-        "note",
-    )
+    columns = (*_MODEL, "eps", "images", "clean_percent", "robust_percent", "interval", "seeds", "attacks", "note")
     return Table("audits", "Audits", ("data", "split"), columns, rows)
 
 
@@ -151,31 +131,22 @@ def runs(entries: Sequence[Entry]) -> Table:
         row: Json = {"run": entry.name, "state": entry.status["state"], "note": entry.status.get("message")}
         if entry.config is not None:
             train, validation = entry.config.train, entry.status.get("result", {}).get("validation_accuracy")
-            row["note"] = row["note"] or ("another rate was picked" if entry.is_outvoted else None)
+            row["note"] = row["note"] or entry.only_searched
             row |= {
                 "seed": entry.config.seed,
-                "optimiser": f"{train.recipe}, {train.optimizer} {train.learning_rate:g}" if entry.metrics else None,
+                "optimiser": f"{train.recipe}, {optimiser(entry.config)}" if entry.metrics else None,
                 "epochs": f"{len(entry.metrics)} of {train.epochs}" if entry.metrics else None,
                 "validation_percent": None if validation is None else Stat(100 * validation),
                 "hardware": entry.hardware,
             }
         rows.append(row)
-    return Table(
-        "runs",
-        "Runs",
-        (),
-        ("run", "state", "seed", "optimiser", "epochs", "validation_percent", "hardware", "note"),
-        rows,
-    )
+    columns = ("run", "state", "seed", "optimiser", "epochs", "validation_percent", "hardware", "note")
+    return Table("runs", "Runs", (), columns, rows)
 
 
 def _audit_key(result: Json) -> tuple[Any, ...]:
     effort = [result["settings"][key] for key in ("restarts", "queries")]
     return result["split"], result["eps"], result["examples"], ", ".join(result["attacks"]), tuple(effort)
-
-
-def _aim(targeted: bool) -> str:
-    return "targeted" if targeted else "untargeted"
 
 
 def _grouped(variant: Variant, kind: str, key: Callable[[Json], tuple[Any, ...]]) -> Iterator[tuple[Any, list[Json]]]:
@@ -203,6 +174,7 @@ def _row(variant: Variant, results: list[Json], column: str, shares: list[float]
         "capsules": variant.capsules,
         "detail": variant.detail,
         "label": variant.label,
+        "optimiser": variant.optimiser,
         "images": results[0]["examples"],
         column: Stat.of(shares),
         "seeds": len(shares),

@@ -17,6 +17,7 @@ from sr_jax.errors import UserError
 from sr_jax.parallel import Devices
 from sr_jax.trained import Model
 from sr_jax.types import Array, Json
+from sr_jax.wording import aim
 
 STEPS = {"fgsm": 1, "bim": 10}
 PROTOCOLS = ("corrected", "released")
@@ -40,8 +41,7 @@ class Attack:
 
     def result_name(self, eps: float) -> str:
         """The name of its files in a run's folder."""
-        aim = "targeted" if self.targeted else "untargeted"
-        return f"attack_{self.attack}_{self.protocol}_{aim}_eps{eps:.8g}_{self.split}{self.limit or ''}"
+        return f"attack_{self.attack}_{self.protocol}_{aim(self.targeted)}_eps{eps:.8g}_{self.split}{self.limit or ''}"
 
 
 def _normalised_once(model: Model, images: Array) -> Array:
@@ -56,10 +56,10 @@ def _normalised_once(model: Model, images: Array) -> Array:
 def perturb(model: Model, images: Array, labels: Array, eps: float, spec: Attack) -> tuple[Outcome, Array]:
     """Attacks a batch under the protocol. Returns the outcome, and the label given to each attacked image."""
     mean, std = (jnp.asarray(x, images.dtype).reshape(1, 1, 1, -1) for x in (model.network.mean, model.network.std))
-    aim = (labels + 1) % len(model.classes) if spec.targeted else labels
+    goals = (labels + 1) % len(model.classes) if spec.targeted else labels
     is_released_cnn = spec.protocol == "released" and not model.has_capsules
     target = jax.tree_util.Partial(_normalised_once, model) if is_released_cnn else model
-    problem = Problem.of(target, images, aim, eps * std, spec.targeted)
+    problem = Problem.of(target, images, goals, eps * std, spec.targeted)
     found = (
         sign_steps.iterate(problem, STEPS[spec.attack], valid_pixels=spec.protocol == "corrected")
         if eps
@@ -149,9 +149,7 @@ def _measure(
     opened.run.write_arrays(
         name, {**arrays, **({"images": for_all(found.images, to_unit(images))} if save_images else {})}
     )
-    title = (
-        f"{'Targeted' if spec.targeted else 'Untargeted'} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"
-    )
+    title = f"{aim(spec.targeted).capitalize()} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"
     storage.write(opened.run.result_file(name, ".png"), pictures.perturbations(arrays, model.classes, title))
     return {
         **dataclasses.asdict(spec),

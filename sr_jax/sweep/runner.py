@@ -3,42 +3,43 @@
 import concurrent.futures
 import contextlib
 import queue
-import time
 import traceback
 from collections.abc import Sequence
 
 import jax
 
 from sr_jax import config as configs
-from sr_jax import console, evaluate, parallel, plan, storage
+from sr_jax import console, evaluate, parallel, plan, shipped, storage
 from sr_jax.config import Config
 from sr_jax.config.fields import FIELDS
 from sr_jax.data import sources
-from sr_jax.errors import Diverged, RunBusy, UserError
+from sr_jax.errors import Diverged, UserError
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.sweep.definition import Evaluation, Group, digest, label, run_name
+from sr_jax.sweep.definition import Group
+from sr_jax.sweep.evaluations import Evaluation
+from sr_jax.sweep.names import label
 from sr_jax.training import loop
 from sr_jax.types import Json
-
-_BUSY_PAUSE_SECONDS = 5
 
 
 def dry_run(groups: Sequence[Group], workdir: storage.PathLike) -> Json:
     """The runs and their cost. Until a search has picked its rate, later seeds are listed with `lr?`."""
     folder, runs = SweepFolder(workdir), []
     for group in groups:
-        cost = plan.cost(group.config, sources.open_source(group.config).info)
-        picked = folder.search(_search_name(group)).get("picked") if group.learning_rates else None
-        trials = [(group.seeds[0], rate) for rate in group.learning_rates]
-        for seed, rate in trials + [(seed, picked) for seed in group.seeds[bool(trials) :]]:
-            config, is_known = group.member(seed, rate), bool(rate or not trials)
-            name = run_name(config) if is_known else f"{label(config)}_lr?_seed{seed}"
-            run = folder.run(name)
+        info, trials = sources.open_source(group.config).info, group.trials()
+        picked = folder.search(group.search_name).get("picked") if trials else None
+        seeds = group.seeds[1:] if trials and not group.is_search_apart else group.seeds
+        evaluations = sum(len(evaluation.result_names()) for evaluation in group.evaluations)
+        for config in trials + [group.member(seed, picked) for seed in seeds]:
+            is_trial = any(config is trial for trial in trials)
+            is_known = is_trial or picked or not trials
+            run = folder.run(group.name(config) if is_known else f"{label(config)}_lr?_seed{config.seed}")
             runs.append({
-                "name": name,
+                "name": run.path.name,
                 "state": run.status()["state"] if is_known and run.exists() else "to do",
-                "evaluations": sum(len(evaluation.result_names()) for evaluation in group.evaluations),
-                **cost,
+                "evaluations": 0 if is_trial and group.is_search_apart else evaluations,
+                **plan.cost(config, info),
+                **({"train_steps": 0, "train_flops": 0} if group.shipped else {}),
             })  # fmt: skip
     return {"runs": runs, "train_flops": sum(run["train_flops"] for run in runs)}
 
@@ -54,11 +55,11 @@ def run_sweep(groups: Sequence[Group], workdir: storage.PathLike) -> Json:
     for device in devices:
         free.put(device)
 
-    def work(config: Config, evaluations: Sequence[Evaluation]) -> Json:
-        device = free.get()
+    def work(group: Group, config: Config, evaluations: Sequence[Evaluation]) -> Json:
+        device, name = free.get(), group.name(config)
         try:
-            with jax.default_device(device), console.speaking_for(run_name(config)):
-                return _complete(folder.run(run_name(config)), config, evaluations, device)
+            with jax.default_device(device), console.speaking_for(name):
+                return _complete(folder.run(name), config, group.shipped, evaluations, device)
         finally:
             free.put(device)
 
@@ -68,15 +69,15 @@ def run_sweep(groups: Sequence[Group], workdir: storage.PathLike) -> Json:
         rate = _pick(folder, group, tried) if tried else None
         if tried and rate is None:
             return [{**outcome, "needs_attention": True} for outcome in tried]
-        seeds = [workers.submit(work, group.member(seed, rate), group.evaluations) for seed in group.seeds]
-        losers = [{**o, "needs_attention": False} for o in tried if o["learning_rate"] != rate]
-        return losers + [seed.result() for seed in seeds]
+        seeds = [workers.submit(work, group, group.member(seed, rate), group.evaluations) for seed in group.seeds]
+        others = [{**o, "needs_attention": False} for o in tried if group.is_search_apart or o["learning_rate"] != rate]
+        return others + [seed.result() for seed in seeds]
 
     # One thread a device does the work. A group's own thread only waits, so that no device waits with it.
     workers = concurrent.futures.ThreadPoolExecutor(len(devices))
     followers = concurrent.futures.ThreadPoolExecutor(max(len(groups), 1))
     try:
-        searches = [[workers.submit(work, g.member(g.seeds[0], rate), ()) for rate in g.learning_rates] for g in groups]
+        searches = [[workers.submit(work, group, trial, ()) for trial in group.trials()] for group in groups]
         outcomes = [outcome for some in followers.map(follow, groups, searches) for outcome in some]
     finally:
         for pool in (workers, followers):
@@ -85,13 +86,18 @@ def run_sweep(groups: Sequence[Group], workdir: storage.PathLike) -> Json:
     return {"workdir": str(folder.path), "runs": outcomes, "failed": failed}
 
 
-def _complete(run: Run, config: Config, evaluations: Sequence[Evaluation], device: parallel.Device) -> Json:
-    """Trains a run if it is not finished, then does its missing evaluations."""
+def _complete(
+    run: Run, config: Config, shipped_as: str | None, evaluations: Sequence[Evaluation], device: parallel.Device
+) -> Json:
+    """Trains a run if it is not finished, or copies the shipped model, and then does its missing evaluations."""
     outcome = {"name": run.path.name, "learning_rate": config.train.learning_rate, "needs_attention": True}
     try:
         if (status := run.status())["state"] == "diverged":  # The same seed would diverge again.
             return {**outcome, **status}
-        result = _train_in_turn(run, config, device)
+        if shipped_as:
+            result = shipped.install(shipped_as, run).status()["result"]
+        else:
+            result = storage.in_turn(run.path, lambda: loop.train(config, run.path, [device]))
         if missing := [e for e in evaluations if not _has_results(run, e, result["weights"])]:
             here = {name: value for name, value in configs.flatten(config).items() if FIELDS[name].neutral}
             opened = evaluate.open_run(run.path, here)
@@ -117,20 +123,6 @@ def _has_results(run: Run, evaluation: Evaluation, weights: str) -> bool:
     return all((run.result(name) or {}).get("weights") == weights for name in evaluation.result_names())
 
 
-def _train_in_turn(run: Run, config: Config, device: parallel.Device) -> Json:
-    """Waits for another sweep that is training the same run, or for a dead one's lease to end."""
-    has_said = False
-    while True:
-        try:
-            return loop.train(config, run.path, [device])
-        except RunBusy:
-            if not has_said:
-                console.say("Waiting for another process that has this run.")
-            has_said = True
-            time.sleep(_BUSY_PAUSE_SECONDS)
-            storage.refresh(run.path)
-
-
 def _pick(folder: SweepFolder, group: Group, tried: list[Json]) -> float | None:
     """The first rate with the best validation accuracy. None until every rate has finished or diverged."""
     finished = [outcome for outcome in tried if outcome["state"] == "finished"]
@@ -138,9 +130,6 @@ def _pick(folder: SweepFolder, group: Group, tried: list[Json]) -> float | None:
         return None
     best = max(finished, key=lambda outcome: outcome["validation_accuracy"])
     trials = [{key: outcome.get(key) for key in ("name", "learning_rate", "validation_accuracy")} for outcome in tried]
-    folder.write_search(_search_name(group), {"picked": best["learning_rate"], "trials": trials})
+    record = {"picked": best["learning_rate"], "trials": trials, "apart": group.is_search_apart}
+    folder.write_search(group.search_name, record)
     return float(best["learning_rate"])
-
-
-def _search_name(group: Group) -> str:
-    return f"{label(group.config)}_{digest(group.config)}_lr" + "-".join(f"{rate:g}" for rate in group.learning_rates)

@@ -18,3 +18,13 @@ def cnn_heads() -> list[dict[str, Any]]:
 def capsule_heads(depth: int = 1, capsules: int = 32) -> list[dict[str, Any]]:
     """Each of `ROUTINGS`."""
     return [{"model.head": head, "model.depth": depth, "model.capsules": capsules} for head in ROUTINGS]
+
+
+def robustness_models() -> list[dict[str, Any]]:
+    """AvgPool; Conv, which is SR-1's twin in size; each of `ROUTINGS` at depth 1; and SR-2."""
+    return [
+        {"model.head": "avgpool"},
+        {"model.head": "conv"},
+        *capsule_heads(),
+        {"model.head": "self", "model.depth": 2},
+    ]

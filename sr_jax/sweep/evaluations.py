@@ -1,0 +1,57 @@
+"""What a sweep does with a run once it is trained."""
+
+import dataclasses
+import itertools
+
+from sr_jax import evaluate
+from sr_jax.parallel import Devices
+from sr_jax.robustness import audit_run, paper
+from sr_jax.robustness.audit import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacks:
+    """The paper's evaluation for every combination of these, on the first `limit` test images."""
+
+    attacks: tuple[str, ...] = ("fgsm", "bim")
+    eps: tuple[float, ...] = (0.1, 0.2, 0.3)
+    protocols: tuple[str, ...] = ("corrected", "released")
+    targeted: tuple[bool, ...] = (False, True)
+    limit: int | None = None
+
+    def specs(self) -> list[paper.Attack]:
+        """The combinations."""
+        return [paper.Attack(*c, self.limit) for c in itertools.product(self.attacks, self.protocols, self.targeted)]
+
+    def result_names(self) -> list[str]:
+        """What it leaves in a run's folder."""
+        return [spec.result_name(eps) for spec in self.specs() for eps in paper.sizes_run(spec, self.eps)]
+
+    def run(self, opened: evaluate.Opened, devices: Devices) -> None:
+        """Does what is missing."""
+        for spec in self.specs():
+            paper.attack(opened, spec, self.eps, devices=devices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """The audit at each ε, in pixel units, on the first `limit` test images."""
+
+    eps: tuple[float, ...] = (8 / 255,)
+    limit: int | None = None
+    attacks: tuple[str, ...] | None = None
+    queries: int = Settings.queries
+
+    def result_names(self) -> list[str]:
+        """What it leaves in a run's folder."""
+        return [audit_run.result_name(eps, self._settings(), self.limit, "test") for eps in self.eps]
+
+    def run(self, opened: evaluate.Opened, devices: Devices) -> None:
+        """Does what is missing."""
+        audit_run.audit(opened, self.eps, self._settings(), self.limit, devices=devices)
+
+    def _settings(self) -> Settings:
+        return Settings(self.attacks, queries=self.queries)
+
+
+Evaluation = Attacks | Audit
