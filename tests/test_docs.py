@@ -10,7 +10,7 @@ import pytest
 from sr_jax.config.fields import FIELDS
 from tests.support import ROOT, cli, finish, start
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("sr_jax/shipped/*/README.md"))]
 
 
 def blocks(page, language):
@@ -63,7 +63,11 @@ import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
 from sr_jax import config, main
 from sr_jax.report import paper
 assert config.shipped_folder("configs").is_relative_to(sys.path[0]) and paper.rows("errors")
+assert main.run(["predict", "cifar10_sr1", {str(ROOT / "docs/fgsm.png")!r}]) == 0
 main.main()
 """
     words = ["sweep", "viewpoints", "--dry-run", "--only=azimuth_AvgPool"]
-    assert "7 runs" in finish(start(*words, python=("-c", script), cwd=tmp_path / "elsewhere")).out
+    printed = finish(start(*words, python=("-c", script), cwd=tmp_path / "elsewhere")).out
+    assert "fgsm.png\t" in printed
+    assert "7 runs" in printed
+    assert not list((tmp_path / "elsewhere").iterdir())

@@ -15,12 +15,28 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
-def test_it_runs_and_is_stored_with_its_outputs(file, tmp_path, monkeypatch):
+@pytest.fixture
+def execute(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path(os.environ["XDG_CACHE_HOME"], "sr_jax/compiled")))
+    return lambda notebook: NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_it_runs_and_is_stored_with_its_outputs(file, execute):
     notebook = nbformat.read(file, 4)
     stored = pictures(notebook)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    assert pictures(notebook) == stored == 2
+    assert pictures(execute(notebook)) == stored == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("images", "count"), [("cifar10", 16), (str(ROOT / "docs/fgsm.png"), 1)], ids=["cifar10", "own"]
+)
+def test_the_attack_notebook_takes_the_shipped_models(images, count, execute, shared):
+    notebook = nbformat.read(NOTEBOOKS[0], 4)
+    notebook.cells[1].source = f"IMAGES, CIFAR10_PATH = {images!r}, {str(shared / 'data/cifar10')!r}"
+    assert pictures(execute(notebook)) == 2
+    assert f"of {count} image(s)" in str(notebook.cells[2].outputs)

@@ -118,7 +118,10 @@ def test_the_papers_figures_are_the_reference_ones(shared):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sweep", "runs"), [("errors", 154), ("attacks", 266), ("viewpoints", 98), ("smoke", 14)])
+@pytest.mark.parametrize(
+    ("sweep", "runs"),
+    [("errors", 154), ("attacks", 266), ("viewpoints", 98), ("smoke", 14), ("robustness", 30), ("robustness_full", 49)],
+)
 def test_dry_run(sweep, runs, tmp_path):
     result = cli_json("sweep", f"experiments/{sweep}.py", "--dry-run", f"--workdir={tmp_path}")
     assert len(result["runs"]) == runs

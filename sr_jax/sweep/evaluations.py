@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 
+import numpy as np
+
 from sr_jax import evaluate
 from sr_jax.parallel import Devices
 from sr_jax.robustness import audit_run, paper
@@ -10,7 +12,17 @@ from sr_jax.robustness.audit import Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class Attacks:
+class _Combinations:
+    """Takes a list, or one value, for a field that is a tuple."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None and field.name not in ("limit", "queries"):
+                object.__setattr__(self, field.name, tuple(np.atleast_1d(value).tolist()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacks(_Combinations):
     """The paper's evaluation for every combination of these, on the first `limit` test images."""
 
     attacks: tuple[str, ...] = ("fgsm", "bim")
@@ -34,7 +46,7 @@ class Attacks:
 
 
 @dataclasses.dataclass(frozen=True)
-class Audit:
+class Audit(_Combinations):
     """The audit at each ε, in pixel units, on the first `limit` test images."""
 
     eps: tuple[float, ...] = (8 / 255,)
