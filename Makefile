@@ -2,7 +2,7 @@
 PYTHON ?= $(shell sh .ci/newest-python)
 BIN := .venv/bin
 
-.PHONY: run test test-all lint benchmark notebooks lock
+.PHONY: run test test-all lint benchmark findings notebooks lock
 
 run: .venv/.installed
 	$(BIN)/sr-jax --config=configs/digits_sr.py
@@ -20,6 +20,9 @@ lint: .venv/.installed-dev
 
 benchmark: .venv/.installed
 	$(BIN)/python experiments/benchmark/run.py $(if $(TORCH_PYTHON),--torch-python=$(TORCH_PYTHON))
+
+findings: .venv/.installed
+	$(BIN)/python experiments/findings/page.py
 
 notebooks: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace experiments/notebooks/*.ipynb
