@@ -55,6 +55,24 @@ def test_a_shorter_search_and_a_sweep_that_goes_on_from_its_export(tmp_path, mon
     assert cli_json(*words, f"--workdir={tmp_path / 'copy'}")["runs"] == result["runs"]
 
 
+def test_the_trials_of_an_unfinished_search_are_not_reported_as_models(tmp_path, monkeypatch):
+    words = write_sweep(tmp_path, "learning_rates=(0.1, 1e-4), search_with={'data.limit': 720}")
+    train = loop.train
+
+    def fail_at_the_second_rate(config, *arguments):
+        if config.train.learning_rate < 0.1:
+            raise MemoryError
+        return train(config, *arguments)
+
+    monkeypatch.setattr(loop, "train", fail_at_the_second_rate)
+    assert cli(*words).code == 1
+    entries, variants = collect(SweepFolder(tmp_path / "out"))
+    assert [entry.only_searched for entry in entries if entry.is_done] == ["a trial; no rate is picked yet"]
+    assert not variants
+    assert cli_json("report", tmp_path / "out")["runs"] == 2
+    assert cli_json(*words, "--dry-run")["runs"][-1]["name"].endswith("lr?_seed0")
+
+
 def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
     words = write_sweep(tmp_path, f"[{{'data.name': 'svhn', 'data.path': '{tmp_path}/absent'}}, {{}}]")
     finished = cli(*words, "--json")

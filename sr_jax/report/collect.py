@@ -125,7 +125,8 @@ def _only_searched(searches: list[Json]) -> dict[str, str]:
     for search in searches:
         for trial in search["trials"]:
             has_won = trial["learning_rate"] == search["picked"]
-            reasons[trial["name"]] = "a trial, whose rate was picked" if has_won else "another rate was picked"
+            lost = "a trial; no rate is picked yet" if search["picked"] is None else "another rate was picked"
+            reasons[trial["name"]] = "a trial, whose rate was picked" if has_won else lost
             if has_won and not search.get("apart"):
                 counted.add(trial["name"])
     return {name: reason for name, reason in reasons.items() if name not in counted}

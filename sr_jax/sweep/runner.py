@@ -51,6 +51,11 @@ def run_sweep(groups: Sequence[Group], workdir: storage.PathLike) -> Json:
     """
     folder, devices = SweepFolder(workdir), jax.local_devices()
     storage.make_folder(folder.path)
+    for group in groups:
+        if group.trials() and group.is_search_apart and not folder.search(group.search_name):
+            # Recorded now, so that a report on an unfinished sweep does not take the short trials for models.
+            named = [{"name": group.name(c), "learning_rate": c.train.learning_rate} for c in group.trials()]
+            _record_search(folder, group, named, picked=None)
     free: queue.SimpleQueue[parallel.Device] = queue.SimpleQueue()
     for device in devices:
         free.put(device)
@@ -129,7 +134,10 @@ def _pick(folder: SweepFolder, group: Group, tried: list[Json]) -> float | None:
     if not finished or any(outcome["state"] == "failed" for outcome in tried):
         return None
     best = max(finished, key=lambda outcome: outcome["validation_accuracy"])
-    trials = [{key: outcome.get(key) for key in ("name", "learning_rate", "validation_accuracy")} for outcome in tried]
-    record = {"picked": best["learning_rate"], "trials": trials, "apart": group.is_search_apart}
-    folder.write_search(group.search_name, record)
+    _record_search(folder, group, tried, best["learning_rate"])
     return float(best["learning_rate"])
+
+
+def _record_search(folder: SweepFolder, group: Group, tried: list[Json], picked: float | None) -> None:
+    trials = [{key: outcome.get(key) for key in ("name", "learning_rate", "validation_accuracy")} for outcome in tried]
+    folder.write_search(group.search_name, {"picked": picked, "trials": trials, "apart": group.is_search_apart})
