@@ -267,6 +267,21 @@ def test_quick_schedule():
     np.testing.assert_allclose(rates("digits_sr", {"train.epochs": 4}, 25), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model.head": "self"}, 2048 / 2),
+        ({"model.head": "avgpool"}, 1),
+        ({"model.head": "conv"}, 64 / (8 * 8 * 512)),
+        ({"model.head": "conv", "train.recipe": "paper"}, 1),
+        ({"model.head": "conv", "train.class_rate": 0.5}, 0.5),
+    ],
+)
+def test_the_class_layers_rate(changes, expected):
+    resolved = resolve(config.load("cifar10_sr", {"train.recipe": "quick", **changes}))
+    assert Optimizer.of(resolved, data.DataInfo((32, 32, 3), tuple("ab")), 1).class_rate == expected
+
+
 def test_augmentation_reaches_every_crop_and_flip():
     image = np.arange(1, 17, dtype=np.uint8).reshape(4, 4, 1)
     seen = jax.vmap(Augmentation((4, 4), pad=1, flip=True), (0, None))(jax.random.split(jax.random.key(0), 400), image)

@@ -9,10 +9,14 @@ import optax
 
 from sr_jax.config import Config
 from sr_jax.data import DataInfo
+from sr_jax.layers import POSE_SIZE
 from sr_jax.models import heads
 from sr_jax.models.classifier import class_layer_children
 from sr_jax.resolve import network_of
 from sr_jax.types import Array, PyTree
+
+_POOLED_INPUTS = 64
+"""The inputs of AvgPool's dense layer on a ResNet, which learns well at the rate of the other layers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +44,8 @@ class Optimizer:
     @classmethod
     def of(cls, config: Config, info: DataInfo, steps_per_epoch: int) -> "Optimizer":
         """The optimiser of a resolved config."""
-        train, routing, class_rate = config.train, heads.routing_of(config.model.head), 1.0
-        if routing and train.recipe == "quick" and train.optimizer == routing.quick.optimizer:
-            children = class_layer_children(network_of(config, info), info.shape)
-            class_rate = max(1.0, routing.quick.class_rate + routing.quick.class_rate_per_child * children)
+        train = config.train
+        class_rate = _quick_class_rate(config, info) if train.recipe == "quick" else 1.0
         drops = tuple(max(1, math.floor(share * train.epochs + 0.5)) for share in train.lr_drops)
         return cls(
             train.recipe, train.optimizer, train.learning_rate, train.epochs, steps_per_epoch, drops,
@@ -90,3 +92,15 @@ class Optimizer:
             lambda u, is_class: -rate * (self.class_rate if is_class else 1) * u, updates, in_class_layer
         )
         return optax.apply_updates(params, updates), state
+
+
+def _quick_class_rate(config: Config, info: DataInfo) -> float:
+    """The class layer's multiple of the rate. Each rule holds for the optimiser that it was found with."""
+    network, routing = network_of(config, info), heads.routing_of(config.model.head)
+    if routing and config.train.optimizer == routing.quick.optimizer:
+        children = class_layer_children(network, info.shape)
+        return max(1.0, routing.quick.class_rate + routing.quick.class_rate_per_child * children)
+    if config.model.head == "conv" and config.train.optimizer == "sgd":
+        # A step moves a logit in proportion to the layer's inputs. With tens of thousands it overshoots.
+        return min(1.0, _POOLED_INPUTS / (class_layer_children(network.clone(depth=1), info.shape) * POSE_SIZE))
+    return 1.0
