@@ -143,7 +143,8 @@ def test_the_papers_figures_are_the_reference_ones(shared):
 def test_dry_run(sweep, runs, tmp_path):
     result = cli_json("sweep", f"experiments/{sweep}.py", "--dry-run", f"--workdir={tmp_path}")
     assert len(result["runs"]) == runs
-    assert all(run["train_flops"] > 0 for run in result["runs"])
+    free = [run["name"] for run in result["runs"] if not run["train_flops"] > 0]
+    assert free == (["shipped_cifar10_avgpool", "shipped_cifar10_sr1"] if sweep == "robustness" else [])
 
 
 @pytest.mark.exhaustive
