@@ -82,6 +82,21 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
     assert cli_json("report", tmp_path / "out")["runs"] == 2
 
 
+def test_the_log_has_a_line_for_each_attack_that_ran(tmp_path):
+    evaluations = "[Attacks('fgsm', (0.1, 0.3), 'corrected', False, 64), Audit(16 / 255, 64, 'fgsm')]"
+    words = [*write_sweep(tmp_path, f"evaluations={evaluations}"), "--config.log.progress=false"]
+    log = cli(*words).err
+    (run,) = SweepFolder(tmp_path / "out").named_runs().values()
+    expected = [
+        f"Untargeted FGSM, ε = {r['eps']}, corrected protocol: turned {r['succeeded']} of {r['attacked']} images"
+        for r in run.results("attack").values()
+    ]
+    ledger = run.arrays(next(iter(run.results("audit"))))
+    expected.append(f"fgsm at 16/255: broke {ledger['fgsm_broke'].sum()} of {ledger['correct'].sum()} images")
+    assert log.splitlines()[-3:] == [f"[{run.path.name}] {line}" for line in expected]
+    assert "images" not in cli(*words).err
+
+
 def test_sweep_mistakes():
     assert "matches no run" in refusal("sweep", "smoke", "--only=resnet", "--dry-run")
     assert "I/N" in refusal("sweep", "smoke", "--shard=2/2")

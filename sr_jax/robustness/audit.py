@@ -53,14 +53,14 @@ class Settings:
 class Auditor:
     """Audits any function from images to log-probabilities on uint8 or [0, 1] `images`.
 
-    `source` is a second model for the transfer attack.
+    `source` is a second model for the transfer attack. Each finished attack prints a line, with or without `show_bars`.
     """
 
     def __init__(
         self, model: LogProbFn, images: Any, labels: Any, settings: Settings | None = None,
-        source: LogProbFn | None = None, devices: Devices = None,
+        source: LogProbFn | None = None, devices: Devices = None, show_bars: bool = True,
     ) -> None:  # fmt: skip
-        self._settings, self._devices = settings or Settings(), devices
+        self._settings, self._devices, self._show_bars = settings or Settings(), devices, show_bars
         self._images, self._labels = np.asarray(images), np.asarray(labels, np.int32)
         vote = model.vote_surrogate() if hasattr(model, "vote_surrogate") else None
         self._models = {
@@ -177,11 +177,12 @@ class Auditor:
             label = f"{name}{f', target {stage + 1},' if name == 'apgd_t' else ''} at {levels(eps)}"
             # Half batches end sooner and waste less padding; a few images get a small one.
             size = max(1, self._batch // (2 if len(numbers) > self._batch // 8 else 8))
-            with console.progress(len(numbers), label, "image") as bar:
+            with console.progress(len(numbers), label, "image", self._show_bars) as bar:
                 found = in_batches(
                     functools.partial(self._batch_outcome, name, attack, eps), self._models,
                     [self._images[numbers], self._labels[numbers], numbers], size, self._devices, bar.update,
                 )  # fmt: skip
+            console.say(f"{label}: broke {found.succeeded.sum():,} of {len(numbers):,} images")
             if "images" in ledger:
                 is_first = found.succeeded & ~np.any(
                     [ledger[key][numbers] for key in ledger if key.endswith("_broke")], axis=0

@@ -47,7 +47,7 @@ def audit(
             f"--transfer-from={transfer_from} is a model of other images or classes: {source}, not {model}."
         )
     images, labels = opened.split(split).take(slice(limit))
-    auditor = Auditor(model, images, labels, settings, source, devices)
+    auditor = Auditor(model, images, labels, settings, source, devices, opened.config.log.progress)
     provenance = {**opened.provenance(split), "transfer_weights": source and source.fingerprint()}
     names = {eps: result_name(eps, settings, limit, split, provenance["transfer_weights"]) for eps in sizes}
     results = []

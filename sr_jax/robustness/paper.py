@@ -151,6 +151,7 @@ def _measure(
     )
     title = f"{aim(spec.targeted).capitalize()} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"
     storage.write(opened.run.result_file(name, ".png"), pictures.perturbations(arrays, model.classes, title))
+    console.say(f"{title}: turned {succeeded.sum():,} of {attacked.sum():,} images")
     return {
         **dataclasses.asdict(spec),
         "eps": eps,
