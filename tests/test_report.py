@@ -4,12 +4,14 @@ import re
 import shutil
 import statistics
 
+import numpy as np
 import pytest
 
 from sr_jax import config
 from sr_jax.report import paper
 from sr_jax.resolve import resolve
 from sr_jax.runs import Run
+from tests import formats
 from tests.support import cli_json, flags, refusal
 
 
@@ -75,6 +77,24 @@ def test_the_paper_stands_beside_a_comparable_run(study, tmp_path):
     assert float(rows["SR-1"]["difference"]) == pytest.approx(float(rows["SR-1"]["error_percent"]) - theirs)
     assert rows["EM-2"]["paper"]
     assert rows["EM-2"]["error_percent"] == rows["EM-2"]["difference"] == ""
+
+
+def test_a_later_score_on_another_test_set_gets_its_own_row(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = formats.pixels(100, 8, 8, 1), np.arange(100) % 2
+    np.savez("small.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:50], y_test=y[40:50])
+    np.savez("large.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
+    first = cli_json("--config=custom_sr", "--workdir=run", "--config.data.path=small.npz", *flags())
+    cli_json("eval", "run")
+    cli_json("report", "run")
+    assert len(table(tmp_path / "run", "errors")) == 1
+
+    later = cli_json("eval", "run", "--config.data.path=large.npz")
+    cli_json("report", "run")
+    rows = table(tmp_path / "run", "errors")
+    assert [(row["images"], "Scored later" in row["note"]) for row in rows] == [("10", False), ("60", True)]
+    expected = [100 * (1 - result["accuracy"]) for result in (first, later)]
+    assert [float(row["error_percent"]) for row in rows] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("change", [{"train.epochs": 6}, {"train.recipe": "quick"}, {"data.limit": 100}])

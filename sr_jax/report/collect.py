@@ -37,13 +37,19 @@ class Entry:
         return self.config is not None and self.status["state"] in ("finished", "imported")
 
     def results(self, kind: str) -> dict[str, Json]:
-        """The stored `eval`, `attack` or `audit` results that belong to the final weights, by file name."""
+        """The stored `eval`, `attack` or `audit` results that belong to the final weights, by name.
+
+        A trained run's scores are those from the end of training, and any on other images, which have `other_data`.
+        """
         if not self.is_done:
             return {}
-        if kind == "eval" and "result" in self.status:
-            return dict(self.status["result"]["splits"])
         weights = self.run.weights()
-        return {name: r for name, r in self._results.items() if name.startswith(kind) and r.get("weights") == weights}
+        found = {name: r for name, r in self._results.items() if name.startswith(kind) and r.get("weights") == weights}
+        if kind != "eval" or "result" not in self.status:
+            return found
+        own = self.info.fingerprints
+        others = {name: {**r, "other_data": True} for name, r in found.items() if r["fingerprint"] not in own.values()}
+        return {**self.status["result"]["splits"], **others}
 
 
 @dataclasses.dataclass

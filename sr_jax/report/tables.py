@@ -40,9 +40,11 @@ def errors(variants: Sequence[Variant]) -> Table:
     """Test error, with the paper's rows for the same data sets."""
     ours = []
     for variant in variants:
-        for (split,), results in _grouped(variant, "eval", lambda r: (r["split"],)):
+        for (split, is_other, _), results in _grouped(variant, "eval", _eval_key):
             if split.startswith("test"):
                 row = _row(variant, results, "error_percent", [1 - r["accuracy"] for r in results])
+                if is_other:
+                    row["note"] = f"{row['note']} Scored later, on another test set than the run's own.".strip()
                 ours.append({**row, "split": split})
     theirs = []
     for row in paper.rows("errors"):
@@ -142,6 +144,12 @@ def runs(entries: Sequence[Entry]) -> Table:
         rows.append(row)
     columns = ("run", "state", "seed", "optimiser", "epochs", "validation_percent", "hardware", "note")
     return Table("runs", "Runs", (), columns, rows)
+
+
+def _eval_key(result: Json) -> tuple[Any, ...]:
+    """Not the fingerprint: where the seed divides a user's data, each seed has a test set of its own."""
+    is_other = "other_data" in result
+    return result["split"], is_other, result["examples"] if is_other else 0
 
 
 def _audit_key(result: Json) -> tuple[Any, ...]:
