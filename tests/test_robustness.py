@@ -133,7 +133,7 @@ def test_nan_gradients_are_not_robustness(trained_runs, digits):
     assert "NaN" in report["warnings"][0]
 
 
-@pytest.mark.parametrize("head", ["self", *(pytest.param(h, marks=pytest.mark.exhaustive) for h in ("dynamic", "em"))])
+@pytest.mark.parametrize("head", ["self", pytest.param("dynamic", marks=pytest.mark.exhaustive)])
 def test_the_vote_attack_beats_noise(trained_runs, digits, head):
     model, images = sr_jax.load(trained_runs(head)), digits.images[:32] / np.float32(255)
     noisy = np.clip(images + 0.2 * np.random.default_rng(0).choice([-1, 1], images.shape), 0, 1)
@@ -142,6 +142,17 @@ def test_the_vote_attack_beats_noise(trained_runs, digits, head):
         for x in (attacks.vote(model, images, digits.labels[:32], 0.2), noisy)
     ]
     assert wrong[0] > wrong[1] + 0.2
+
+
+@pytest.mark.slow
+def test_the_vote_attack_on_em_follows_the_mean_vote(trained_runs, digits):
+    """It need not beat noise: EM picks a class by how well its votes agree, not by their mean's length."""
+    model, images = sr_jax.load(trained_runs("em")), digits.images[:32] / np.float32(255)
+    poses = np.asarray(model.routing(images)["primary"]["pose"], np.float64).reshape(32, -1, 1, 4, 4)
+    votes = poses @ np.asarray(model.variables["params"]["head"]["classes"]["routing"]["W"])[None]
+    squared = np.square(votes.mean(axis=1)).sum(axis=(2, 3))
+    lengths = squared / (1 + squared)
+    assert_close(np.exp(model.vote_surrogate()(images)), lengths / lengths.sum(axis=1, keepdims=True), 1e-4)
 
 
 @pytest.mark.exhaustive
