@@ -214,7 +214,14 @@ def test_collapse_is_named():
 @pytest.mark.exhaustive
 def test_deep_dynamic_routing_from_he_weights_gets_the_warning(tmp_path):
     changes = {"model.head": "dynamic", "model.depth": 4, "train.recipe": "paper", "model.init_scheme": "he"}
-    assert "collapsed" in cli(*command(tmp_path, {**changes, "train.epochs": 1, "data.limit": 100})).err
+    log = cli(*command(tmp_path, {**changes, "train.epochs": 1, "data.limit": 100})).err
+    assert "collapsed" in log
+    assert "try train.recipe=quick" in log
+
+
+def test_a_collapse_under_the_quick_recipe_is_not_sent_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "collapse", lambda *arguments: "as the test says")
+    assert "as the test says. If that lasts, try another learning rate." in cli(*command(tmp_path)).err
 
 
 @pytest.mark.parametrize("steps_per_dispatch", [1, 8])

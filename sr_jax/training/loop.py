@@ -152,7 +152,8 @@ def _epoch(
     if team.is_leader:
         console.say(_describe(history[-1], config))
         if how := health.collapse(statistics, scores.predictions, probe.labels):
-            console.warn(f"the network has collapsed: {how}. If that lasts, try train.recipe=quick or a lower rate.")
+            recipe = "" if config.train.recipe == "quick" else "train.recipe=quick or "
+            console.warn(f"the network has collapsed: {how}. If that lasts, try {recipe}another learning rate.")
     return state
 
 
