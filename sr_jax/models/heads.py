@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import flax.linen as nn
+import jax.numpy as jnp
 
 from sr_jax import routing
 from sr_jax.config.fields import CNN_HEADS
@@ -21,6 +22,15 @@ def routing_of(head: str) -> type[routing.Routing] | None:
     return None if head in CNN_HEADS else routing.find(head)
 
 
+def _max_pool(x: Array) -> Array:
+    """[B, H, W, C] -> [B, C], by index.
+
+    The gradient of `max` looks for entries that equal the maximum, and XLA may compute them again with other rounding.
+    """
+    x = x.reshape(len(x), -1, x.shape[-1])
+    return jnp.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+
+
 class CNNHead(nn.Module):
     """Pooling over the whole map, or conv, BN, ReLU and flatten; then a dense layer and log-softmax."""
 
@@ -34,7 +44,7 @@ class CNNHead(nn.Module):
         if self.kind == "conv":
             x = relu(self.conv(self.capsules * POSE_SIZE, name="conv")(x, train)).reshape(len(x), -1)
         else:
-            x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else x.max(axis=(1, 2))
+            x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else _max_pool(x)
         dense = nn.Dense(self.classes, kernel_init=he_kernel, name=CLASS_LAYER)
         return nn.log_softmax(dense(widen(x)))
 
