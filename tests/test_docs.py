@@ -78,12 +78,16 @@ def test_the_docstrings_examples_are_true(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_wheel_runs_from_any_directory(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.stat().st_size < 30e6
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     (tmp_path / "elsewhere").mkdir()
     script = f"""
 import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
-from sr_jax import config, main
+from sr_jax import config, load, main
 from sr_jax.report import paper
+from sr_jax.runtime.wording import PRETRAINED_MODELS
+assert all(load(name).classes[0] == "airplane" for name in PRETRAINED_MODELS)
 assert config.shipped_folder("configs").is_relative_to(sys.path[0]) and paper.rows("errors")
 assert main.run(["predict", "cifar10_sr1", {str(ROOT / "docs/fgsm.png")!r}]) == 0
 main.main()
