@@ -1,6 +1,12 @@
 """Labels and caveats that the terminal, the pictures and the report must all give alike."""
 
-PRETRAINED_MODELS = ("cifar10_sr1", "cifar10_avgpool", "cifar10_avgpool_modern", "cifar10_sr1_robust")
+PRETRAINED_MODELS = (
+    "cifar10_sr1",
+    "cifar10_avgpool",
+    "cifar10_sr1_modern",
+    "cifar10_avgpool_modern",
+    "cifar10_sr1_robust",
+)
 SELECTED_ON_TEST = "The epoch was picked on the novel views of the test set, as the authors' code does."
 RELEASED_CLAMP = (
     "The released protocol clamps the standardised image to [−1, 1], as the authors' code does. "
