@@ -1,4 +1,4 @@
-"""The figures of docs/pretrained.md: every pretrained model on the whole test set, and the robust one under attack."""
+"""The figures of docs/pretrained.md: every pretrained model on the whole test set, and the robust ones under attack."""
 
 import dataclasses
 
@@ -42,4 +42,5 @@ def _stays_correct(model: Model, images: Array, labels: Array, numbers: Array) -
 
 def get_sweep() -> list[Pretrained]:
     attacked = [Pgd20(limit=2000), Audit(eps=(EPS,), attacks=("autoattack", "vote"), limit=128)]
-    return [Pretrained(PRETRAINED_MODELS, [Accuracy()]), Pretrained(["cifar10_sr1_robust"], attacked)]
+    robust = ["cifar10_sr1_robust", "cifar10_avgpool_robust"]
+    return [Pretrained(PRETRAINED_MODELS, [Accuracy()]), Pretrained(robust, attacked)]

@@ -36,12 +36,13 @@ def test_the_pretrained_models_figures_are_of_their_weights_and_on_their_cards(u
             assert f"{score['accuracy']:.2%}" in (ROOT / page).read_text(encoding="utf-8"), (name, page)
 
 
-def test_the_robust_models_card_has_its_stored_figures(unpacked):
+def test_the_robust_models_cards_have_their_stored_figures(unpacked):
     from pretrained_figures import ROBUST, PretrainedModels
 
-    card = (ROOT / f"sr_jax/runs/pretrained/{ROBUST}/README.md").read_text(encoding="utf-8")
-    for accuracy, images in PretrainedModels(unpacked / "pretrained").attacked().values():
-        assert f"first {images:,} | {accuracy:.1%}" in card
+    for name in ROBUST:
+        card = (ROOT / f"sr_jax/runs/pretrained/{name}/README.md").read_text(encoding="utf-8")
+        for accuracy, images in PretrainedModels(unpacked / "pretrained").attacked(name).values():
+            assert f"first {images:,} | {accuracy:.1%}" in card
 
 
 def test_the_stored_viewpoint_runs_are_the_sweeps(unpacked):

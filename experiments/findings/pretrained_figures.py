@@ -9,7 +9,8 @@ from sr_jax.runtime.wording import PRETRAINED_MODELS, model_name
 from sr_jax.types import Json
 
 TEST_IMAGES = 10_000
-ROBUST = "cifar10_sr1_robust"
+PGD = "PGD, 20 steps of 2/255"
+ROBUST = ("cifar10_sr1_robust", "cifar10_avgpool_robust")
 
 
 class PretrainedModels:
@@ -33,19 +34,25 @@ class PretrainedModels:
             ])  # fmt: skip
         return table(["name", "head", "training", "accuracy (95% interval)"], rows)
 
-    def attacked(self) -> dict[str, tuple[float, int]]:
-        """The robust model's accuracy and the number of images, for each attack at 8/255."""
-        (pgd,), (audit,) = (self.runs[ROBUST].results(kind).values() for kind in ("pgd20", "audit"))
-        return {
-            "PGD, 20 steps of 2/255": (pgd["robust_accuracy"], pgd["examples"]),
+    def attacked(self, name: str) -> dict[str, tuple[float, int]]:
+        """A robust model's accuracy and the number of images, for each attack at 8/255 that applies to its head."""
+        (pgd,), (audit,) = (self.runs[name].results(kind).values() for kind in ("pgd20", "audit"))
+        figures = {
+            PGD: (pgd["robust_accuracy"], pgd["examples"]),
             "AutoAttack": (audit["autoattack_accuracy"], audit["examples"]),
-            "AutoAttack, then the vote attack": (audit["robust_accuracy"], audit["examples"]),
         }
+        if "vote" in audit["attacks"]:
+            figures["AutoAttack, then the vote attack"] = (audit["robust_accuracy"], audit["examples"])
+        return figures
 
     def attacks_table(self) -> str:
-        """`attacked`, with intervals."""
-        rows = [[name, f"{count:,}", _with_interval(share, count)] for name, (share, count) in self.attacked().items()]
-        return table([f"`{ROBUST}` at 8/255 in L∞", "first test images", "accuracy (95% interval)"], rows)
+        """`attacked` for each robust model, with intervals."""
+        rows = [
+            [f"`{name}`", attack, f"{count:,}", _with_interval(share, count)]
+            for name in ROBUST
+            for attack, (share, count) in self.attacked(name).items()
+        ]
+        return table(["name", "attack at 8/255 in L∞", "first test images", "accuracy (95% interval)"], rows)
 
 
 def _on_all_images(run: Run) -> Json:
