@@ -6,6 +6,7 @@ from sr_jax.runtime import _heap
 from tests.support import finish, start
 
 MB = 1 << 20
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's heap")
 
 
 def test_holes_are_given_back_only_as_the_process_grows():
@@ -24,7 +25,27 @@ def test_a_program_that_keeps_needing_its_holes_may_keep_them():
     assert 1 < trims < 20
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's heap")
+@needs_glibc
+def test_a_hole_is_given_back_when_the_process_outgrows_it():
+    script = """
+import time, psutil, numpy as np
+from sr_jax.runtime import process
+process.keep_freed_memory()
+
+resident = lambda: psutil.Process().memory_info().rss
+before = resident()
+hole, fence = np.ones(200_000_000, np.uint8), np.ones(20_000_000, np.uint8)
+del hole
+larger = np.ones(300_000_000, np.uint8)
+deadline = time.monotonic() + 30
+while resident() - before > 4e8 and time.monotonic() < deadline:
+    time.sleep(0.02)
+print(resident() - before)
+"""
+    assert int(finish(start(python=("-c", script))).out) < 4e8  # 320 MB are in use, and the hole is 200 more.
+
+
+@needs_glibc
 def test_steps_neither_grow_the_process_nor_fault_their_buffer_in_again():
     script = """
 import resource, psutil
