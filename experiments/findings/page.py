@@ -9,7 +9,7 @@ from pathlib import Path
 
 import archive
 from figures import Study
-from pretrained_figures import PGD, ROBUST, PretrainedModels
+from pretrained_figures import PretrainedModels
 from viewpoint_figures import Viewpoints
 
 HERE = Path(__file__).resolve().parent
@@ -23,7 +23,7 @@ def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
     page = (HERE / "template.md").read_text(encoding="utf-8").format(
         **study.quotable(),
         **viewpoints.quotable(),
-        trained_pgd=[pretrained.attacked(name)[PGD][0] for name in ROBUST],
+        **pretrained.quotable(),
         models=study.models_table(),
         untargeted=study.pairs_table("untargeted"),
         targeted=study.pairs_table("targeted"),

@@ -45,6 +45,10 @@ class PretrainedModels:
             figures["AutoAttack, then the vote attack"] = (audit["robust_accuracy"], audit["examples"])
         return figures
 
+    def quotable(self) -> dict[str, dict[str, str]]:
+        """The figures that the page's prose quotes, by the model's name."""
+        return {"pgd20": {name: _with_interval(*self.attacked(name)[PGD]) for name in ROBUST}}
+
     def attacks_table(self) -> str:
         """`attacked` for each robust model, with intervals."""
         rows = [
