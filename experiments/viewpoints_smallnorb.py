@@ -78,7 +78,7 @@ class PickedOnNovelViews:
 def get_sweep() -> list[Runs]:
     models = [
         {"model.head": head, "data.viewpoints": experiment, "train.keep_every": KEEP_EVERY}
-        for experiment in ("azimuth", "elevation")
+        for experiment in ("elevation", "azimuth")
         for head in HEADS
     ]
     every_epoch = [{**model, "train.keep_every": 1} for model in models[:2]]

@@ -27,6 +27,11 @@ def normal(deviation: float) -> Callable[[Array, Shape], Array]:
     return lambda key, shape: kernels.draw(lambda size: deviation * jax.random.normal(key, size, jnp.float32), shape)
 
 
+def uniform(bound: float) -> Callable[[Array, Shape], Array]:
+    """U(±bound)."""
+    return lambda key, shape: _uniform(key, shape, bound)
+
+
 def zeros(key: Array, shape: Shape) -> Array:
     """Zeros."""
     return jnp.zeros(shape, jnp.float32)

@@ -56,7 +56,9 @@ def _find_own_parts(argv: Sequence[str]) -> None:
     """
     here = os.getcwd()
     trains = not argv or argv[0].startswith("-") or argv[0] in ("train", "plan", "sweep", "import")
-    names_part = any(word.startswith(("--config.model.head", "--config.model.backbone")) for word in argv)
+    names_part = any(
+        word.startswith(f"--config.model.{field}") for field in ("head", "backbone", "layers") for word in argv
+    )
     is_run = all(os.path.exists(name) for name in ("config.json", "data.json", "environment.json"))
     if is_run and not (trains or names_part):
         sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]

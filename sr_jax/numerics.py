@@ -73,6 +73,21 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
     return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
 
 
+def as_linear_maps(transforms: Array) -> Array:
+    """W [N, M, P, P] -> the block-diagonal [N, M, P², P²], whose product with a flattened u is the flattened u @ W."""
+    n, m, p, _ = transforms.shape
+    diagonal = jnp.eye(p, dtype=bool).reshape(1, 1, p, 1, p, 1)
+    return jnp.where(diagonal, transforms.swapaxes(2, 3).reshape(n, m, 1, p, 1, p), 0).reshape(n, m, p * p, p * p)
+
+
+def with_offsets(weights: Array, pose: Array, offsets: Array | None) -> tuple[Array, Array]:
+    """W [N, M, D, C] and u [B, N, C], each with one more entry, so that their product is W u + offsets [N, D]."""
+    if offsets is None:
+        return weights, pose
+    column = jnp.broadcast_to(offsets[:, None, :, None], (*weights.shape[:3], 1)).astype(weights.dtype)
+    return jnp.concatenate([weights, column], axis=-1), jnp.concatenate([pose, jnp.ones_like(pose[..., :1])], axis=-1)
+
+
 def to_unit(pixels: Any) -> Any:
     """uint8 pixels as float32 in [0, 1]. Anything else stays as it is."""
     return pixels.astype(np.float32) / np.float32(255) if pixels.dtype == np.uint8 else pixels

@@ -29,7 +29,7 @@ class PretrainedModels:
             training += f", adversarial, from `{config.train.init_from}`" if config.adversary.eps else ""
             rows.append([
                 f"[`{name}`](../sr_jax/runs/pretrained/{name}/README.md)",
-                model_name(config.model.head, config.model.depth), training,
+                model_name(config.model), training,
                 _with_interval(score["accuracy"], score["examples"], decimals=2),
             ])  # fmt: skip
         return table(["name", "head", "training", "accuracy (95% interval)"], rows)

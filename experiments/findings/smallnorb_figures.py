@@ -86,7 +86,7 @@ class SmallNorb:
     def __init__(self, folder: Path) -> None:
         self.runs: dict[tuple[str, str], list[Run]] = collections.defaultdict(list)
         for run in sorted(SweepFolder(folder).named_runs().values(), key=lambda run: run.config().seed):
-            self.runs[run.config().data.viewpoints, model_name(run.config().model.head, 1)].append(run)
+            self.runs[run.config().data.viewpoints, model_name(run.config().model)].append(run)
         self.cells = {}
         for (experiment, head), runs in self.runs.items():
             arrays = [run.arrays("errors_by_view") for run in runs]

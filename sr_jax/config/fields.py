@@ -10,7 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from sr_jax.config.parts import BUILT_IN, TIMM
+from sr_jax.config.parts import BUILT_IN, TIMM, stored_name
 from sr_jax.errors import UserError
 
 DATA_SETS = ("digits", "cifar10", "svhn", "smallnorb", "mnist", "custom")
@@ -42,7 +42,7 @@ class Field:
         if self.default is None and (value is None or (isinstance(value, str) and value.lower() in _UNSET)):
             return None
         try:
-            return self.kind.read(value)
+            return self.kind.read(stored_name(name, value) if name in BUILT_IN and callable(value) else value)
         except (ValueError, TypeError, KeyError, OverflowError, ZeroDivisionError):
             raise UserError(f"{name} must be {self.kind.wanted}, not {value!r}.") from None
 
@@ -132,6 +132,43 @@ _INNER_SHARE = _number("a number between 0 and 1", lambda x: 0 < x < 1)
 _POSITIVE = _number("a number above 0", lambda x: x > 0)
 _DROPS = _several("fractions of the run above 0 and up to 1, such as 0.5,0.75", _number("", lambda x: 0 < x <= 1))
 
+_LAYER_KEYS = {
+    "capsules": _whole(1, 4096),
+    "pose_size": _whole(1, 1024),
+    "kernel": _whole(1, 64),
+    "stride": _whole(1, 64),
+    "padding": _whole(0, 64),
+    "routing": _part(*BUILT_IN["model.head"], own="Class"),
+    "iterations": _whole(1, 100),
+    "norm": _one_of("batch", "capsule", "layer", "none"),
+    **dict.fromkeys(("bias", "depthwise", "shared"), _FLAG),
+}
+_WINDOW_KEYS = ("capsules", "pose_size", "kernel", "stride", "padding", "norm")
+_KEYS_OF = {
+    "PrimaryCaps": (*_WINDOW_KEYS, "bias", "depthwise"),
+    "a ConvCaps layer": (*_WINDOW_KEYS, "routing", "iterations"),
+    "the class layer": ("capsules", "pose_size", "routing", "iterations", "shared"),
+}
+
+
+def _layers(value: Any) -> tuple[dict[str, Any], ...]:
+    """`model.layers`, from a list of mappings or from its JSON."""
+    given = json.loads(value) if isinstance(value, str) else value
+    is_list = isinstance(given, list | tuple) and all(isinstance(layer, Mapping | ConfigDict) for layer in given)
+    layers: list[dict[str, Any]] = []
+    for index, layer in enumerate(_require(given, is_list and len(given) != 1 and len(given) <= 65)):
+        kind = "PrimaryCaps" if index == 0 else "a ConvCaps layer" if index < len(given) - 1 else "the class layer"
+        layers.append({})
+        for key, item in sorted(layer.items()):
+            if key not in _KEYS_OF[kind]:
+                raise UserError(
+                    f"model.layers[{index}] is {kind}, which has no {key}. It has: {', '.join(_KEYS_OF[kind])}."
+                )
+            named = stored_name("model.head", item) if key == "routing" and callable(item) else item
+            layers[-1][key] = Field("", _LAYER_KEYS[key]).read(f"model.layers[{index}].{key}", named)
+    return tuple(layers)
+
+
 FIELDS: dict[str, Field] = {
     "seed": Field(0, _whole(0)),
     "data.name": Field("digits", _one_of(*DATA_SETS, pattern=r"tfds:\S+", also="tfds:NAME")),
@@ -151,6 +188,7 @@ FIELDS: dict[str, Field] = {
     "data.folds": Field(None, _whole(2)),
     "data.fold": Field(None, _whole(0)),
     "data.viewpoints": Field("all", _one_of("all", "azimuth", "elevation")),
+    "data.stereo": Field(False, _FLAG),
     "data.image_size": Field(None, FieldType("a side, or height,width, each from 1 to 1,024", _size)),
     "data.canvas": Field(None, _whole(1, 1024)),
     "data.layout": Field(None, _one_of("channels_last", "channels_first")),
@@ -174,10 +212,12 @@ FIELDS: dict[str, Field] = {
     "model.channels": Field(16, _whole(1, 4096)),
     "model.head": Field("self", _part(*HEADS, own="Class")),
     "model.head_args": Field({}, _KEYWORDS),
-    "model.depth": Field(1, _whole(1, 64)),
-    "model.capsules": Field(32, _whole(1, 4096)),
-    "model.pose_size": Field(16, _whole(1, 1024)),
-    "model.iterations": Field(3, _whole(1, 100)),
+    "model.layers": Field((), FieldType("a list with a mapping for each capsule layer, at least two", _layers)),
+    # A run stores a depth of 0 for the user's own head, so that a report can tell it from a routing without its code.
+    "model.depth": Field(1, FieldType(_whole(1, 64).wanted, _whole(0, 64).read)),
+    "model.capsules": Field(32, _LAYER_KEYS["capsules"]),
+    "model.pose_size": Field(16, _LAYER_KEYS["pose_size"]),
+    "model.iterations": Field(3, _LAYER_KEYS["iterations"]),
     "model.first_stride": Field(2, _whole(1, 2)),
     "model.init_scheme": Field(None, _one_of("he", "convnet", "quick")),
     "model.logit_scale": Field(None, _POSITIVE),

@@ -1,7 +1,8 @@
 """Finds the part that a config names: a built-in one from its table, or the user's `package.module:attribute`."""
 
 import importlib
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -13,20 +14,25 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "model.backbone": {
         **{f"resnet{layers}": f"models.backbones:resnet{layers}" for layers in (20, 32, 44, 56, 110)},
         "convnet": "models.backbones:ConvNet",
+        "one_conv": "models.backbones:OneConv",
+        "efficient": "models.backbones:EfficientConvs",
     },
     "model.head": {
         "self": "routing.self_routing:SelfRouting",
         "dynamic": "routing.dynamic:DynamicRouting",
         "em": "routing.em:EMRouting",
         "uniform": "routing.uniform:UniformRouting",
+        "variational": "routing.variational:VariationalRouting",
+        "inverted_attention": "routing.inverted_attention:InvertedAttentionRouting",
+        "self_attention": "routing.self_attention:SelfAttentionRouting",
     },
     "train.loss": {name: f"losses.classification:{name}_loss" for name in ("cross_entropy", "margin", "spread")},
     "train.optimizer": {name: f"training.transformations:{name}" for name in ("sgd", "adamw", "sgd_muon")},
     "train.schedule": {name: f"training.optimizer:{name}" for name in ("steps", "linear", "cosine", "constant")},
 }
 """For each field, the built-in names and where in `sr_jax` their parts are. A part is imported on first use."""
-NETWORK_FIELDS = ("model.backbone", "model.head")
-"""The only parts that opening a run builds. Both must be Linen modules."""
+NETWORK_FIELDS = ("model.backbone", "model.head", "model.layers")
+"""The fields of the only parts that opening a run builds. All must be Linen modules."""
 TRAINING_FIELDS = ("train.loss", "train.optimizer", "train.schedule")
 """These are functions. Only training imports them, and never from a stored config."""
 NO_ARGUMENTS: Mapping[str, Any] = immutabledict()
@@ -37,6 +43,14 @@ TIMM = "timm:"
 def is_own(name: str | None) -> bool:
     """Whether `name` is the user's `package.module:attribute`."""
     return ":" in (name or "") and not is_timm(name)
+
+
+def own_parts(config: Any, fields: Sequence[str] = (*NETWORK_FIELDS, *TRAINING_FIELDS)) -> dict[str, str]:
+    """The user's parts among `fields`, as {field: name}. A layer's is under a key such as `model.layers[1].routing`."""
+    names = {field: config[field] for field in fields if field != "model.layers"}
+    for index, layer in enumerate(config["model.layers"] if "model.layers" in fields else ()):
+        names[f"model.layers[{index}].routing"] = layer.get("routing")
+    return {field: name for field, name in names.items() if is_own(name)}
 
 
 def is_timm(part: Any) -> bool:
@@ -54,7 +68,22 @@ def name_of(part: Any) -> str:
     return part if isinstance(part, str) else f"{part.__module__}:{part.__qualname__}"
 
 
-def find(field: str, name: str, base: type | None = None, base_name: str = "") -> Any:
+def stored_name(field: str, part: Any) -> str:
+    """The name by which a run finds a class or function again: a built-in name, or its import path."""
+    module, name = getattr(part, "__module__", None) or "", getattr(part, "__qualname__", "")
+    if built_in := [key for key, path in BUILT_IN[field].items() if f"sr_jax.{path}" == f"{module}:{name}"]:
+        return built_in[0]
+    for home in (module.partition(".")[0], module):  # A library's public name outlasts its private one.
+        if home.replace(".", "_").isidentifier() and getattr(sys.modules.get(home), name, None) is part:
+            return f"{home}:{name}"
+    raise UserError(
+        f"{field}: a run stores the import path of a part, and {name or type(part).__name__} has none. Give a class or "
+        "function that is defined at the top level of a module, a script or a notebook, and not in a config or sweep "
+        "file. Its arguments go in a field such as model.head_args."
+    )
+
+
+def find(field: str, name: str, base: type | None = None, base_name: str = "", shown_as: str = "") -> Any:
     """The part that `field` calls `name`.
 
     Args:
@@ -62,8 +91,9 @@ def find(field: str, name: str, base: type | None = None, base_name: str = "") -
       name: a built-in one, or `package.module:attribute`.
       base: the user's part must be a subclass of this. Without one, it must be a function.
       base_name: what messages call `base`.
+      shown_as: what messages call `field`.
     """
-    table = BUILT_IN[field]
+    table, field = BUILT_IN[field], shown_as or field
     module_name, _, attribute = table.get(name, name).partition(":")
     if name in table:
         return getattr(importlib.import_module(f"sr_jax.{module_name}"), attribute)

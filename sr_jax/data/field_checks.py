@@ -44,8 +44,11 @@ def _idle_by_name(config: Config) -> Iterator[tuple[str, str]]:
         yield "fold", "it needs data.folds, the number of folds"
     if name != "custom":
         yield from ((field, _OWN) for field in ("labels", "file_column", "label_column", "groups", "exclude"))
+    if name != "smallnorb":
+        yield "stereo", "it needs data.name=smallnorb"
     if name in builtin.SETS:
-        yield from ((field, f"{_OWN}; {name} has a fixed format") for field in ("image_size", "layout", "pixel_max"))
+        fixed = ("layout", "pixel_max") if name == "smallnorb" else ("image_size", "layout", "pixel_max")
+        yield from ((field, f"{_OWN}; {name} has a fixed format") for field in fixed)
 
 
 def _idle_for_new_runs(config: Config, info: DataInfo) -> Iterator[tuple[str, str]]:

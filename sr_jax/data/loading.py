@@ -9,7 +9,7 @@ import numpy as np
 
 from sr_jax.config import Config
 from sr_jax.data import builtin, data_checks, field_checks, seen, splits
-from sr_jax.data.builtin import reading
+from sr_jax.data.builtin import reading, smallnorb
 from sr_jax.data.custom import reading as custom
 from sr_jax.data.disk_images import blocks, remembered, select
 from sr_jax.data.images import centre_crop
@@ -123,7 +123,9 @@ def open_source(config: Config, strict: bool = True, *, rule: int = splits.RULE)
             "To train on every fold, set only data.folds in a sweep."
         )
     if name in builtin.KNOWN:
-        source = Source(builtin.KNOWN[name], lambda: reading.read_table(name, data.path, data.cache, data.mirror))
+        arranged = smallnorb.arranged(data.stereo, data.image_size) if data.stereo or data.image_size else None
+        info = arranged.info if arranged else builtin.KNOWN[name]
+        source = Source(info, lambda: reading.read_table(name, data.path, data.cache, data.mirror, arranged))
     elif name == "custom":
         source = custom.open_source(config, strict, earlier_release=rule == 1)
     else:

@@ -1,18 +1,16 @@
 """Shows where in an image a model found the evidence for its answer."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sr_jax.config import parts
 from sr_jax.errors import UserError
-from sr_jax.layers.capsules import ConvCaps, windows
-from sr_jax.models.heads import CLASS_LAYER
+from sr_jax.layers.capsules import windows
+from sr_jax.models.layer_plan import CLASS_LAYER
 from sr_jax.runs.model import Model
 from sr_jax.types import Array
 
@@ -23,7 +21,7 @@ class Explanation(NamedTuple):
     Attributes:
       image: float [H, W, C], as the model took it.
       label, probability: of the predicted class.
-      routing: [H', W'], the share in that class of each position of the backbone's map. The shares sum to 1.
+      routing: [H', W'], the share in that class of each position of PrimaryCaps. The shares sum to 1.
       method: `routing`, or `class activation map` for the `avgpool` head, which does not route.
       gradient: [H, W, C], of the log-odds of that class with respect to the pixels.
       classes: the names of all the model's classes.
@@ -46,10 +44,11 @@ class Explanation(NamedTuple):
 
 
 def explain(model: Model, image: Any) -> Explanation:
-    """Follows the predicted class back through the routing, to the positions of the backbone's map.
+    """Follows the predicted class back through the routing, to the positions of PrimaryCaps.
 
     The predicted class starts with a share of 1. Each parent j hands its share to its children i in proportion to
-    c[i,j] a[i], the routing coefficient times the child's activation. A position has the sum of its primary capsules.
+    c[i,j] a[i], the routing coefficient times the child's activation. A negative coefficient counts as 0. A position
+    has the sum of its primary capsules.
 
     Args:
       model: as `sr_jax.load` gives it.
@@ -78,19 +77,20 @@ def explain(model: Model, image: Any) -> Explanation:
 
 
 def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
-    layers, geometry = model.routing(images), _geometry(model, images)
+    layers = model.routing(images)
     shares: np.ndarray = np.eye(1, len(model.classes), label)
-    for below, name in reversed(list(itertools.pairwise(layers))):
+    for below, layer in reversed(list(itertools.pairwise(model.network.plan))):
+        name, window = layer.name, (layer.kernel, layer.stride, layer.padding)
         if "coefficients" not in layers[name]:
             raise UserError(
-                f"{parts.name_of(model.network.head)} does not record its coefficients, so there is no routing to "
+                f"{parts.name_of(layer.routing)} does not record its coefficients, so there is no routing to "
                 "show. Call self.record(coefficients) in the routing."
             )
-        activation = np.asarray(layers[below]["activation"], np.float64)
+        activation = np.asarray(layers[below.name]["activation"], np.float64)
         # `children` is [windows, N]: the number of each child, counted from 1. The padding has the number 0.
         numbers = np.arange(1, activation.size + 1).reshape(activation.shape)
-        children = np.asarray(numbers if name == CLASS_LAYER else windows(jnp.asarray(numbers), *geometry[name]))
-        coefficients = np.asarray(layers[name]["coefficients"], np.float64)
+        children = np.asarray(numbers if name == CLASS_LAYER else windows(jnp.asarray(numbers), *window))
+        coefficients = np.asarray(layers[name]["coefficients"], np.float64).clip(0)
         coefficients = coefficients.reshape(-1, *coefficients.shape[-2:])
         children = children.reshape(coefficients.shape[:2])
         weights = coefficients * np.append(0, activation)[children][..., None]
@@ -98,20 +98,6 @@ def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
         handed = np.einsum("wnm,wm->wn", weights, shares.reshape(len(weights), -1))
         shares = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)[1:].reshape(activation.shape)
     return np.asarray(shares[0].sum(axis=-1))
-
-
-def _geometry(model: Model, images: np.ndarray) -> dict[str | None, tuple[int, int, int]]:
-    """Each ConvCaps layer's kernel, stride and padding. Only the layers know them, so this watches a trace."""
-    found = {}
-
-    def watch(method: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
-        if isinstance(layer := context.module, ConvCaps):
-            found[layer.name] = (layer.kernel, layer.stride, layer.padding)
-        return method(*arguments, **options)
-
-    with nn.intercept_methods(watch):
-        jax.eval_shape(lambda variables, x: model.network.apply(variables, x), model.variables, images)
-    return found
 
 
 def _class_activation(model: Model, images: np.ndarray, label: int) -> np.ndarray:

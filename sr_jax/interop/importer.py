@@ -25,10 +25,12 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     config, run = resolve(config), Run(workdir)
     if parts.is_timm(config.model.backbone):
         raise UserError("`import` reads checkpoints of the authors' code, and that has none of timm's backbones.")
+    if config.model.layers:
+        raise UserError("`import` reads the authors' ResNets and their 7-layer CNN, which need no model.layers.")
     state = {name: value.astype(np.float32) for name, value in torch_file.read_state(Path(file)).items()}
     if broken := [name for name, value in state.items() if not np.isfinite(value).all()]:
         raise UserError(f"{file} has values that are not finite in {broken[0]}: that training had diverged.")
-    known = KNOWN.get(config.data.name)
+    known = data.open_source(config).info if config.data.name in KNOWN else None
     info = with_given_statistics(config, known if known and known.mean else data.load(config).info)
     stride = weights.first_stride(state, network_of(config, info), info.shape)
     if stride != config.model.first_stride:

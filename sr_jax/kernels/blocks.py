@@ -11,6 +11,7 @@ from sr_jax.kernels import platforms
 from sr_jax.types import Array, PyTree
 
 _KEPT = "kept for the backward pass"
+_POLICY = jax.checkpoint_policies.save_only_these_names(_KEPT)
 
 
 def split_rows(x: Array, most: int) -> Array:
@@ -42,7 +43,7 @@ def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_
       least: a block may hold this many examples, even if they exceed the platform's `block_bytes`.
     """
     most = max(platforms.tuning().block_bytes // (4 * votes_per_example), least)
-    route = jax.checkpoint(route, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
+    route = jax.checkpoint(route, prevent_cse=False, policy=_POLICY)
     outputs = lax.map(lambda block: route(*block), [split_rows(x, most) for x in inputs])
     return jax.tree.map(lambda y: join_rows(y, inputs[0].shape[0]), outputs)
 

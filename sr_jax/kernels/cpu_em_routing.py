@@ -22,9 +22,15 @@ _MOST_BLOCK_BYTES = 32 << 20
 
 
 def route(
-    transforms: Array, beta_u: Array, beta_a: Array, children: Capsules, iterations: int, dtype: Any
+    transforms: Array,
+    beta_u: Array,
+    beta_a: Array,
+    offsets: Array | None,
+    children: Capsules,
+    iterations: int,
+    dtype: Any,
 ) -> tuple[Array, Array]:
-    """W [N, M, P, P], beta_u [M], beta_a [M] and a batch -> mu [B, M, P²] and the logit of a' [B, M]."""
+    """The arguments of `fast_routing.em_routing` -> mu [B, M, P²] and the logit of a' [B, M]."""
     n, m, p, _ = transforms.shape
     matrices = transposed(transforms, (0, 1, 3, 2)).reshape(n, m * p, p)
     beta_u, beta_a = beta_u.reshape(1, m, 1, 1), beta_a.reshape(1, m, 1, 1)
@@ -33,6 +39,8 @@ def route(
         # Poses and votes are transposed here: vᵀ = Wᵀ uᵀ is one product for all parents and examples of a child.
         columns = transposed(pose.reshape(-1, n, p, p), (1, 3, 2, 0)).reshape(n, p, -1)
         votes = materialise(materialise(product("nqk,nkr->nqr", matrices, columns, dtype)).reshape(n, m, p * p, -1))
+        if offsets is not None:
+            votes = materialise(votes + offsets.reshape(n, p, p).swapaxes(1, 2).reshape(n, 1, p * p, 1))
         a = transposed(activation, (1, 0))[:, None, None].astype(votes.dtype)
         w = jnp.broadcast_to(a, (n, m, 1, a.shape[-1]))
         for t in range(1, iterations + 1):

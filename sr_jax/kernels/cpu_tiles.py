@@ -119,6 +119,13 @@ def fold(axis: int, *operands: Array, term: Callable[..., Array] = _product, max
     return (jnp.max if maximum else jnp.sum)(partial, axis, keepdims=True)
 
 
+def sum_of_products(axis: int, *factors: Array) -> Array:
+    """Σ_axis Π factors, with `axis` kept. The factors have the same rank. On a CPU, the products are never stored."""
+    if platforms.tuning().guide_fusion:
+        return fold(axis, *factors)
+    return _product(*factors).sum(axis, keepdims=True)
+
+
 def softmax(logits: Array) -> Array:
     """Over axis 1, the parents."""
     weights = materialise(jnp.exp(logits - lax.stop_gradient(fold(1, logits, maximum=True))))

@@ -19,6 +19,7 @@ from sr_jax.kernels.passes import dynamic, em
 from sr_jax.kernels.passes import self_routing as self_passes
 from sr_jax.kernels.passes.skeleton import Backend, Layer
 from sr_jax.kernels.passes.xla import WholeBatch
+from sr_jax.numerics import as_linear_maps, with_offsets
 from sr_jax.types import Array, Capsules
 
 _MOST_VOTES = 1 << 29  # The whole-batch form stores at most 2 GiB of votes at once, and as much for their gradient.
@@ -57,19 +58,18 @@ def em_routing(
     transforms: Array,
     beta_u: Array,
     beta_a: Array,
+    offsets: Array | None,
     children: Capsules,
     iterations: int,
     dtype: Any,
 ) -> tuple[Array, Array]:
-    """W [N, M, P, P], beta_u [M], beta_a [M] and a batch -> mu [B, M, P²] and the logit of a' [B, M]."""
+    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu and logit a'."""
     if _in_blocks(implementation):
-        return cpu_em_routing.route(transforms, beta_u, beta_a, children, iterations, dtype)
-    n, m, p, _ = transforms.shape
-    # u @ W is a block-diagonal matrix times the flattened u. Its zeros cost a matrix unit next to nothing.
-    diagonal = jnp.eye(p, dtype=bool).reshape(1, 1, p, 1, p, 1)
-    weights = jnp.where(diagonal, transforms.swapaxes(2, 3).reshape(n, m, 1, p, 1, p), 0).reshape(n, m, p * p, p * p)
+        return cpu_em_routing.route(transforms, beta_u, beta_a, offsets, children, iterations, dtype)
     route = functools.partial(em.route, betas=(beta_u, beta_a), iterations=iterations)
-    return _run(route, implementation, Layer(children.pose, weights, children.activation), dtype)
+    # The zeros of the block-diagonal maps cost a matrix unit next to nothing.
+    weights, pose = with_offsets(as_linear_maps(transforms), children.pose, offsets)
+    return _run(route, implementation, Layer(pose, weights, children.activation), dtype)
 
 
 def why_no_kernels(pose_size: int = 16) -> str | None:

@@ -3,6 +3,7 @@
 A map of capsules has pose [B, H, W, capsules, entries] and activation [B, H, W, capsules].
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from sr_jax.layers.convolution import BatchNorm, ConvNorm
-from sr_jax.numerics import squash, squashed_length, widen
+from sr_jax.layers.convolution import BatchNorm, ConvNorm, require_window_fits
+from sr_jax.numerics import widen
 from sr_jax.routing.base import LOSSES, RECORDED, Routing, call
 from sr_jax.types import Array, Capsules
 
@@ -28,6 +29,11 @@ class PrimaryCaps(nn.Module):
       capsules: K, at each position.
       pose_size: D.
       conv: makes a convolution with batch norm from `features` and `name`.
+      squash: from poses to squashed capsules.
+      has_activations: if not, every activation is 1.
+      norm: of the poses: `batch`, `capsule` (BN with one mean and scale for a whole capsule), `layer` or `none`. With
+        the last two, the activations have no BN either.
+      axis_name: the `pmap` axis over which `capsule` shares its statistics.
 
     Example:
       >>> capsules, _ = PrimaryCaps(8).init_with_output(jax.random.key(0), jnp.ones((1, 2, 2, 3)))
@@ -39,15 +45,27 @@ class PrimaryCaps(nn.Module):
     squashes: bool = False
     pose_size: int = POSE_SIZE
     conv: Callable[..., nn.Module] = ConvNorm
+    squash: Callable[[Array], Capsules] = Routing.squash
+    has_activations: bool = True
+    norm: str = "batch"
+    axis_name: str | None = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Capsules:
-        pose = widen(self.conv(self.capsules * self.pose_size, name="pose")(x, train))
+        def convolved(name: str, features: int, normalises: bool) -> Array:
+            conv = self.conv if normalises else functools.partial(self.conv, normalises=False)
+            return widen(conv(features, name=name)(x, train))
+
+        pose = convolved("pose", self.capsules * self.pose_size, self.norm == "batch")
         pose = pose.reshape(*pose.shape[:3], self.capsules, self.pose_size)
+        if self.norm != "batch":
+            pose = _normalised(pose, self.norm, self.axis_name, train)
         if self.squashes:
-            return _record(self, Capsules(squash(pose), squashed_length(pose)))
-        activation = nn.sigmoid(widen(self.conv(self.capsules, name="activation")(x, train)))
-        return _record(self, Capsules(pose, activation))
+            return _record(self, self.squash(pose))
+        if not self.has_activations:
+            return _record(self, Capsules(pose, jnp.ones_like(pose[..., 0])))
+        logit = convolved("activation", self.capsules, self.norm in ("batch", "capsule"))
+        return _record(self, Capsules(pose, nn.sigmoid(logit)))
 
 
 class ConvCaps(nn.Module):
@@ -58,6 +76,7 @@ class ConvCaps(nn.Module):
     Attributes:
       routing: from a window's kernel² · K children to the M capsules of one position.
       axis_name: the `pmap` axis over which BN shares its statistics.
+      norm: as for `PrimaryCaps`. By default the routing's `wants_batch_norm` decides.
 
     Example:
       >>> from sr_jax.routing import SelfRouting
@@ -72,16 +91,17 @@ class ConvCaps(nn.Module):
     kernel: int = 3
     padding: int = 1
     axis_name: str | None = None
+    norm: str | None = None
 
     @nn.compact
     def __call__(self, children: Capsules, train: bool = False) -> Capsules:
+        require_window_fits(self, children.pose, self.kernel, self.padding)
         cut = jax.tree.map(lambda x: windows(x, self.kernel, self.stride, self.padding), children)
         grid = cut.activation.shape[:3]
         parents = call(self.routing.__call__, jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut), train)
         pose, activation = (x.reshape(*grid, *x.shape[1:]) for x in parents)
-        if self.routing.wants_batch_norm:
-            pose = BatchNorm(self.axis_name, name="norm")(pose.reshape(*grid, -1), train).reshape(pose.shape)
-        return _record(self, Capsules(pose, activation))
+        norm = self.norm or ("batch" if self.routing.wants_batch_norm else "none")
+        return _record(self, Capsules(_normalised(pose, norm, self.axis_name, train), activation))
 
 
 class ClassCaps(nn.Module):
@@ -122,6 +142,15 @@ def windows(x: Array, kernel: int, stride: int, padding: int) -> Array:
     rows, columns = x.shape[1] - kernel + 1, x.shape[2] - kernel + 1
     taps = [x[:, r : r + rows : stride, c : c + columns : stride] for r in range(kernel) for c in range(kernel)]
     return jnp.concatenate(taps, axis=3)
+
+
+def _normalised(pose: Array, norm: str, axis_name: str | None, train: bool) -> Array:
+    """Poses [B, H, W, K, D], after the `norm` that `PrimaryCaps` describes."""
+    if norm == "batch":
+        return BatchNorm(axis_name, name="norm")(pose.reshape(*pose.shape[:3], -1), train).reshape(pose.shape)
+    if norm == "capsule":
+        return BatchNorm(axis_name, name="norm")(pose.swapaxes(3, 4), train).swapaxes(3, 4)
+    return nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose) if norm == "layer" else pose
 
 
 def _flattened(capsules: Capsules) -> Capsules:

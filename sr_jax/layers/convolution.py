@@ -7,21 +7,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import kernels
+from sr_jax.errors import UserError
 from sr_jax.initializers import he_kernel
 from sr_jax.types import Array
 
 
 class ConvNorm(nn.Module):
-    """BN(conv(x)): [B, H, W, C] -> [B, ceil(H / stride), ceil(W / stride), features].
-
-    The convolution has no bias, and pads `size` // 2 on both sides at every stride.
+    """BN(conv(x)): [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding − size) // stride + 1.
 
     Attributes:
       dtype: the type of the convolution and of the result. By default, the input's.
       plain: use XLA's own convolution and gradient, so that `jax.jvp` works.
       axis_name: the `pmap` axis over which the batch statistics are shared.
-      size: the kernel's side, an odd number.
+      size: the kernel's side.
       groups: the channels are split into so many groups, each with a convolution of its own.
+      padding: on both sides, at every stride. By default `size` // 2.
+      bias: whether the convolution has one.
+      normalises: whether BN follows.
     """
 
     features: int
@@ -31,22 +33,32 @@ class ConvNorm(nn.Module):
     axis_name: str | None = None
     size: int = 3
     groups: int = 1
+    padding: int | None = None
+    bias: bool = False
+    normalises: bool = True
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         kernel = self.param("kernel", he_kernel, (self.size, self.size, x.shape[-1] // self.groups, self.features))
-        dtype = self.dtype or x.dtype
+        dtype, padding = self.dtype or x.dtype, self.size // 2 if self.padding is None else self.padding
         x, kernel = x.astype(dtype), kernel.astype(dtype)
-        if (self.size, self.groups) == (3, 1):
-            x = kernels.convolve(x, kernel, self.stride, self.plain)
-        elif (self.size, self.groups) == (1, 1):
+        require_window_fits(self, x, self.size, padding)
+        if (self.size, self.groups, padding) == (1, 1, 0):
             x = x[:, :: self.stride, :: self.stride] @ kernel[0, 0]
         else:
-            x = lax.conv_general_dilated(
-                x, kernel, (self.stride,) * 2, [(self.size // 2,) * 2] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=self.groups,
-            )  # fmt: skip
-        return BatchNorm(self.axis_name, self.plain, name="norm")(x, train)
+            x = kernels.convolve(x, kernel, self.stride, self.plain, padding)
+        if self.bias:
+            x += self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32).astype(dtype)
+        return BatchNorm(self.axis_name, self.plain, name="norm")(x, train) if self.normalises else x
+
+
+def require_window_fits(layer: nn.Module, x: Array, kernel: int, padding: int) -> None:
+    """Refuses a map [B, H, W, ...] that is smaller than the layer's window."""
+    if min(x.shape[1:3]) + 2 * padding < kernel:
+        raise UserError(
+            f"The {kernel}×{kernel} window of {'/'.join(layer.path)} does not fit its {x.shape[1]}×{x.shape[2]} input "
+            f"with a padding of {padding}. Use larger images, a smaller kernel, or more padding."
+        )
 
 
 class BatchNorm(nn.Module):

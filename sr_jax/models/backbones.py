@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from sr_jax.config import parts
 from sr_jax.layers import relu
 from sr_jax.layers.convolution import ConvNorm
+from sr_jax.numerics import widen
 from sr_jax.types import Array
 
 RESNET_BLOCKS = {"resnet20": 3, "resnet32": 5, "resnet44": 7, "resnet56": 9, "resnet110": 18}
@@ -57,6 +58,47 @@ class ConvNet(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         for index, (width, stride) in enumerate(zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)):
             x = relu(self.conv(width * self.channels, stride, name=f"conv{index}")(x, train))
+        return x
+
+
+class OneConv(nn.Module):
+    """One convolution and a ReLU, as under most published capsule networks: -> [B, H', W', channels].
+
+    Attributes:
+      batch_norm: the convolution has BN in place of a bias.
+      standardise: first give each image a mean of 0 and a variance of 1.
+    """
+
+    channels: int = 256
+    conv: Callable[..., nn.Module] = ConvNorm
+    kernel: int = 5
+    stride: int = 2
+    padding: int = 0
+    batch_norm: bool = False
+    standardise: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        x = nn.standardize(x, (1, 2, 3)) if self.standardise else x
+        conv = self.conv(
+            self.channels, self.stride, size=self.kernel, padding=self.padding, bias=not self.batch_norm,
+            normalises=self.batch_norm, name="conv0",
+        )  # fmt: skip
+        return relu(conv(x, train))
+
+
+class EfficientConvs(nn.Module):
+    """Efficient-CapsNet's four convolutions, with leaky ReLU and instance norm: 48×48 -> [B, 8, 8, 4 · channels]."""
+
+    channels: int = 32
+    conv: Callable[..., nn.Module] = ConvNorm
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        conv = functools.partial(self.conv, padding=0, bias=True, normalises=False)
+        for index, (width, size, stride) in enumerate([(1, 7, 2), (2, 3, 1), (2, 3, 1), (4, 3, 2)]):
+            x = conv(width * self.channels, stride, size=size, name=f"conv{index}")(x, train)
+            x = nn.InstanceNorm(epsilon=1e-3, name=f"norm{index}")(nn.leaky_relu(widen(x), 0.3))
         return x
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import chex
@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from sr_jax import routing
 from sr_jax.config import parts
+from sr_jax.config.fields import CNN_HEADS
 from sr_jax.errors import UserError
 from sr_jax.layers import POSE_SIZE, ConvNorm
-from sr_jax.models import backbones, heads, imagenet
+from sr_jax.models import backbones, heads, imagenet, layer_plan
 from sr_jax.models.decoder import Decoder
 from sr_jax.numerics import widen
 from sr_jax.routing import Routing
@@ -31,7 +32,8 @@ class Classifier(nn.Module):
       decoded_shape: (H, W, C) of the decoder's images. With None there is no decoder.
       backbone, head: a built-in name, or the user's class. A `package.module:Class` is replaced by the class, so a
         network whose class was defined again in a notebook is a different network, and is compiled again.
-        `timm:NAME` gives only the architecture here; training puts the pretrained weights in.
+        `timm:NAME` gives only the architecture here; training puts the pretrained weights in. The user's head
+        is a `Routing`, or a module with the attribute `classes` that maps (features, train) to `log_scores`.
       logit_scale: the log-probabilities are log_softmax(`logit_scale` · `log_scores`). It changes no prediction.
 
     The other attributes are the config's `model` fields.
@@ -48,7 +50,7 @@ class Classifier(nn.Module):
     std: tuple[float, ...] = (1.0,)
     backbone: str | Callable[..., nn.Module] = "resnet20"
     channels: int = 16
-    head: str | type[Routing] = "self"
+    head: str | type[nn.Module] = "self"
     depth: int = 1
     capsules: int = 32
     iterations: int = 3
@@ -63,14 +65,26 @@ class Classifier(nn.Module):
     head_args: Mapping[str, Any] = parts.NO_ARGUMENTS
     decoded_shape: tuple[int, ...] | None = None
     logit_scale: float | None = None
+    layers: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.backbone, str) and parts.is_own(self.backbone):
             self.backbone = backbones.find(self.backbone)
-        if isinstance(self.head, str) and parts.is_own(self.head):
-            self.head = routing.find(self.head)
+        self.head = find_head(self.head)
+        self.layers = parts.hashable([_with_own_routing(index, layer) for index, layer in enumerate(self.layers)])
         self.backbone_args, self.head_args = parts.hashable(self.backbone_args), parts.hashable(self.head_args)
         super().__post_init__()
+
+    @property
+    def plan(self) -> tuple[layer_plan.Layer, ...]:
+        """The capsule layers, from PrimaryCaps to the class layer. There are none if the head does not route."""
+        if (default := routing_of(self.head)) is None:
+            return ()
+        given = [{**layer, "routing": routing_of(layer.get("routing", default))} for layer in self.layers]
+        return layer_plan.filled(
+            given or [{}] * (self.depth + 1), self.classes, self.first_stride, routing=default, capsules=self.capsules,
+            pose_size=None if self.pose_size == POSE_SIZE else self.pose_size, iterations=self.iterations,
+        )  # fmt: skip
 
     def __call__(self, images: Array, train: bool = False) -> Array:
         log_scores = self.log_scores(images, train)
@@ -92,23 +106,25 @@ class Classifier(nn.Module):
         With `votes_only`, the logits of the vote attack's surrogate, which only a capsule head has.
         """
         x, head = self.features(images, train), self._head()
-        if votes_only and isinstance(head, heads.CNNHead):
-            raise NotImplementedError(f"the {self.head} head has no votes")
         with self._at_precision():
-            return head(x, train) if isinstance(head, heads.CNNHead) else head(x, train, votes_only)
+            if isinstance(head, heads.CapsuleHead):
+                return head(x, train, votes_only)
+            if votes_only:
+                raise NotImplementedError(f"the {parts.name_of(self.head)} head has no votes")
+            return head(x if isinstance(head, heads.CNNHead) else widen(x), train)
 
     @nn.compact
     def log_scores_and_poses(self, images: Array, train: bool = False) -> tuple[Array, Array]:
         """`log_scores`, and the class capsules' poses [B, classes, D]."""
         x, head = self.features(images, train), self._head()
-        if isinstance(head, heads.CNNHead):
-            raise UserError(f"The {self.head} head has no capsules, and so no poses.")
+        if not isinstance(head, heads.CapsuleHead):
+            raise UserError(f"The {parts.name_of(self.head)} head has no capsules, and so no poses.")
         with self._at_precision():
             log_scores, poses = head.with_poses(x, train)
         if not poses.shape[-1]:
             raise UserError(
-                f"{parts.name_of(self.head)} gives its classes no pose. Give it a `class_pose` method. For a decoder, "
-                "give it the trait `class_layer_has_pose = False`."
+                f"{parts.name_of(self.plan[-1].routing)} gives its classes no pose. Give it a `class_pose` method. "
+                "For a decoder, give it the trait `class_layer_has_pose = False`."
             )
         return log_scores, poses
 
@@ -126,21 +142,26 @@ class Classifier(nn.Module):
             attributes = imagenet.attributes(str(self.backbone), self.backbone_args)
             return imagenet.ResNet(**attributes, conv=self._conv(), name="backbone")
         if isinstance(self.backbone, str):
-            return backbones.find(self.backbone)(channels=self.channels, conv=self._conv(), name="backbone")
+            built_in = backbones.find(self.backbone)
+            return built_in(channels=self.channels, conv=self._conv(), **self.backbone_args, name="backbone")
         return self.backbone(**self.backbone_args, name="backbone")
 
     @nn.nowrap
-    def _head(self) -> heads.CNNHead | heads.CapsuleHead:
-        algorithm = heads.routing_of(self.head)
-        if algorithm is None:
-            return heads.CNNHead(str(self.head), self.classes, self.capsules, self._conv(), self.pose_size, name="head")
-        route = functools.partial(
-            algorithm, iterations=self.iterations, implementation=self.implementation, init_scheme=self.init_scheme,
-            dtype=self._narrow_dtype(), **self.head_args,
-        )  # fmt: skip
-        return heads.CapsuleHead(
-            route, self.classes, self.capsules, self.depth, self.first_stride, self._conv(), self.axis_name,
-            self.pose_size, learns_poses=self.decoded_shape is not None, name="head",
+    def _head(self) -> nn.Module:
+        if plan := self.plan:
+            learns_poses = self.decoded_shape is not None
+            return heads.CapsuleHead(plan, self._routing, self._conv(), self.axis_name, learns_poses, name="head")
+        if isinstance(self.head, str):
+            return heads.CNNHead(self.head, self.classes, self.capsules, self._conv(), self.pose_size, name="head")
+        own: Callable[..., nn.Module] = self.head
+        return own(classes=self.classes, **self.head_args, name="head")
+
+    @nn.nowrap
+    def _routing(self, algorithm: type[Routing], **sizes: Any) -> Routing:
+        """`head_args` go to the layers whose routing is the head's."""
+        return algorithm(
+            implementation=self.implementation, init_scheme=self.init_scheme, dtype=self._narrow_dtype(), **sizes,
+            **(self.head_args if algorithm is routing_of(self.head) else {}),
         )  # fmt: skip
 
     @nn.nowrap
@@ -155,6 +176,26 @@ class Classifier(nn.Module):
     @nn.nowrap
     def _at_precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.precision == "default" else jax.default_matmul_precision(self.precision)
+
+
+def find_head(head: str | type[nn.Module]) -> str | type[nn.Module]:
+    """The user's class for a `package.module:Class`. Anything else stays as it is."""
+    if isinstance(head, str) and parts.is_own(head):
+        return parts.find("model.head", head, nn.Module, "sr_jax.routing.Routing or flax.linen.Module")
+    return head
+
+
+def routing_of(head: str | type[nn.Module]) -> type[Routing] | None:
+    """The routing class of a head, or None for a head that does not route."""
+    if isinstance(found := find_head(head), str):
+        return None if found in CNN_HEADS else routing.find(found)
+    return found if issubclass(found, Routing) else None
+
+
+def _with_own_routing(index: int, layer: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(name := layer.get("routing"), str) and parts.is_own(name):
+        return {**layer, "routing": routing.find(name, f"model.layers[{index}].routing")}
+    return layer
 
 
 def initialise(network: Classifier, key: Array, image_shape: tuple[int, ...]) -> PyTree:
@@ -181,9 +222,10 @@ def count(tree: PyTree) -> int:
 
 
 def class_layer_children(network: Classifier, image_shape: tuple[int, ...]) -> int:
-    """The number of capsules that a capsule head's class layer routes."""
+    """The number of children with weights of their own in the class layer. The `conv` head counts as capsules."""
     images = jax.ShapeDtypeStruct((1, *image_shape, 1)[:4], jnp.float32)
     features = functools.partial(network.clone(mean=(0.0,), std=(1.0,)).init_with_output, method="features")
-    sides = jax.eval_shape(features, jax.random.key(0), images)[0].shape[1:3]
-    stride = network.first_stride if network.depth > 1 else 1
-    return math.prod(math.ceil(side / stride) for side in sides) * network.capsules
+    sides, capsules = jax.eval_shape(features, jax.random.key(0), images)[0].shape[1:3], network.capsules
+    for layer in network.plan[:-1]:
+        sides, capsules = [layer.side(side) for side in sides], layer.capsules
+    return capsules * (1 if network.plan and network.plan[-1].shared else math.prod(sides))

@@ -2,27 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 
-from sr_jax import routing
-from sr_jax.config.fields import CNN_HEADS
+from sr_jax.errors import UserError
 from sr_jax.initializers import he_kernel
 from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps, relu
 from sr_jax.layers.convolution import ConvNorm
+from sr_jax.models.layer_plan import CLASS_LAYER, Layer
 from sr_jax.numerics import widen
+from sr_jax.routing import Routing
 from sr_jax.types import Array, Capsules
-
-CLASS_LAYER = "classes"
-"""The name of every head's last layer."""
-
-
-def routing_of(head: str | type[routing.Routing]) -> type[routing.Routing] | None:
-    """The routing class of a head, or None for a CNN head."""
-    if not isinstance(head, str):
-        return head
-    return None if head in CNN_HEADS else routing.find(head)
 
 
 def _max_pool(x: Array) -> Array:
@@ -54,22 +46,18 @@ class CNNHead(nn.Module):
 
 
 class CapsuleHead(nn.Module):
-    """PrimaryCaps, `depth` − 1 ConvCaps and ClassCaps.
+    """PrimaryCaps, any number of ConvCaps, and ClassCaps.
 
     Attributes:
-      route: makes a routing module from `parents`, `pose_size` and `is_class_layer`.
-      first_stride: of the first ConvCaps. Later ones have stride 1.
+      plan: those layers, in order.
+      route: makes a routing module from its class and its sizes.
       learns_poses: the classes have poses of their own, as a decoder needs, even if the routing would do without.
     """
 
-    route: Callable[..., routing.Routing]
-    classes: int
-    capsules: int = 32
-    depth: int = 1
-    first_stride: int = 2
+    plan: tuple[Layer, ...]
+    route: Callable[..., Routing]
     conv: Callable[..., nn.Module] = ConvNorm
     axis_name: str | None = None
-    pose_size: int = POSE_SIZE
     learns_poses: bool = False
 
     @nn.compact
@@ -86,16 +74,42 @@ class CapsuleHead(nn.Module):
     @nn.nowrap
     def _layers(self, x: Array, train: bool) -> tuple[ClassCaps, Capsules]:
         """The class layer, and its children."""
+        first, *hidden, last = self.plan
+        capsules = self._primary(first, x.shape[-1])(x, train)
+        for layer in hidden:
+            window = layer.stride, layer.kernel, layer.padding
+            conv_caps = ConvCaps(self._routing(layer), *window, self.axis_name, layer.norm, name=layer.name)
+            capsules = conv_caps(capsules, train)
+        if last.shared and not last.routing.can_share:
+            raise UserError(
+                f"model.layers: {last.routing.__name__} cannot share its weights between positions. Take them from "
+                "`self.child_param`, add `self.coordinates` to the votes, and declare `can_share = True`."
+            )
+        sharing = {"shared_over": capsules.activation.shape[1:3]} if last.shared else {}
+        is_class_layer = last.routing.class_layer_has_pose or not self.learns_poses
+        return ClassCaps(self._routing(last, is_class_layer=is_class_layer, **sharing), name=last.name), capsules
+
+    @nn.nowrap
+    def _routing(self, layer: Layer, **attributes: Any) -> Routing:
+        if layer.pose_size:
+            attributes["pose_size"] = layer.pose_size
         # With parent=None a routing's weights are filed under the layer that it is given to.
-        route = functools.partial(self.route, parent=None)
-        if self.pose_size != POSE_SIZE:  # Otherwise a routing keeps its own default.
-            route = functools.partial(route, pose_size=self.pose_size)
-        last = route(parents=self.classes, is_class_layer=True)
-        if self.learns_poses and not last.class_layer_has_pose:
-            last = route(parents=self.classes)
-        capsules = PrimaryCaps(self.capsules, last.squashes, self.pose_size, self.conv, name="primary")(x, train)
-        for index in range(self.depth - 1):
-            stride = self.first_stride if index == 0 else 1
-            layer = ConvCaps(route(parents=self.capsules), stride, axis_name=self.axis_name, name=f"conv_caps{index}")
-            capsules = layer(capsules, train)
-        return ClassCaps(last, name=CLASS_LAYER), capsules
+        return self.route(layer.routing, parents=layer.capsules, iterations=layer.iterations, parent=None, **attributes)
+
+    @nn.nowrap
+    def _primary(self, layer: Layer, channels: int) -> PrimaryCaps:
+        routing, pose_size = layer.routing, layer.pose_size or POSE_SIZE
+        fewest = layer.capsules * (pose_size if routing.squashes or not routing.has_activations else 1)
+        if layer.depthwise and fewest % channels:
+            raise UserError(
+                f"model.layers: a depthwise PrimaryCaps needs a multiple of the backbone's {channels} channels, and "
+                f"one of its convolutions has {fewest}."
+            )
+        conv = functools.partial(
+            self.conv, stride=layer.stride, size=layer.kernel, padding=layer.padding, bias=layer.bias,
+            groups=channels if layer.depthwise else 1,
+        )  # fmt: skip
+        return PrimaryCaps(
+            layer.capsules, routing.squashes, pose_size, conv, routing.squash, routing.has_activations,
+            layer.norm or "batch", self.axis_name, name=layer.name,
+        )  # fmt: skip

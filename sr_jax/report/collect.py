@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.fields import CNN_HEADS, POOLING_HEADS
-from sr_jax.config.parts import NETWORK_FIELDS, is_own
+from sr_jax.config.fields import CNN_HEADS
+from sr_jax.config.parts import NETWORK_FIELDS, own_parts
 from sr_jax.errors import UserError
 from sr_jax.report.entry import Entry
 from sr_jax.runs import SweepFolder
 from sr_jax.runs.code_digest import digest
 from sr_jax.runtime import storage
-from sr_jax.runtime.wording import HEAD_ORDER, model_name
+from sr_jax.runtime.wording import HEAD_ORDER, capsule_count, model_name
 from sr_jax.training import plan
 from sr_jax.types import Json
 
@@ -51,12 +51,12 @@ class Variant:
     @property
     def model(self) -> str:
         """The paper's name for the head."""
-        return model_name(self.config.model.head, self.config.model.depth)
+        return model_name(self.config.model)
 
     @property
     def capsules(self) -> int | None:
-        """The number of capsules in a layer. A pooling head has none."""
-        return None if self.config.model.head in POOLING_HEADS else int(self.config.model.capsules)
+        """The number of capsules in the first layer, if it has any."""
+        return capsule_count(self.config.model)
 
     @property
     def depth(self) -> int:
@@ -81,7 +81,7 @@ class Variant:
             stored = entry.status.get("result", entry.status)
             if all(isinstance(stored.get(key), int) for key in SIZES):
                 return {key: stored[key] for key in SIZES}
-        if not any(is_own(self.config[field]) for field in NETWORK_FIELDS):
+        if not own_parts(self.config, NETWORK_FIELDS):
             with self.entries[0].reading(self.entries[0].run.path):
                 cost = plan.cost(self.config, self.entries[0].info)
                 return {key: cost[key] for key in SIZES}

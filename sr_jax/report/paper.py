@@ -74,6 +74,7 @@ def departures(config: Config) -> list[str]:
     ours = configs.essentials(config)
     same = {name: ours[name] for name in _VARIED}
     same["model.head"] = config.model.head if config.model.head in HEADS else "self"  # Never import the user's code.
+    same["model.depth"] = max(config.model.depth, 1)
     if config.train.learning_rate in LEARNING_RATES:
         same["train.learning_rate"] = config.train.learning_rate
     file = configs.shipped_folder("configs") / f"{config.data.name}_sr.py"

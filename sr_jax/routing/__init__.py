@@ -6,26 +6,35 @@ from sr_jax.config import parts
 from sr_jax.routing.base import Quick, Routing
 from sr_jax.routing.dynamic import DynamicRouting
 from sr_jax.routing.em import EMRouting
+from sr_jax.routing.inverted_attention import InvertedAttentionRouting
+from sr_jax.routing.self_attention import SelfAttentionRouting
 from sr_jax.routing.self_routing import SelfRouting
 from sr_jax.routing.uniform import UniformRouting
+from sr_jax.routing.variational import VariationalRouting
+from sr_jax.routing.votes import mean_vote, route_votes
 
 __all__ = [
     "BUILT_IN",
     "DynamicRouting",
     "EMRouting",
+    "InvertedAttentionRouting",
     "Quick",
     "Routing",
+    "SelfAttentionRouting",
     "SelfRouting",
     "UniformRouting",
+    "VariationalRouting",
     "conformance",
     "find",
+    "mean_vote",
+    "route_votes",
 ]
 __getattr__, _, _ = lazy_loader.attach(__name__, ["conformance"])
 
 
-def find(name: str) -> type[Routing]:
-    """The routing called `name`: one of `BUILT_IN`, or `package.module:Class`."""
-    return parts.find("model.head", name, Routing, "sr_jax.routing.Routing")
+def find(name: str, field: str = "model.head") -> type[Routing]:
+    """The routing called `name`: one of `BUILT_IN`, or `package.module:Class`. A message blames `field`."""
+    return parts.find("model.head", name, Routing, "sr_jax.routing.Routing", shown_as=field)
 
 
 BUILT_IN: dict[str, type[Routing]] = {name: find(name) for name in parts.BUILT_IN["model.head"]}

@@ -2,13 +2,16 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import chex
 import flax.linen as nn
+import jax.numpy as jnp
 
-from sr_jax.numerics import safe_log
+from sr_jax.errors import UserError
+from sr_jax.numerics import safe_log, squash, squashed_length
 from sr_jax.types import Array, Capsules
 
 RECORDED = "routing"
@@ -56,10 +59,15 @@ class Routing(nn.Module):
         one way to start ignores it.
       dtype: what matrix products may round their operands to. Poses and activations are never narrower
         than float32.
+      shared_over: (rows, columns) of the children's map, if all its positions are to share their weights.
 
     Traits:
       squashes: an activation is the length of a squashed pose, so PrimaryCaps squashes its poses and has
-        no convolution for activations.
+        no convolution for activations. Override `squash` to do that in another way.
+      has_activations: if not, PrimaryCaps has no convolution for them, and every activation below the class layer is 1.
+      coefficients_sum_to_one: each child's recorded coefficients do, over the parents.
+      can_share: it follows `shared_over`, by taking its weights from `child_param` and adding `coordinates` to its
+        votes.
       wants_batch_norm: ConvCaps normalises the poses that this algorithm returns.
       class_layer_has_pose: as a class layer it still votes for poses. If not, a model with a decoder builds its
         last layer as a hidden one.
@@ -74,8 +82,12 @@ class Routing(nn.Module):
     implementation: str = "fast"
     init_scheme: str = "he"
     dtype: Any = None
+    shared_over: tuple[int, int] | None = dataclasses.field(default=None, kw_only=True)
 
     squashes: ClassVar[bool] = False
+    has_activations: ClassVar[bool] = True
+    coefficients_sum_to_one: ClassVar[bool] = True
+    can_share: ClassVar[bool] = False
     wants_batch_norm: ClassVar[bool] = True
     class_layer_has_pose: ClassVar[bool] = True
     viewpoint_loss: ClassVar[str] = "cross_entropy"
@@ -97,6 +109,32 @@ class Routing(nn.Module):
         """Class logits [B, M] that skip the routing, for the vote attack (Gu et al. 2021). Optional."""
         raise NotImplementedError(f"{type(self).__name__} has no vote_logits")
 
+    @staticmethod
+    def squash(s: Array) -> Capsules:
+        """Poses [..., D] -> squashed poses and their lengths, for a routing that `squashes`."""
+        return Capsules(squash(s), squashed_length(s))
+
+    @property
+    def positions(self) -> int:
+        """The number of positions that share one set of weights."""
+        return math.prod(self.shared_over or ())
+
+    def child_param(self, name: str, initialiser: Callable[..., Array], shape: tuple[int, ...]) -> Array:
+        """Like `self.param`, for weights [N, ...]. With `shared_over`, one position's are stored and repeated."""
+        stored = self.param(name, lambda key: initialiser(key, shape)[: shape[0] // self.positions])
+        return jnp.concatenate([stored] * self.positions)
+
+    def coordinates(self, children: int) -> Array | None:
+        """Coordinate addition: what to add to each child's votes, [N, D]. It is None without `shared_over`.
+
+        Entries 0 and 1 are the child's column and row, on a map that spans −½ to ½. The other entries are 0.
+        """
+        if not self.shared_over:
+            return None
+        rows, columns = jnp.meshgrid(*((jnp.arange(n) + 0.5) / n - 0.5 for n in self.shared_over), indexing="ij")
+        places = jnp.stack([columns.ravel(), rows.ravel()], axis=1).repeat(children // self.positions, axis=0)
+        return jnp.pad(places, [(0, 0), (0, self.pose_size)])[:, : self.pose_size].astype(jnp.float32)
+
     @property
     def recording(self) -> bool:
         """Whether the caller asked for the coefficients."""
@@ -108,7 +146,7 @@ class Routing(nn.Module):
         return self.implementation == "plain" or self.recording
 
     def record(self, coefficients: Array) -> None:
-        """Offers the last coefficients [B, N, M] to a caller who asked. They sum to 1 over M."""
+        """Offers the last coefficients [B, N, M] to a caller who asked."""
         if self.recording:
             self.put_variable(RECORDED, "coefficients", coefficients)
 
@@ -117,6 +155,16 @@ class Routing(nn.Module):
         chex.assert_rank(children.pose, 3)
         chex.assert_shape(children.activation, children.pose.shape[:2])
         return children.pose.shape[1], children.pose.shape[2]
+
+    def matrix_side(self, children: Capsules) -> int:
+        """P, for a routing whose poses are P×P matrices. It refuses other sizes."""
+        c = self.sizes(children)[1]
+        if not c == self.pose_size == math.isqrt(c) ** 2:
+            raise UserError(
+                f"{type(self).__name__} needs square poses of one size, such as a model.pose_size of 9 or 16, "
+                f"not {c} entries in and {self.pose_size} out."
+            )
+        return math.isqrt(c)
 
 
 def takes_train(method: Callable[..., Any]) -> bool:

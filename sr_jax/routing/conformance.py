@@ -12,7 +12,6 @@ import numpy as np
 
 from sr_jax import routing
 from sr_jax.errors import UserError
-from sr_jax.numerics import squash, squashed_length
 from sr_jax.routing.base import LOSSES, RECORDED, Routing, call, takes_train
 from sr_jax.types import Capsules, PyTree
 
@@ -25,6 +24,8 @@ def check(routing_class: type[Routing]) -> None:
     for is_class_layer in (False, True):
         with jax.default_matmul_precision("highest"):
             _check_layer(routing_class(parents=_PARENTS, pose_size=_POSE, is_class_layer=is_class_layer))
+    if routing_class.can_share:
+        _check_sharing(routing_class(parents=_PARENTS, pose_size=_POSE, is_class_layer=True))
 
 
 def require_train_is_passed_on(routing_class: type[Routing]) -> None:
@@ -44,7 +45,7 @@ def _check_layer(layer: Routing) -> None:
     random = np.random.default_rng(0)
     pose = jnp.asarray(random.standard_normal((_BATCH, _CHILDREN, _POSE)), jnp.float32)
     activation = jnp.asarray(random.uniform(0.1, 1, (_BATCH, _CHILDREN)), jnp.float32)
-    children = Capsules(squash(pose), squashed_length(pose)) if layer.squashes else Capsules(pose, activation)
+    children = layer.squash(pose) if layer.squashes else Capsules(pose, activation)
     variables = jax.jit(functools.partial(layer.init, method=_route))(jax.random.key(0), children)
     variables.pop(LOSSES, None)
     require(set(variables) <= {"params", "batch_stats"}, "it may keep params and batch_stats, but no other state")
@@ -60,7 +61,11 @@ def _check_layer(layer: Routing) -> None:
     require(_finite((parents, log_activation, gradients)), "values and gradients must be finite")
     require(((parents.activation >= 0) & (parents.activation <= 1 + 1e-6)).all(), "activations must be in [0, 1]")
     require(_close(jnp.exp(log_activation), parents.activation), "log_activation must be the log of the activations")
-    require(np.ptp(parents.activation, axis=0).max() > 1e-6, "activations must depend on the children")
+    if layer.has_activations or layer.is_class_layer:
+        require(np.ptp(parents.activation, axis=0).max() > 1e-6, "activations must depend on the children")
+    else:
+        require((parents.activation == 1).all(), "without `has_activations`, every activation must be 1")
+    require(layer.has_activations or not np.any(gradients[1].activation), "without `has_activations`, it must use none")
     require(np.any(gradients[1].pose), "gradients must reach the children's poses")
 
     alone = jax.jit(functools.partial(layer.apply, method=_route))(variables, jax.tree.map(lambda x: x[2:3], children))
@@ -81,7 +86,20 @@ def _check_layer(layer: Routing) -> None:
     recorded = jax.jit(lambda v, c: layer.apply(v, c, method=_route, mutable=[RECORDED])[1])(variables, children)
     if (coefficients := recorded.get(RECORDED, {}).get("coefficients")) is not None:
         require(coefficients.shape == (_BATCH, _CHILDREN, _PARENTS), "coefficients must be [B, N, M]")
-        require(_close(coefficients.sum(axis=-1), np.ones((_BATCH, _CHILDREN))), "a child's coefficients must sum to 1")
+        require(
+            not layer.coefficients_sum_to_one or _close(coefficients.sum(axis=-1), np.ones((_BATCH, _CHILDREN))),
+            "a child's coefficients must sum to 1, unless it declares `coefficients_sum_to_one = False`",
+        )
+
+
+def _check_sharing(layer: Routing) -> None:
+    def shapes(rows: int) -> PyTree:
+        children = Capsules(jnp.ones((1, rows * _CHILDREN, _POSE)), jnp.ones((1, rows * _CHILDREN)))
+        init = functools.partial(layer.clone(shared_over=(rows, 2)).init, method=_route)
+        return jax.eval_shape(init, jax.random.key(0), children).get("params")
+
+    if shapes(1) != shapes(2):
+        raise AssertionError(f"{type(layer).__name__} declares `can_share`, but its weights grow with the map")
 
 
 def _route(layer: Routing, children: Capsules, train: bool = False, method: str = "__call__") -> Any:

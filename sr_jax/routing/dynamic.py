@@ -11,8 +11,9 @@ from jax import lax
 
 from sr_jax import kernels
 from sr_jax.initializers import he_uniform, normal
-from sr_jax.numerics import product, safe_log, squash, squashed_length
+from sr_jax.numerics import product, safe_log, squash, squashed_length, with_offsets
 from sr_jax.routing.base import Quick, Routing
+from sr_jax.routing.votes import mean_vote
 from sr_jax.types import Array, Capsules
 
 
@@ -35,37 +36,37 @@ class DynamicRouting(Routing):
 
     squashes: ClassVar[bool] = True
     wants_batch_norm: ClassVar[bool] = False
+    can_share: ClassVar[bool] = True
     viewpoint_loss: ClassVar[str] = "margin"
     quick: ClassVar[Quick] = Quick()
 
     @nn.compact
     def __call__(self, children: Capsules) -> Capsules:
-        weights = self._weights(children)
+        weights, pose = with_offsets(self._weights(children), children.pose, self.coordinates(children.pose.shape[1]))
         if self.plain:
             route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
-            total, coefficients = jax.vmap(route)(children.pose)
+            total, coefficients = jax.vmap(route)(pose)
             self.record(coefficients)
         else:
-            total = kernels.dynamic_routing(self.implementation, weights, children.pose, self.iterations, self.dtype)
-        return Capsules(squash(total), squashed_length(total))
+            total = kernels.dynamic_routing(self.implementation, weights, pose, self.iterations, self.dtype)
+        return self.squash(total)
 
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
         """log |squash(mean_i v[i,j])|."""
-        total = jnp.einsum("nmdc,bnc->bmd", self._weights(children), children.pose)
-        return safe_log(squashed_length(total / children.pose.shape[1]))
+        return safe_log(squashed_length(mean_vote(self._weights(children), children)))
 
     def _weights(self, children: Capsules) -> Array:
         n, c = self.sizes(children)
         shape = (n, self.parents, self.pose_size, c)
         if self.init_scheme == "convnet":
-            return self.param("W", normal(0.1 if self.is_class_layer else 0.5), shape)
+            return self.child_param("W", normal(0.1 if self.is_class_layer else 0.5), shape)
         if self.init_scheme == "quick" and not self.is_class_layer:
             # Squash squares a small length, so from He weights class activations are 1e-12 at depth 3.
             # A standard deviation of M / sqrt(N D) makes a sum as long as a child. Three times that does so
             # even in a window that is all padding but for its centre.
-            return self.param("W", normal(3 * self.parents / math.sqrt(n * self.pose_size)), shape)
-        return self.param("W", he_uniform, shape)
+            return self.child_param("W", normal(3 * self.parents / math.sqrt(n * self.pose_size)), shape)
+        return self.child_param("W", he_uniform, shape)
 
 
 def _route_plain(weights: Array, pose: Array, iterations: int, dtype: Any) -> tuple[Array, Array]:

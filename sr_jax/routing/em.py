@@ -1,7 +1,6 @@
-"""EM routing (Hinton, Sabour and Frosst, 2018), without coordinate addition."""
+"""EM routing (Hinton, Sabour and Frosst, 2018)."""
 
 import functools
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -10,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from sr_jax import kernels
-from sr_jax.errors import UserError
 from sr_jax.initializers import he_uniform, normal
-from sr_jax.numerics import EM_TINY, em_inverse_temperature, product, safe_log, squashed_length
+from sr_jax.numerics import EM_TINY, as_linear_maps, em_inverse_temperature, product, safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing
+from sr_jax.routing.votes import mean_vote
 from sr_jax.types import Array, Capsules
 
 _FEW_CHILDREN = 16
@@ -24,6 +23,7 @@ class _Weights(NamedTuple):
     transforms: Array  # [N, M, P, P]
     beta_u: Array  # [M]
     beta_a: Array  # [M]
+    coordinates: Array | None  # [N, P²]
 
 
 class EMRouting(Routing):
@@ -47,6 +47,7 @@ class EMRouting(Routing):
       Hinton, Sabour and Frosst, Matrix Capsules with EM Routing, 2018.
     """
 
+    can_share: ClassVar[bool] = True
     viewpoint_loss: ClassVar[str] = "spread"
     quick: ClassVar[Quick] = Quick("adamw", 0.003, class_rate=10.0)
 
@@ -60,10 +61,7 @@ class EMRouting(Routing):
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
         """log |squash(mean_i v[i,j])|."""
-        transforms = self._weights(children).transforms
-        n, m, p, _ = transforms.shape
-        total = jnp.einsum("bnpk,nmkq->bmpq", children.pose.reshape(-1, n, p, p), transforms)
-        return safe_log(squashed_length(total.reshape(-1, m, p * p) / n))
+        return safe_log(squashed_length(mean_vote(as_linear_maps(self._weights(children).transforms), children)))
 
     @nn.compact
     def _route(self, children: Capsules) -> tuple[Array, Array]:
@@ -79,13 +77,7 @@ class EMRouting(Routing):
         return pose, logit
 
     def _weights(self, children: Capsules) -> _Weights:
-        n, c = self.sizes(children)
-        side = math.isqrt(c)
-        if side * side != c or self.pose_size != c:
-            raise UserError(
-                f"EM routing needs square poses of one size, such as a model.pose_size of 9 or 16, "
-                f"not {c} entries in and {self.pose_size} out."
-            )
+        (n, c), side = self.sizes(children), self.matrix_side(children)
         may_collapse = not self.is_class_layer or n < _FEW_CHILDREN * self.parents
         initialiser = _alike if self.init_scheme == "quick" and may_collapse else he_uniform
         beta_u = beta_a = 0.0
@@ -94,9 +86,10 @@ class EMRouting(Routing):
             # These start a class's logit at 12 mass / N − 4.
             beta_u, beta_a = (x / em_inverse_temperature(self.iterations) for x in (-12 / (n * c), -4))
         return _Weights(
-            self.param("W", initialiser, (n, self.parents, side, side)),
+            self.child_param("W", initialiser, (n, self.parents, side, side)),
             self.param("beta_u", nn.initializers.constant(beta_u), (self.parents,), jnp.float32),
             self.param("beta_a", nn.initializers.constant(beta_a), (self.parents,), jnp.float32),
+            self.coordinates(n),
         )
 
 
@@ -117,6 +110,8 @@ def _route_plain(weights: _Weights, children: Capsules, iterations: int, dtype: 
     n, m, p, _ = weights.transforms.shape
     vote = functools.partial(product, "pk,mkq->mpq", dtype=dtype)
     votes = jax.vmap(vote)(children.pose.reshape(n, p, p), weights.transforms).reshape(n, m, p * p)
+    if weights.coordinates is not None:
+        votes += weights.coordinates[:, None]
 
     def maximise(r: Array, t: Any) -> tuple[Array, Array, Array]:
         def parent(r: Array, v: Array, beta_u: Array, beta_a: Array) -> tuple[Array, Array, Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from sr_jax import kernels
 from sr_jax.initializers import he_uniform, zeros
-from sr_jax.numerics import floor, log_weighted_mean, product, safe_divide
+from sr_jax.numerics import floor, log_weighted_mean, product, safe_divide, with_offsets
 from sr_jax.routing.base import Quick, Routing, call
 from sr_jax.types import Array, Capsules
 
@@ -33,6 +33,7 @@ class SelfRouting(Routing):
       Hahn, Pyeon and Kim, Self-Routing Capsule Networks, 2019.
     """
 
+    can_share: ClassVar[bool] = True
     class_layer_has_pose: ClassVar[bool] = False
     quick: ClassVar[Quick] = Quick(class_rate=0.0, class_rate_per_child=0.5, logit_scale=3.0)
 
@@ -42,7 +43,11 @@ class SelfRouting(Routing):
             activation = jnp.exp(self.log_activation(children))
             return Capsules(jnp.zeros((*activation.shape, 0), activation.dtype), activation)
         n, c = self.sizes(children)
-        weights = (self.param("W1", he_uniform, (n, self.parents, self.pose_size, c)), *self._router(children))
+        w1 = self.child_param("W1", he_uniform, (n, self.parents, self.pose_size, c))
+        (w2, b2), (w1, pose) = self._router(children), with_offsets(w1, children.pose, self.coordinates(n))
+        if self.shared_over:  # The router does not see the entry that carries the coordinates.
+            w2, children = jnp.pad(w2, [(0, 0), (0, 0), (0, 1)]), children._replace(pose=pose)
+        weights = w1, w2, b2
         if self.plain:
             total, mass, coefficients = jax.vmap(functools.partial(_route_plain, *weights, self.dtype))(children)
             self.record(coefficients)
@@ -77,7 +82,7 @@ class SelfRouting(Routing):
 
     def _router(self, children: Capsules) -> tuple[Array, Array]:
         n, c = self.sizes(children)
-        return self.param("W2", zeros, (n, self.parents, c)), self.param("b2", zeros, (n, self.parents))
+        return self.child_param("W2", zeros, (n, self.parents, c)), self.child_param("b2", zeros, (n, self.parents))
 
     def _logits(self, children: Capsules) -> Array:
         """[N, M, B]."""

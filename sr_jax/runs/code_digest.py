@@ -21,7 +21,7 @@ from typing import Any
 import jax
 
 from sr_jax.config import Config
-from sr_jax.config.parts import NETWORK_FIELDS, TRAINING_FIELDS, is_own
+from sr_jax.config.parts import NETWORK_FIELDS, TRAINING_FIELDS, own_parts
 
 _BY_DEFINITION = "def-"
 _LIBRARIES = {"__main__", "sr_jax", "jax", "flax", "optax", "numpy", *sys.stdlib_module_names}
@@ -32,7 +32,7 @@ _as_compiled: dict[str, str] = {}
 
 def digests(config: Config, fields: Sequence[str] = (*NETWORK_FIELDS, *TRAINING_FIELDS)) -> dict[str, str]:
     """A digest for each of `fields` that names a part of the user's own. Nothing is imported."""
-    return {field: _of_part(config[field]) for field in fields if is_own(config[field])}
+    return {field: _of_part(part) for field, part in own_parts(config, fields).items()}
 
 
 def network_digest(config: Config) -> dict[str, str]:
@@ -47,7 +47,7 @@ def is_comparable(part: str, recorded: str) -> bool:
 
 def forget_stale_programs(config: Config) -> None:
     """Empties JAX's caches if the network's code was edited: they miss a new helper under the same class."""
-    now = {config[field]: value for field, value in network_digest(config).items()}
+    now = {part: _of_part(part) for part in own_parts(config, NETWORK_FIELDS).values()}
     if any(_as_compiled.get(part, value) != value for part, value in now.items()):
         jax.clear_caches()
     _as_compiled.update(now)

@@ -17,7 +17,7 @@ from etils import epath
 from sr_jax import __version__
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.parts import NETWORK_FIELDS, TRAINING_FIELDS, is_own
+from sr_jax.config.parts import own_parts
 from sr_jax.data import seen
 from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
@@ -186,16 +186,17 @@ class Run:
 
     def trained_code(self) -> dict[str, str]:
         """For each field that names a part of the user's own, the digest of its code at training, if recorded."""
-        config = self.config()
-        if not any(is_own(config[field]) for field in (*NETWORK_FIELDS, *TRAINING_FIELDS)):
+        if not (own := own_parts(self.config())):
             return {}
         recorded = {**self.status().get("result", {}).get("code", {}), **self.readable_environment().get("code", {})}
-        return {field: value for field, value in recorded.items() if code_digest.is_comparable(config[field], value)}
+        return {
+            field: value for field, value in recorded.items() if code_digest.is_comparable(own.get(field, ""), value)
+        }
 
     def edited_parts(self, config: Config) -> list[str]:
         """The user's parts, as `field=module:name`, whose code is no longer what the run was trained with."""
         before, now = self.trained_code(), code_digest.digests(config)
-        return [f"{field}={config[field]}" for field in now if before.get(field, now[field]) != now[field]]
+        return [f"{field}={own_parts(config)[field]}" for field in now if before.get(field, now[field]) != now[field]]
 
     def status(self) -> Json:
         """`state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`; `unreadable` for a damaged file."""

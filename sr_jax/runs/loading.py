@@ -1,7 +1,9 @@
 """Opens a run: its config, its best weights as a model, and its data."""
 
 import dataclasses
+import json
 import math
+import shlex
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ import numpy as np
 
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.parts import NETWORK_FIELDS, is_own
+from sr_jax.config.parts import NETWORK_FIELDS, own_parts
 from sr_jax.data import Examples, images, sampling, seen
 from sr_jax.data.custom.reading import read_test_set
 from sr_jax.data.loading import SplitData, fingerprint
@@ -232,8 +234,8 @@ def config_of(run: Run, changes: Mapping[str, Any], reads_data: bool = True) -> 
         )
     unused_fields.refuse_on_opening(stored, config, reads_data)
     for field in NETWORK_FIELDS:
-        if field not in changes and is_own(config[field]):
-            _refuse_code_in(run, field, config[field])
+        if field not in changes:
+            _refuse_code_in(run, config, field)
     return config
 
 
@@ -246,10 +248,8 @@ def restore(run: Run, config: Config) -> Model:
     model = Model.of(config, info, state)
     if not run.weights():
         console.warn(f"{run.path} has not finished training. This is its best checkpoint so far, of epoch {epoch}.")
-    before = run.trained_code()
-    edited = [
-        config[field] for field, now in code_digest.network_digest(config).items() if before.get(field, now) != now
-    ]
+    before, own = run.trained_code(), own_parts(config)
+    edited = [own[field] for field, now in code_digest.network_digest(config).items() if before.get(field, now) != now]
     if jax.tree.map(jnp.shape, model.variables) != jax.tree.map(jnp.shape, variable_shapes(model.network, info.shape)):
         cause = f"The code of {' and '.join(edited)} has changed." if edited else "Was either changed?"
         raise UserError(
@@ -260,11 +260,12 @@ def restore(run: Run, config: Config) -> Model:
     return model
 
 
-def _refuse_code_in(run: Run, field: str, part: str) -> None:
+def _refuse_code_in(run: Run, config: Config, field: str) -> None:
     """A run folder is data. Its config may name the user's own part, but not a module that came along with it."""
-    inside = code_digest.importable_from(Path(run.path), part)
-    if inside:
-        raise UserError(
-            f"{run.path} names {field}={part}, which could import {inside.name} from inside that folder. A run's "
-            f"files are never executed. If you trust it, add --config.{field}={part}, or move the code elsewhere."
-        )
+    for place, part in own_parts(config, [field]).items():
+        if inside := code_digest.importable_from(Path(run.path), part):
+            value = part if place == field else shlex.quote(json.dumps(config[field]))
+            raise UserError(
+                f"{run.path} names {place}={part}, which could import {inside.name} from inside that folder. A run's "
+                f"files are never executed. If you trust it, add --config.{field}={value}, or move the code elsewhere."
+            )

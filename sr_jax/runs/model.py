@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from sr_jax.config import Config, parts
-from sr_jax.config.fields import CNN_HEADS
 from sr_jax.data import DataInfo, read_pictures
 from sr_jax.errors import UserError
 from sr_jax.kernels import platforms
-from sr_jax.models import Classifier, heads
+from sr_jax.models import Classifier
 from sr_jax.numerics import to_unit
 from sr_jax.routing.base import RECORDED
 from sr_jax.runs.resolve import network_of
@@ -96,7 +95,7 @@ class Model:
     @property
     def has_capsules(self) -> bool:
         """Whether the head routes."""
-        return isinstance(self.network, Classifier) and self.network.head not in CNN_HEADS
+        return isinstance(self.network, Classifier) and bool(self.network.plan)
 
     def routing(self, images: Any) -> dict[str, dict[str, Array]]:
         """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that order.
@@ -127,7 +126,8 @@ class Model:
           labels: integers [B]: the class whose pose each image is drawn from.
         """
         poses, labels = jnp.asarray(poses), jnp.asarray(labels)
-        wanted = (len(self.classes), self.network.pose_size)
+        plan = self.network.plan
+        wanted = (len(self.classes), (plan[-1].pose_size if plan else None) or self.network.pose_size)
         if poses.shape[1:] != wanted:
             raise UserError(f"The decoder takes poses [B, {wanted[0]}, {wanted[1]}], not {list(poses.shape)}.")
         if labels.shape != poses.shape[:1] or not jnp.issubdtype(labels.dtype, jnp.integer):
@@ -194,7 +194,7 @@ def _vote_log_probs(model: Model, images: Array) -> Array:
 def _recorded(model: Model, images: Array) -> Any:
     head = model.network.apply(model.variables, images, mutable=[RECORDED])[1][RECORDED]["head"]
     layers = collections.OrderedDict()
-    for name in ("primary", *(f"conv_caps{index}" for index in range(model.network.depth - 1)), heads.CLASS_LAYER):
+    for name in (layer.name for layer in model.network.plan):
         layers[name] = {key: value for key, value in head[name].items() if key != "routing"}
         if (coefficients := head[name].get("routing", {}).get("coefficients")) is not None:
             layers[name]["coefficients"] = coefficients.reshape(

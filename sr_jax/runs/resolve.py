@@ -6,13 +6,13 @@ from typing import Any
 
 from sr_jax import config as configs
 from sr_jax.config import Config, parts
-from sr_jax.config.fields import BACKBONES, CNN_HEADS, FIELDS, POOLING_HEADS
+from sr_jax.config.fields import BACKBONES, FIELDS, POOLING_HEADS
 from sr_jax.data import builtin, seen
 from sr_jax.data.field_checks import check_fields
 from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
-from sr_jax.models import Classifier
-from sr_jax.models.heads import routing_of
+from sr_jax.models import Classifier, backbones
+from sr_jax.models.classifier import routing_of
 from sr_jax.routing import Quick, Routing
 from sr_jax.runs import timm_files
 from sr_jax.runs.folder import Run
@@ -43,7 +43,8 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     _refuse_fields_without_effect(config)
     if parts.is_timm(config.model.backbone):
         config = configs.with_values(config, _for_pretrained_backbone(config, stored))
-    routing = routing_of(config.model.head)
+    config = configs.with_values(config, {"model.depth": _depth(config.model)})
+    routing = routing_of((config.model.layers or [{}])[-1].get("routing", config.model.head))
     is_quick, is_modern = config.train.recipe != "paper", config.train.recipe == "modern"
     recipe = routing.quick if routing and is_quick else Quick()
     if is_modern and recipe.optimizer == "sgd":
@@ -70,6 +71,20 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     config = configs.with_values(config, decided)
     _refuse_refinements_without_effect(config)
     return config
+
+
+def _depth(model: Config) -> int:
+    """The number of routing layers: as `model.layers` has it, and 0 for the user's own head."""
+    if parts.is_own(model.head) and not routing_of(model.head):
+        return 0
+    if not model.depth:
+        raise UserError(f"model.depth must be {FIELDS['model.depth'].kind.wanted}, not 0.")
+    if model.layers and model.depth not in (1, len(model.layers) - 1):
+        raise UserError(
+            f"model.depth={model.depth} contradicts model.layers, which has {len(model.layers) - 1} routing layer(s). "
+            "Leave model.depth at 1."
+        )
+    return len(model.layers) - 1 if model.layers else int(model.depth)
 
 
 def _for_pretrained_backbone(config: Config, stored: Config | None) -> dict[str, Any]:
@@ -129,8 +144,17 @@ def network_of(config: Config, info: DataInfo) -> Classifier:
     )
     if parts.is_own(config.model.backbone):
         _check_arguments("model.backbone", network.backbone, network.backbone_args, ("parent", "name"))
+    if config.model.backbone == "one_conv":
+        reserved = ("channels", "conv", "parent", "name")
+        _check_arguments("model.backbone", backbones.OneConv, network.backbone_args, reserved)
     if parts.is_own(config.model.head):
-        _check_arguments("model.head", network.head, network.head_args, [f.name for f in dataclasses.fields(Routing)])
+        set_by_us = [f.name for f in dataclasses.fields(Routing)] if network.plan else ("classes", "parent", "name")
+        _check_arguments("model.head", network.head, network.head_args, set_by_us)
+    if network.layers and network.layers[-1].get("capsules", network.classes) != network.classes:
+        raise UserError(
+            f"model.layers ends with the class layer, and the data has {network.classes} classes, not "
+            f"{network.layers[-1]['capsules']}. Leave its `capsules` out."
+        )
     return network
 
 
@@ -161,12 +185,31 @@ def _refuse_refinements_without_effect(config: Config) -> None:
 
 def _refuse_fields_without_effect(config: Config) -> None:
     model, adversary = config.model, config.adversary
+    routes, is_own = bool(routing_of(model.head)), parts.is_own(model.head)
+
+    def reaches(key: str, layers: slice) -> tuple[bool, str]:
+        """Whether a field is the default for `key` in any of those layers."""
+        is_met = any(key not in layer for layer in model.layers[layers]) if model.layers else routes or not is_own
+        return is_met, f"a capsule layer that has no `{key}` of its own in model.layers"
+
     needs = {
-        "model.backbone_args": (model.backbone not in BACKBONES, "your own backbone, model.backbone=module:Class"),
+        "model.backbone_args": (
+            model.backbone not in BACKBONES or model.backbone == "one_conv",
+            "model.backbone=one_conv, or your own backbone, model.backbone=module:Class",
+        ),
         "model.channels": (not parts.is_timm(model.backbone), "a backbone that is not pretrained"),
-        "model.head_args": (parts.is_own(model.head), "your own routing, model.head=module:Class"),
-        "model.pose_size": (model.head not in POOLING_HEADS, "a head with capsules"),
-        "train.reconstruction": (model.head not in CNN_HEADS, "a head with capsules"),
+        "model.head_args": (is_own, "your own routing or head, model.head=module:Class"),
+        "model.layers": (routes, "a routing as model.head"),
+        "model.head": reaches("routing", slice(1, None)) if model.layers else (True, ""),
+        "model.depth": (routes or not is_own or not model.depth, "a routing as model.head"),
+        "model.capsules": reaches("capsules", slice(-1)),
+        "model.iterations": reaches("iterations", slice(1, None)),
+        "model.first_stride": reaches("stride", slice(1, min(2, len(model.layers) - 1))),
+        "model.pose_size": (False, "a head with capsules")
+        if model.head in POOLING_HEADS
+        else reaches("pose_size", slice(None)),
+        "train.reconstruction": (routes, "a head with capsules"),
+        "train.class_rate": (routes or not is_own, "a built-in head or a routing, whose class layer is known"),
         **dict.fromkeys(("adversary.norm", "adversary.steps", "adversary.step_size"), (adversary.eps, "adversary.eps")),
     }
     values = configs.flatten(config)

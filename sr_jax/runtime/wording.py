@@ -1,5 +1,7 @@
 """Labels and caveats that the terminal, the pictures and the report must all give alike."""
 
+from typing import Any
+
 PRETRAINED_MODELS = (
     "cifar10_sr1",
     "cifar10_avgpool",
@@ -16,13 +18,30 @@ RELEASED_CLAMP = (
 )
 
 _CNN_NAMES = {"avgpool": "AvgPool", "maxpool": "MaxPool", "conv": "Conv"}
-_ROUTING_NAMES = {"dynamic": "DR", "em": "EM", "self": "SR", "uniform": "Uniform"}
+_ROUTING_NAMES = {
+    "dynamic": "DR",
+    "em": "EM",
+    "self": "SR",
+    "variational": "VB",
+    "inverted_attention": "IA",
+    "self_attention": "SA",
+    "uniform": "Uniform",
+}
 HEAD_ORDER = (*_CNN_NAMES, *_ROUTING_NAMES)
 
 
-def model_name(head: str, depth: int) -> str:
-    """The paper's name for a head, such as `SR-2`."""
-    return _CNN_NAMES.get(head) or f"{_ROUTING_NAMES.get(head, head.rpartition(':')[2])}-{depth}"
+def model_name(model: Any) -> str:
+    """The name of the head in a resolved config's `model` section, such as `SR-2`, or `EM+SR-2` with two routings."""
+    heads = [layer.get("routing", model.head) for layer in model.layers[1:]] or [model.head]
+    name = "+".join(_ROUTING_NAMES.get(head, head.rpartition(":")[2]) for head in dict.fromkeys(heads))
+    return _CNN_NAMES.get(model.head) or (f"{name}-{model.depth}" if model.depth else name)
+
+
+def capsule_count(model: Any) -> int | None:
+    """The capsules at each position of the first layer. A pooling head has none, nor has the user's own head."""
+    if model.head in ("avgpool", "maxpool") or not model.depth:
+        return None
+    return int(model.layers[0].get("capsules", model.capsules) if model.layers else model.capsules)
 
 
 def targeting(targeted: bool) -> str:

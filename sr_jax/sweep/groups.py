@@ -11,21 +11,20 @@ from collections.abc import Sequence
 
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.fields import POOLING_HEADS
 from sr_jax.data import splits
 from sr_jax.data.seen import Seen
 from sr_jax.errors import UserError
 from sr_jax.evaluation import Evaluation
 from sr_jax.runs import Run, SweepFolder, code_digest, formats, input_paths, pretrained, run_data
 from sr_jax.runtime import storage
-from sr_jax.runtime.wording import model_name
+from sr_jax.runtime.wording import capsule_count, model_name
 
 
 def label(config: Config) -> str:
     """The readable start of a run's name, such as `smallnorb-azimuth_SR-1_caps32`."""
-    width = "" if config.model.head in POOLING_HEADS else f"_caps{config.model.capsules}"
+    width = f"_caps{count}" if (count := capsule_count(config.model)) else ""
     views = "" if config.data.viewpoints == "all" else f"-{config.data.viewpoints}"
-    model = model_name(config.model.head, config.model.depth)
+    model = model_name(config.model)
     fold = "" if config.data.fold is None else f"_fold{config.data.fold}"
     return re.sub(r"[^\w.-]", "-", f"{config.data.name}{views}_{model}{width}{fold}")
 

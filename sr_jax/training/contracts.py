@@ -38,12 +38,12 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
     Only a run that `is_new` is refused for a request that cannot take effect. A run that exists goes on.
     """
     model, train, network = config.model, config.train, network_of(config, info)
-    if parts.is_own(model.backbone):
+    if parts.is_own(model.backbone) or model.backbone_args:
         with _blaming("model.backbone", model.backbone):
             rule = f"for images {[_BATCH, *info.shape]} it must give a map [B, H, W, C]"
             _check_both_modes(network, "features", info.shape, (_BATCH, "H", "W", "C"), rule)
-    if parts.is_own(model.head):
-        with _blaming("model.head", model.head), nn.intercept_methods(_check_routing):
+    if own := parts.own_parts(config, ("model.head", "model.layers")):
+        with _blaming(" or ".join(own), " or ".join(dict.fromkeys(own.values()))), nn.intercept_methods(_check_routing):
             _check_both_modes(network, "log_scores", info.shape, (_BATCH, network.classes), "it must score each class")
     params = variable_shapes(network, info.shape)["params"]
     if train.freeze:
@@ -78,7 +78,9 @@ def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
     model, train, own_backbone = config.model, config.train, parts.is_own(config.model.backbone)
     by_arguments = f"train.optimizer={train.optimizer} takes such settings from train.optimizer_args"
     reasons = {
-        "model.dtype": own_backbone and model.head in POOLING_HEADS and "it does not reach your backbone",
+        "model.dtype": own_backbone
+        and (model.head in POOLING_HEADS or not model.depth)
+        and "it does not reach your backbone",
         "train.lr_drops": schedule.shape is not steps and "it needs train.schedule=steps",
         "train.momentum": (train.optimizer not in transformations.BUILT_IN or "momentum" in train.optimizer_args)
         and by_arguments,

@@ -12,8 +12,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from sr_jax.config import Config, parts
 from sr_jax.data import DataInfo
 from sr_jax.errors import UserError
-from sr_jax.models import heads
 from sr_jax.models.classifier import variable_shapes
+from sr_jax.models.layer_plan import CLASS_LAYER
 from sr_jax.runs import best_weights, pretrained, timm_files
 from sr_jax.runs.resolve import network_of, with_given_statistics
 from sr_jax.runtime import console
@@ -68,17 +68,18 @@ def _from_run(config: Config, info: DataInfo) -> tuple[PyTree, DataInfo]:
 
     taken: dict[Path, np.ndarray] = {}
     afresh: dict[Path, str] = {}
+    is_own_head = not config.model.depth  # Any of its layers may be the one that scores the classes.
     for layer, paths in layers.items():
         arrays = {path: np.asarray(theirs[path]) for path in paths if path in theirs}
         if layer[0] == "backbone":
             arrays = {p: _for_channels(x, ours[p].shape, before.shape[2], info.shape[2]) for p, x in arrays.items()}
         if not arrays:
             afresh[layer] = "it has no such layer"
-        elif layer == ("head", heads.CLASS_LAYER) and before.classes != info.classes:
+        elif layer[0] == "head" and (layer[1] == CLASS_LAYER or is_own_head) and before.classes != info.classes:
             afresh[layer] = "other classes"
         elif layer[0] == "decoder" and (before.classes, before.shape) != (info.classes, info.shape):
             afresh[layer] = "other classes or images"
-        elif layer[0] == "head" and layer[1] != "primary" and source.head != config.model.head:
+        elif layer[0] == "head" and _head_of(source, layer[1]) != _head_of(config.model, layer[1]):
             afresh[layer] = "another head"
         elif any(path not in arrays or arrays[path].shape != ours[path].shape for path in paths):
             afresh[layer] = "other shapes"
@@ -98,6 +99,14 @@ def _from_run(config: Config, info: DataInfo) -> tuple[PyTree, DataInfo]:
     for reason in dict.fromkeys(afresh.values()):
         console.say(f"Starting afresh ({reason}): {_listed((x for x in afresh if afresh[x] == reason), layers)}.")
     return unflatten_dict(taken), _with_statistics(info, before.mean, before.std) if frozen or is_timm else info
+
+
+def _head_of(model: Config, layer: str) -> str | None:
+    """The head or routing that gives a layer's weights their meaning. Any routing can use another's PrimaryCaps."""
+    if layer == "primary" and model.depth:
+        return None
+    names = [*(f"conv_caps{index}" for index in range(model.depth - 1)), CLASS_LAYER]
+    return dict(zip(names, model.layers[1:], strict=False)).get(layer, {}).get("routing", model.head)
 
 
 def _identity(model: Config) -> object:

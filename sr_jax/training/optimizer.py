@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import optax
 
 from sr_jax.config import Config, parts
-from sr_jax.models import Classifier, heads
+from sr_jax.models import Classifier
 from sr_jax.models.classifier import class_layer_children
+from sr_jax.models.layer_plan import CLASS_LAYER
 from sr_jax.training import transformations
 from sr_jax.types import Array, PyTree
 
@@ -162,7 +163,7 @@ class Optimizer:
 
 
 def _in_class_layer(params: PyTree) -> PyTree:
-    return jax.tree.map_with_path(lambda path, _: [key.key for key in path[:2]] == ["head", heads.CLASS_LAYER], params)
+    return jax.tree.map_with_path(lambda path, _: [key.key for key in path[:2]] == ["head", CLASS_LAYER], params)
 
 
 def _outside_class_layer(params: PyTree) -> PyTree:
@@ -175,12 +176,12 @@ def _decoder_or_rest(params: PyTree) -> PyTree:
 
 def _class_rate(network: Classifier, image_shape: tuple[int, ...], optimizer: str) -> float:
     """The default `train.class_rate` outside the paper's recipe. Each rule holds only for one optimiser."""
-    routing = heads.routing_of(network.head)
+    routing = network.plan[-1].routing if network.plan else None
     if routing and optimizer == routing.quick.optimizer:
         children = class_layer_children(network, image_shape)
         return max(1.0, routing.quick.class_rate + routing.quick.class_rate_per_child * children)
     if network.head == "conv" and optimizer == "sgd":
         # A step moves a logit in proportion to the layer's inputs. With tens of thousands of them, it overshoots.
-        inputs = class_layer_children(network.clone(depth=1), image_shape) * network.pose_size
+        inputs = class_layer_children(network, image_shape) * network.pose_size
         return min(1.0, _POOLED_INPUTS / inputs)
     return 1.0

@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from sr_jax.config import Config
-from sr_jax.config.fields import BACKBONES
 from sr_jax.data import DataInfo, Examples, splits
 from sr_jax.errors import UserError
 from sr_jax.kernels import platforms
@@ -162,7 +161,11 @@ def require_fits(task: Task, group: parallel.DeviceGroup) -> int:
     """Refuses a task that its devices cannot hold. Returns the bytes that are left on each device."""
     available = parallel.device_memory(group.local[0])
     needed = _memory_bound(task, task.batch_size // len(group.devices))
-    if needed > available // 2 or task.network.backbone not in BACKBONES:  # Compile only if the bound is unsure.
+    network = task.network
+    is_bounded = (
+        network.backbone in (*RESNET_BLOCKS, "convnet") and isinstance(network.head, str) and not network.layers
+    )
+    if needed > available // 2 or not is_bounded:  # Compile only if the bound is unsure.
         needed = train_memory(task, group)
     if needed > available:
         height, width, _ = task.image_shape
@@ -185,7 +188,7 @@ def must_stream(data_bytes: int, spare_bytes: int, placement: str | None) -> boo
 
 
 def _memory_bound(task: Task, batch: int) -> int:
-    """More than a step takes: several copies of the weights, of every feature map, and of all votes."""
+    """More than a step of the paper's networks takes: several copies of the weights, the maps and the votes."""
     network, (height, width, channels) = task.network, task.image_shape
     features = height * width * (channels + network.channels * 4 * RESNET_BLOCKS.get(str(network.backbone), 1))
     parents = network.classes + 9 * network.capsules * (network.depth - 1)

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from sr_jax.models.classifier import Classifier, variable_shapes
-from sr_jax.numerics import squash, squashed_length
 from sr_jax.routing import Routing
 from sr_jax.routing.base import call
 from sr_jax.types import Capsules, PyTree
@@ -163,7 +162,7 @@ def _random_inputs(layer: Layer) -> tuple[PyTree, Capsules, PyTree]:
     outputs = jax.eval_shape(functools.partial(layer.apply, "plain"), variables, children)
     pose = _normal(random, children.pose)
     if layer.routing.squashes:
-        children = Capsules(squash(pose), squashed_length(pose))
+        children = layer.routing.squash(pose)
     else:
         children = Capsules(pose, jnp.asarray(random.random(pose.shape[:2], np.float32)))
     return jax.device_put((_normal(random, variables, 0.3), children, _normal(random, outputs)))

@@ -15,7 +15,7 @@ from sr_jax.attacks.core import keys_for
 from sr_jax.data import Examples
 from sr_jax.data.images import centre_crop
 from sr_jax.evaluation.accuracy import Scores
-from sr_jax.numerics import to_unit
+from sr_jax.numerics import safe_divide, to_unit
 from sr_jax.runs.model import Model, log_probs
 from sr_jax.runtime.parallel import Device
 from sr_jax.training.step import Adversary
@@ -136,7 +136,9 @@ def _summaries(model: Model, images: Array) -> tuple[dict[str, Array], dict[str,
         if "pose" in recorded:
             peaks[layer] = count * recorded["activation"].reshape(-1, count).max(axis=0)
         if "coefficients" in recorded and count > 1:
-            entropies[layer] = entr(recorded["coefficients"]).sum(axis=-1).mean() / math.log(count)
+            shares = jnp.maximum(recorded["coefficients"], 0)  # With some routings they are not yet shares of 1.
+            shares = safe_divide(shares, shares.sum(axis=-1, keepdims=True))
+            entropies[layer] = entr(shares).sum(axis=-1).mean() / math.log(count)
     return peaks, entropies
 
 

@@ -20,9 +20,11 @@ _SPLITS = ("train", "test")
 _SEARCH_DEPTH = 3  # Enough for PARENT/smallnorb/raw and PARENT/cifar10/cifar-10-batches-bin.
 
 
-def read_table(name: str, path: str | None, cache_folder: str | None, mirror: str | None) -> Table:
-    """The built-in set `name`, which is first prepared if need be. The arguments are the config's `data` fields."""
-    data_set = SETS[name]
+def read_table(
+    name: str, path: str | None, cache_folder: str | None, mirror: str | None, arranged: BuiltIn | None = None
+) -> Table:
+    """The built-in set `name`, which is first prepared if need be. `arranged` stands in for its usual form."""
+    data_set = arranged or SETS[name]
     if not data_set.downloads:
         splits = data_set.parse(())
         counts = {split: len(splits[split]["label"]) for split in _SPLITS}

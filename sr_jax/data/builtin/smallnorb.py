@@ -1,5 +1,7 @@
 """smallNORB: stereo pairs, with the conditions that each was photographed in."""
 
+import dataclasses
+import functools
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +20,8 @@ _HOME = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
 _TYPES = {0x1E3D4C55: "u1", 0x1E3D4C54: "<i4"}
 _CONDITIONS = ("instance", "elevation", "azimuth", "lighting")
 _SIZE = (48, 48)
+_MARGIN = 16
+"""A stored image is this much larger than the crop that a model takes."""
 
 
 def parse(files: Sequence[Path]) -> dict[str, Columns]:
@@ -53,9 +57,9 @@ def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
     }
 
 
-def _resize(record: Record) -> Record:
-    """Shrinks both images of a pair from 96×96 to 48×48."""
-    small = [Image.fromarray(image).resize(_SIZE, Image.Resampling.BILINEAR) for image in record["image"]]
+def _resize(record: Record, size: tuple[int, ...] = _SIZE) -> Record:
+    """Shrinks both images of a pair from 96×96 to `size`."""
+    small = [Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR) for image in record["image"]]
     keys = np.array([image_key(image[..., None]) for image in record["image"]], np.uint64)
     return {**record, "image": np.array(small), "keys": keys}
 
@@ -63,13 +67,31 @@ def _resize(record: Record) -> Record:
 def _to_table(pairs: Columns) -> Table:
     """Each camera's image is one example. Its group is the toy that it shows: one of ten instances of a class."""
     return Table(
-        images=pairs["image"].reshape(-1, *_SIZE, 1),
+        images=pairs["image"].reshape(-1, *pairs["image"].shape[2:], 1),
         labels=pairs["label"].astype(np.int32).repeat(2),
         splits=pairs["split"].repeat(2),
         groups=(10 * pairs["label"] + pairs["instance"]).repeat(2),
         keys=pairs["keys"].ravel(),
         views=np.stack([pairs["elevation"], pairs["azimuth"]], axis=1).repeat(2, axis=0),
     )
+
+
+def _to_stereo_table(pairs: Columns) -> Table:
+    """A pair is one example with two channels. It is known by the key of its left image."""
+    left = {name: column[::2] for name, column in _to_table(pairs)._asdict().items() if column is not None}
+    return Table(**{**left, "images": np.ascontiguousarray(np.moveaxis(pairs["image"], 1, 3))})
+
+
+def arranged(stereo: bool, size: tuple[int, ...] | None) -> BuiltIn:
+    """The set as `data.stereo` and `data.image_size` ask for it. All arrangements share the same prepared files."""
+    size, cameras = size or SET.info.shape[:2], 2 if stereo else 1
+    stored = tuple(side + _MARGIN for side in size)
+    info = dataclasses.replace(
+        SET.info, shape=(*size, cameras), stored_size=stored, mean=(0.0,) * cameras, std=(1.0,) * cameras,
+        examples={split: count // cameras for split, count in SET.info.examples.items()},
+    )  # fmt: skip
+    resize = functools.partial(_resize, size=stored)
+    return dataclasses.replace(SET, info=info, resize=resize, to_table=_to_stereo_table if stereo else _to_table)
 
 
 SET = BuiltIn(
