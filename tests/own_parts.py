@@ -23,6 +23,17 @@ class Backbone(nn.Module):
         return nn.Dropout(self.dropout, deterministic=not train)(x)
 
 
+class PooledHead(nn.Module):
+    classes: int
+    width: int = 16
+
+    @nn.compact
+    def __call__(self, features, train):
+        x = nn.relu(nn.BatchNorm(not train, momentum=0.8)(nn.Dense(self.width)(features.mean(axis=(1, 2)))))
+        self.sow("losses", "activity", 1e-3 * x)
+        return nn.Dense(self.classes)(nn.Dropout(0.1, deterministic=not train)(x))
+
+
 class Tempered(UniformRouting):
     temperature: float = 1.0
 

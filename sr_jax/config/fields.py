@@ -43,6 +43,8 @@ class Field:
             return None
         try:
             return self.kind.read(stored_name(name, value) if name in BUILT_IN and callable(value) else value)
+        except UserError:
+            raise
         except (ValueError, TypeError, KeyError, OverflowError, ZeroDivisionError):
             raise UserError(f"{name} must be {self.kind.wanted}, not {value!r}.") from None
 

@@ -107,7 +107,10 @@ def _backward(stride: int, padding: int, saved: tuple[Array, Array], g: Array) -
     # For rows and for columns: how far the last window reaches past the map.
     beyond = [(m - 1) * stride + size - padding - n for n, m in zip(x.shape[1:3], g.shape[1:3], strict=True)]
     flipped = platforms.materialise(kernel[::-1, ::-1]).swapaxes(2, 3)
-    d_x = _convolve_padded(g, flipped, 1, [(size - 1 - padding, size - 1 - last, stride - 1) for last in beyond])
+    if (size, stride, padding, *beyond) == (3, 2, 1, 0, 0) and x.shape[-1] <= _MANY_CHANNELS and x.dtype.itemsize >= 4:
+        d_x = _by_phases(g, flipped)
+    else:
+        d_x = _convolve_padded(g, flipped, 1, [(size - 1 - padding, size - 1 - last, stride - 1) for last in beyond])
     is_usual = (size, stride, padding) == (3, 1, 1)
     if is_usual and x.dtype == jnp.bfloat16 and g.shape[-1] > x.shape[-1]:  # oneDNN repacks the second operand.
         mirrored = _convolve(g.transpose(3, 1, 2, 0), x.transpose(1, 2, 0, 3), 1)
@@ -117,6 +120,22 @@ def _backward(stride: int, padding: int, saved: tuple[Array, Array], g: Array) -
         rhs_dilation=(stride, stride), dimension_numbers=_LAYOUT,
     )  # fmt: skip
     return d_x, d_kernel.transpose(1, 2, 0, 3)
+
+
+def _by_phases(g: Array, flipped: Array) -> Array:
+    """The input's gradient at stride 2, as one 2×2 convolution for even and odd rows and columns together.
+
+    With few channels, this beats a convolution over `g` with zeros between its entries.
+    """
+    (batch, height, width, features), channels = g.shape, flipped.shape[-1]
+    taps = jnp.pad(flipped, [(0, 1), (0, 1), (0, 0), (0, 0)]).reshape(2, 2, 2, 2, features, channels)[:, ::-1, :, ::-1]
+    taps = platforms.materialise(taps.transpose(0, 2, 4, 1, 3, 5).reshape(2, 2, features, -1))
+    phases = platforms.materialise(_convolve_padded(g, taps, 1, [(0, 1, 0)] * 2))
+    return (
+        phases.reshape(batch, height, width, 2, 2 * channels)
+        .swapaxes(2, 3)
+        .reshape(batch, 2 * height, 2 * width, channels)
+    )
 
 
 _convolve_on_cpu.defvjp(_forward, _backward)

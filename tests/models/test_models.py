@@ -57,22 +57,30 @@ def test_inference_ignores_the_rest_of_the_batch(head):
     np.testing.assert_array_equal(apply(variables, images)[0], together[0])
 
 
-@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 2))
-def test_custom_convolution_equals_xla(height, width, stride):
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "padding", "groups"),
+    [
+        ((1, 7, 3), 3, 1, 1, 1), ((2, 2, 3), 3, 2, 1, 1), ((6, 8, 3), 3, 2, 1, 1), ((5, 8, 3), 3, 2, 1, 1),
+        ((9, 8, 3), 3, 2, 0, 1), ((11, 9, 2), 5, 3, 0, 1), ((4, 5, 2), 2, 1, 3, 1), ((5, 4, 2), 1, 2, 1, 1),
+        ((9, 8, 16), 5, 2, 1, 1), ((5, 4, 16), 4, 1, 0, 16), ((6, 6, 16), 4, 2, 0, 4), ((4, 4, 4), 3, 1, 1, 2),
+    ],
+)  # fmt: skip
+def test_custom_convolution_equals_xla(shape, size, stride, padding, groups):
     random = np.random.default_rng(0)
-    x, kernel = (
-        random.standard_normal((2, height, width, 3), np.float32),
-        random.standard_normal((3, 3, 3, 4), np.float32),
-    )
+    x = random.standard_normal((2, *shape), np.float32)
+    kernel = random.standard_normal((size, size, shape[2] // groups, 32), np.float32)
 
-    def both(convolve):
-        return jax.jit(jax.value_and_grad(lambda x, k: jnp.square(convolve(x, k, stride)).sum(), (0, 1)))(x, kernel)
+    def both(plain):
+        def objective(x, kernel):
+            return jnp.square(convolution.convolve(x, kernel, stride, plain, padding)).sum()
+
+        return jax.jit(jax.value_and_grad(objective, (0, 1)))(x, kernel)
 
     with jax.default_matmul_precision("highest"):
-        assert_close(both(convolution._convolve_on_cpu), both(convolution._convolve), 1e-5)
+        assert_close(both(plain=False), both(plain=True), 1e-5)
 
 
-@pytest.mark.parametrize("size", [(4, 8), (8, 8)])
+@pytest.mark.parametrize("size", [(4, 8), (8, 8), (16, 16)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
 def test_winograd_equals_xla(size, dtype, tolerance):
     random = np.random.default_rng(0)
