@@ -46,6 +46,7 @@ nav:
   - Learn:
       - Tutorial: tutorial.md
       - How capsules work: capsules.md
+      - Published networks: zoo.md
       - Pretrained models:
           - All models: pretrained.md
           - cifar10_sr1: sr_jax/runs/pretrained/cifar10_sr1/README.md

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import archive
+import zoo_figures
 from figures import Study
 from pretrained_figures import PretrainedModels
 from smallnorb_figures import SmallNorb
@@ -38,17 +39,25 @@ def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
     page = re.sub(r"\n{3,}", "\n\n", page)
     summary = page.split("\n\n", 1)[1].split("\n\n## ")[0].replace("](smallnorb.png)", "](docs/smallnorb.png)")
     tables = f"{pretrained.table()}\n\n{pretrained.attacks_table()}"
-    parts = {ROOT / "README.md": summary, ROOT / "docs/pretrained.md": tables}
+    parts = {
+        ROOT / "README.md": [summary],
+        ROOT / "docs/pretrained.md": [tables],
+        ROOT / "docs/zoo.md": [
+            zoo_figures.networks_table(folder / "zoo"),
+            zoo_figures.routings_table(folder / "routings"),
+        ],
+    }
     plotted = {"findings": study, "viewpoints": viewpoints, "smallnorb": norb}
     return (
-        {ROOT / "docs/findings.md": page, **{file: _filled(file, part) for file, part in parts.items()}},
+        {ROOT / "docs/findings.md": page, **{file: _filled(file, some) for file, some in parts.items()}},
         {ROOT / f"docs/{name}.png": source.plot() for name, source in plotted.items()},
     )
 
 
-def _filled(file: Path, part: str) -> str:
-    text = file.read_text(encoding="utf-8")
-    return re.sub(r"(?s)(?<=<!-- finding -->\n).*?(?=\n<!-- end -->)", lambda _: f"\n{part}\n", text, count=1)
+def _filled(file: Path, parts: list[str]) -> str:
+    """The file's text, with one of `parts` between each pair of markers."""
+    text, waiting = file.read_text(encoding="utf-8"), iter(parts)
+    return re.sub(r"(?s)(?<=<!-- finding -->\n).*?(?=<!-- end -->)", lambda _: f"\n{next(waiting)}\n\n", text)
 
 
 if __name__ == "__main__":

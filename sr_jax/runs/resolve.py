@@ -186,12 +186,7 @@ def _refuse_refinements_without_effect(config: Config) -> None:
 def _refuse_fields_without_effect(config: Config) -> None:
     model, adversary = config.model, config.adversary
     routes, is_own = bool(routing_of(model.head)), parts.is_own(model.head)
-
-    def reaches(key: str, layers: slice) -> tuple[bool, str]:
-        """Whether a field is the default for `key` in any of those layers."""
-        is_met = any(key not in layer for layer in model.layers[layers]) if model.layers else routes or not is_own
-        return is_met, f"a capsule layer that has no `{key}` of its own in model.layers"
-
+    uses_head = not model.layers or any(layer.get("routing", model.head) == model.head for layer in model.layers[1:])
     needs = {
         "model.backbone_args": (
             model.backbone not in BACKBONES or model.backbone == "one_conv",
@@ -200,14 +195,8 @@ def _refuse_fields_without_effect(config: Config) -> None:
         "model.channels": (not parts.is_timm(model.backbone), "a backbone that is not pretrained"),
         "model.head_args": (is_own, "your own routing or head, model.head=module:Class"),
         "model.layers": (routes, "a routing as model.head"),
-        "model.head": reaches("routing", slice(1, None)) if model.layers else (True, ""),
-        "model.depth": (routes or not is_own or not model.depth, "a routing as model.head"),
-        "model.capsules": reaches("capsules", slice(-1)),
-        "model.iterations": reaches("iterations", slice(1, None)),
-        "model.first_stride": reaches("stride", slice(1, min(2, len(model.layers) - 1))),
-        "model.pose_size": (False, "a head with capsules")
-        if model.head in POOLING_HEADS
-        else reaches("pose_size", slice(None)),
+        "model.head": (uses_head, "a layer in model.layers that has no other routing"),
+        "model.pose_size": (model.head not in POOLING_HEADS, "a head with capsules"),
         "train.reconstruction": (routes, "a head with capsules"),
         "train.class_rate": (routes or not is_own, "a built-in head or a routing, whose class layer is known"),
         **dict.fromkeys(("adversary.norm", "adversary.steps", "adversary.step_size"), (adversary.eps, "adversary.eps")),

@@ -37,7 +37,7 @@ def test_layers_spelled_out_give_the_run_of_the_short_way(trained_runs, tmp_path
 
 
 def test_each_layer_has_its_own_sizes_and_routing(tmp_path):
-    config = tiny_config({**SHALLOW, "model.capsules": 32, "model.layers": json.dumps(MIXED)})
+    config = tiny_config({**SHALLOW, "model.layers": json.dumps(MIXED)})
     assert label(resolve(config)) == "digits_IA-DR-2_caps3"
     sr_jax.train(config, tmp_path)
     model, images = sr_jax.load(tmp_path), np.random.default_rng(0).random((2, 8, 8, 1), np.float32)
@@ -76,9 +76,8 @@ def test_a_shared_class_layer_does_not_grow_with_the_image(is_shared, side):
         ([{}, {}], {"model.depth": 3}, "contradicts model.layers"),
         ([{}, {}], {"model.head": "avgpool"}, "model.layers would have no effect"),
         ([{}, {"routing": "em"}], {"model.head": "dynamic"}, "model.head would have no effect"),
-        ([{"capsules": 2}, {}], {}, "model.capsules would have no effect"),
-        ([], {"model.head": "tests.own_parts:PooledHead"}, "model.capsules would have no effect"),
-        ([], {"model.head": "tests.own_parts:Backbone", "model.capsules": 32}, "classes"),
+        ([], {"model.head": "tests.own_parts:PooledHead", "train.class_rate": 2}, "class_rate would have no effect"),
+        ([], {"model.head": "tests.own_parts:Backbone"}, "classes"),
         ([], {"model.backbone": "one_conv", "model.backbone_args.size": 3}, "OneConv takes: kernel"),
         ([], {"data.stereo": True}, "needs data.name=smallnorb"),
     ],
@@ -118,7 +117,7 @@ def test_a_part_may_be_given_as_the_class_or_function_itself():
 
 
 def test_an_own_head_is_planned_resumed_attacked_converted_and_reported(tmp_path):
-    config = tiny_config({"model.capsules": 32, "model.head_args.width": 24, "model.channels": 8, "train.epochs": 4})
+    config = tiny_config({"model.head_args.width": 24, "model.channels": 8, "train.epochs": 4})
     config.model.head, run = own_parts.PooledHead, tmp_path / "run"
 
     def stop(record):
@@ -135,7 +134,7 @@ def test_an_own_head_is_planned_resumed_attacked_converted_and_reported(tmp_path
     (audit,) = cli_json("audit", run, "--eps=0.2", "--limit=16", "--attacks=pgd")["results"]
     assert audit["robust_accuracy"] < audit["clean_accuracy"]
     for form in ("safetensors", "stablehlo"):
-        assert cli_json("convert", run, f"--to={form}", f"--out={tmp_path / form}")["bytes"] > 0
+        assert cli_json("convert", run, tmp_path / form, f"--to={form}")["bytes"] > 0
     assert cli_json("report", run)["runs"] == 1
     assert "| PooledHead " in (run / "report/errors.md").read_text()
     with pytest.raises(sr_jax.UserError, match="has no capsules"):
