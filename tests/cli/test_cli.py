@@ -28,7 +28,7 @@ from tests.support import cli, cli_json, finish, flags, refusal, start, tiny_con
         ("--config.data.viewpoints=azimuth", "needs data.name=smallnorb"),
         ("--config.data.name=custom", "needs --config.data.path"),
         ("--config.seed", "needs a value"),
-        ("--config=missing.py", "built-in configs: cifar10_sr"),
+        ("--config=missing.py", "built-in configs: cifar10_inverted, cifar10_sr"),
         ("--processes=2", "go together"),
         ("--wrokdir=x", "unrecognized arguments"),
     ],

@@ -43,7 +43,8 @@ def test_finite_at_depth_five_for_one_blank_image(head):
 
 @pytest.mark.parametrize("head", HEADS)
 def test_inference_ignores_the_rest_of_the_batch(head):
-    network = small(head, depth=2, init_scheme="quick")
+    # With these random weights, a second iteration of variational routing would drop every child as an outlier.
+    network = small(head, depth=2, init_scheme="quick", iterations=1 if head == "variational" else 3)
     random = np.random.default_rng(1)
     shapes = variable_shapes(network, (17, 9, 2))
     variables = jax.tree.map(
