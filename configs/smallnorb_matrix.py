@@ -19,6 +19,8 @@ def get_config() -> Config:
         {"shared": True},
     ]
     config.train.recipe = "quick"
+    config.train.learning_rate = 0.001  # Without BatchNorm, this network does not learn at the recipe's own rates.
+    config.train.class_rate = 1
     config.train.loss = "spread"
     config.train.weight_decay = 0
     config.train.epochs = 300

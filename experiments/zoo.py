@@ -10,7 +10,7 @@ SHORT = {
     "mnist_capsnet": {"train.epochs": 2, "train.batch_size": 64},
     "smallnorb_efficient": {"train.epochs": 27},
     "smallnorb_smallnet": {"train.epochs": 8, "data.sample": 10_000, "train.recipe": "quick"},
-    "smallnorb_matrix": {"train.epochs": 10, "data.sample": 3_000, "train.batch_size": 16},
+    "smallnorb_matrix": {"train.epochs": 9, "data.sample": 3_200, "train.batch_size": 16},
     "smallnorb_variational": {
         "train.epochs": 8,
         "data.sample": 3_000,
