@@ -57,7 +57,7 @@ def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
 def _filled(file: Path, parts: list[str]) -> str:
     """The file's text, with one of `parts` between each pair of markers."""
     text, waiting = file.read_text(encoding="utf-8"), iter(parts)
-    return re.sub(r"(?s)(?<=<!-- finding -->\n).*?(?=<!-- end -->)", lambda _: f"\n{next(waiting)}\n\n", text)
+    return re.sub(r"(?s)(<!-- finding -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}\n{next(waiting)}\n\n", text)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ objects within their classes, and the seeds where there are several. For the las
 moved to the pair's higher familiar error, along the line that best fits its every tenth epoch."""
 _PICKING = """\
 The authors' code reports the epoch that is best on the novel views of the test set. These are seed 0's errors on
-`azimuth` with that choice. Every epoch was scored on a seventh of the novel views, and the best five on all."""
+`elevation` with that choice. Every epoch was scored on a seventh of the novel views, and the best five on all."""
 
 
 class Cell(NamedTuple):
@@ -147,7 +147,7 @@ class SmallNorb:
         """Seed 0's errors at its last epoch, and at the epoch that is best on the novel test views."""
         rows = []
         for head in HEADS:
-            for run in self.runs.get(("azimuth", head), ()):
+            for run in self.runs.get(("elevation", head), ()):
                 if picked := run.result("picked_on_novel_views"):
                     last = run.status()["result"]["splits"]
                     errors = [1 - last[f"test_{views}"]["accuracy"] for views in ("familiar", "novel")]

@@ -23,7 +23,8 @@ def networks_table(folder: Path) -> str:
     """Each published network beside our short run of it."""
     runs, rows = _by_head(folder), []
     for name, (paper, error) in PUBLISHED.items():
-        run = runs[config.load(name).model.head]
+        if not (run := runs.get(config.load(name).model.head)):
+            continue
         result, train = run.status()["result"], run.config().train
         minutes = sum(epoch["train_seconds"] for epoch in run.metrics()) / 60
         rows.append([

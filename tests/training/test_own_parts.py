@@ -251,3 +251,15 @@ def test_keyword_arguments_come_from_flags_files_and_stored_runs():
     assert config.flatten(from_flags)["model.head_args"] == {"mode": "soft", "t": 2}
     assert not config.differences(from_flags, stored)
     assert config.differences(from_flags, config.with_values(stored, {"model.head_args.t": 3}))
+
+
+@pytest.mark.slow
+def test_variational_routing_shares_its_statistics_between_devices(tmp_path):
+    changes = {
+        "model.head": "variational", "model.iterations": 1, "data.limit": 80, "train.epochs": 1,
+        "train.optimizer": "sgd", "train.learning_rate": 0.001,
+    }  # fmt: skip
+    finish(start(*command(tmp_path / "two", changes), devices=2))
+    cli_json(*command(tmp_path / "one", changes))
+    assert Run(tmp_path / "two").environment()["device_count"] == 2
+    assert_close(*(last_state(tmp_path / name)["batch_stats"]["head"]["classes"] for name in ("two", "one")), 1e-4)
