@@ -114,6 +114,11 @@ class NeedsWidth(nn.Module):
         return images
 
 
+class NeverShares(UniformRouting):
+    def child_param(self, name, initialiser, shape):
+        return self.param(name, initialiser, shape)
+
+
 class OneParentShort(UniformRouting):
     def __call__(self, children):
         return Capsules(*(x[:, 1:] for x in super().__call__(children)))

@@ -45,7 +45,7 @@ class PrimaryCaps(nn.Module):
     squashes: bool = False
     pose_size: int = POSE_SIZE
     conv: Callable[..., nn.Module] = ConvNorm
-    squash: Callable[[Array], Capsules] = Routing.squash
+    squash: Callable[[Array], Capsules] = Routing.squashed_capsules
     has_activations: bool = True
     norm: str = "batch"
     axis_name: str | None = None
@@ -61,7 +61,7 @@ class PrimaryCaps(nn.Module):
         if self.norm != "batch":
             pose = _normalised(pose, self.norm, self.axis_name, train)
         if self.squashes:
-            return _record(self, self.squash(pose))
+            return _record(self, self.squashed_capsules(pose))
         if not self.has_activations:
             return _record(self, Capsules(pose, jnp.ones_like(pose[..., 0])))
         logit = convolved("activation", self.capsules, self.norm in ("batch", "capsule"))

@@ -83,7 +83,7 @@ class CapsuleHead(nn.Module):
         if last.shared and not last.routing.can_share:
             raise UserError(
                 f"model.layers: {last.routing.__name__} cannot share its weights between positions. Take them from "
-                "`self.child_param`, add `self.coordinates` to the votes, and declare `can_share = True`."
+                "`self.child_param`, add `self.coordinate_offsets` to the votes, and declare `can_share = True`."
             )
         sharing = {"shared_over": capsules.activation.shape[1:3]} if last.shared else {}
         is_class_layer = last.routing.class_layer_has_pose or not self.learns_poses
@@ -110,6 +110,6 @@ class CapsuleHead(nn.Module):
             groups=channels if layer.depthwise else 1,
         )  # fmt: skip
         return PrimaryCaps(
-            layer.capsules, routing.squashes, pose_size, conv, routing.squash, routing.has_activations,
+            layer.capsules, routing.squashes, pose_size, conv, routing.squashed_capsules, routing.has_activations,
             layer.norm or "batch", self.axis_name, name=layer.name,
         )  # fmt: skip

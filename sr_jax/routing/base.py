@@ -63,11 +63,11 @@ class Routing(nn.Module):
 
     Traits:
       squashes: an activation is the length of a squashed pose, so PrimaryCaps squashes its poses and has
-        no convolution for activations. Override `squash` to do that in another way.
+        no convolution for activations. `squashed_capsules` says how.
       has_activations: if not, PrimaryCaps has no convolution for them, and every activation below the class layer is 1.
       coefficients_sum_to_one: each child's recorded coefficients do, over the parents.
-      can_share: it follows `shared_over`, by taking its weights from `child_param` and adding `coordinates` to its
-        votes.
+      can_share: it follows `shared_over`, by taking its weights from `child_param` and adding
+        `coordinate_offsets` to its votes.
       wants_batch_norm: ConvCaps normalises the poses that this algorithm returns.
       class_layer_has_pose: as a class layer it still votes for poses. If not, a model with a decoder builds its
         last layer as a hidden one.
@@ -110,21 +110,21 @@ class Routing(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} has no vote_logits")
 
     @staticmethod
-    def squash(s: Array) -> Capsules:
+    def squashed_capsules(s: Array) -> Capsules:
         """Poses [..., D] -> squashed poses and their lengths, for a routing that `squashes`."""
         return Capsules(squash(s), squashed_length(s))
 
     @property
-    def positions(self) -> int:
+    def shared_positions(self) -> int:
         """The number of positions that share one set of weights."""
         return math.prod(self.shared_over or ())
 
     def child_param(self, name: str, initialiser: Callable[..., Array], shape: tuple[int, ...]) -> Array:
         """Like `self.param`, for weights [N, ...]. With `shared_over`, one position's are stored and repeated."""
-        stored = self.param(name, lambda key: initialiser(key, shape)[: shape[0] // self.positions])
-        return jnp.concatenate([stored] * self.positions)
+        stored = self.param(name, lambda key: initialiser(key, shape)[: shape[0] // self.shared_positions])
+        return jnp.concatenate([stored] * self.shared_positions)
 
-    def coordinates(self, children: int) -> Array | None:
+    def coordinate_offsets(self, children: int) -> Array | None:
         """Coordinate addition: what to add to each child's votes, [N, D]. It is None without `shared_over`.
 
         Entries 0 and 1 are the child's column and row, on a map that spans −½ to ½. The other entries are 0.
@@ -132,7 +132,7 @@ class Routing(nn.Module):
         if not self.shared_over:
             return None
         rows, columns = jnp.meshgrid(*((jnp.arange(n) + 0.5) / n - 0.5 for n in self.shared_over), indexing="ij")
-        places = jnp.stack([columns.ravel(), rows.ravel()], axis=1).repeat(children // self.positions, axis=0)
+        places = jnp.stack([columns.ravel(), rows.ravel()], axis=1).repeat(children // self.shared_positions, axis=0)
         return jnp.pad(places, [(0, 0), (0, self.pose_size)])[:, : self.pose_size].astype(jnp.float32)
 
     @property

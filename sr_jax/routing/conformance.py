@@ -45,7 +45,7 @@ def _check_layer(layer: Routing) -> None:
     random = np.random.default_rng(0)
     pose = jnp.asarray(random.standard_normal((_BATCH, _CHILDREN, _POSE)), jnp.float32)
     activation = jnp.asarray(random.uniform(0.1, 1, (_BATCH, _CHILDREN)), jnp.float32)
-    children = layer.squash(pose) if layer.squashes else Capsules(pose, activation)
+    children = layer.squashed_capsules(pose) if layer.squashes else Capsules(pose, activation)
     variables = jax.jit(functools.partial(layer.init, method=_route))(jax.random.key(0), children)
     variables.pop(LOSSES, None)
     require(set(variables) <= {"params", "batch_stats"}, "it may keep params and batch_stats, but no other state")

@@ -42,14 +42,16 @@ class DynamicRouting(Routing):
 
     @nn.compact
     def __call__(self, children: Capsules) -> Capsules:
-        weights, pose = with_offsets(self._weights(children), children.pose, self.coordinates(children.pose.shape[1]))
+        weights, pose = with_offsets(
+            self._weights(children), children.pose, self.coordinate_offsets(children.pose.shape[1])
+        )
         if self.plain:
             route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
             total, coefficients = jax.vmap(route)(pose)
             self.record(coefficients)
         else:
             total = kernels.dynamic_routing(self.implementation, weights, pose, self.iterations, self.dtype)
-        return self.squash(total)
+        return self.squashed_capsules(total)
 
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:

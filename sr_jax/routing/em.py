@@ -89,7 +89,7 @@ class EMRouting(Routing):
             self.child_param("W", initialiser, (n, self.parents, side, side)),
             self.param("beta_u", nn.initializers.constant(beta_u), (self.parents,), jnp.float32),
             self.param("beta_a", nn.initializers.constant(beta_a), (self.parents,), jnp.float32),
-            self.coordinates(n),
+            self.coordinate_offsets(n),
         )
 
 

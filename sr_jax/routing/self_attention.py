@@ -34,7 +34,7 @@ class SelfAttentionRouting(Routing):
     quick: ClassVar[Quick] = Quick("adamw", 0.003)
 
     @staticmethod
-    def squash(s: Array) -> Capsules:
+    def squashed_capsules(s: Array) -> Capsules:
         """(1 − exp(−|s|)) s / |s|, and its length."""
         norm = length(s)
         activation = -jnp.expm1(-norm)
@@ -50,12 +50,12 @@ class SelfAttentionRouting(Routing):
             coefficients = nn.softmax(agreement / math.sqrt(self.pose_size), PARENT) + bias
             return sum_of_products(CHILD, coefficients, v), coefficients
 
-        return self.squash(route_votes(self, attend, weights, children))
+        return self.squashed_capsules(route_votes(self, attend, weights, children))
 
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
         """log |squash(mean_i v[i,j])|."""
-        return safe_log(self.squash(mean_vote(self._weights(children), children)).activation)
+        return safe_log(self.squashed_capsules(mean_vote(self._weights(children), children)).activation)
 
     def _weights(self, children: Capsules) -> Array:
         n, c = self.sizes(children)

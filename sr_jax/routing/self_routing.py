@@ -44,7 +44,7 @@ class SelfRouting(Routing):
             return Capsules(jnp.zeros((*activation.shape, 0), activation.dtype), activation)
         n, c = self.sizes(children)
         w1 = self.child_param("W1", he_uniform, (n, self.parents, self.pose_size, c))
-        (w2, b2), (w1, pose) = self._router(children), with_offsets(w1, children.pose, self.coordinates(n))
+        (w2, b2), (w1, pose) = self._router(children), with_offsets(w1, children.pose, self.coordinate_offsets(n))
         if self.shared_over:  # The router does not see the entry that carries the coordinates.
             w2, children = jnp.pad(w2, [(0, 0), (0, 0), (0, 1)]), children._replace(pose=pose)
         weights = w1, w2, b2

@@ -24,7 +24,7 @@ class UniformRouting(Routing):
     def __call__(self, children: Capsules) -> Capsules:
         n, c = self.sizes(children)
         weights = self.child_param("W", he_uniform, (n, self.parents, self.pose_size, c))
-        weights, poses = with_offsets(weights, children.pose, self.coordinates(n))
+        weights, poses = with_offsets(weights, children.pose, self.coordinate_offsets(n))
         self.record(jnp.full((children.pose.shape[0], n, self.parents), 1 / self.parents))
         share = safe_divide(children.activation, children.activation.sum(axis=1, keepdims=True))
         pose = jnp.einsum("bnc,nmdc->bmd", share[..., None] * poses, weights)

@@ -69,7 +69,7 @@ class VariationalRouting(Routing):
 
     def _transforms(self, children: Capsules) -> Array:
         n, side = self.sizes(children)[0], self.matrix_side(children)
-        bound = math.sqrt(6 / (self.pose_size * (n // self.positions + self.parents)))
+        bound = math.sqrt(6 / (self.pose_size * (n // self.shared_positions + self.parents)))
         return as_linear_maps(self.child_param("W", uniform(bound), (n, self.parents, side, side)))
 
 

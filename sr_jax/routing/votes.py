@@ -33,7 +33,7 @@ def route_votes(
     Returns:
       The arrays of `equations`, each as [B, M, X].
     """
-    weights, pose = with_offsets(weights, children.pose, layer.coordinates(len(weights)))
+    weights, pose = with_offsets(weights, children.pose, layer.coordinate_offsets(len(weights)))
 
     def route(pose: Array, activation: Array) -> tuple[PyTree, Array]:
         votes = product("nmdc,ncb->nmdb", weights, kernels.transposed(pose, (1, 2, 0)), layer.dtype)

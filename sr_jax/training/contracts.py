@@ -18,7 +18,7 @@ from sr_jax.config import Config, parts
 from sr_jax.config.fields import FIELDS, POOLING_HEADS
 from sr_jax.data import DataInfo
 from sr_jax.errors import UserError
-from sr_jax.models.classifier import Classifier, variable_shapes
+from sr_jax.models.classifier import Classifier, class_layer_children, variable_shapes
 from sr_jax.routing import Routing, conformance
 from sr_jax.routing.base import LOSSES
 from sr_jax.runs.resolve import network_of
@@ -38,13 +38,14 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
     Only a run that `is_new` is refused for a request that cannot take effect. A run that exists goes on.
     """
     model, train, network = config.model, config.train, network_of(config, info)
-    if parts.is_own(model.backbone) or model.backbone_args:
+    if parts.is_own(model.backbone) or model.backbone == "one_conv":
         with _blaming("model.backbone", model.backbone):
             rule = f"for images {[_BATCH, *info.shape]} it must give a map [B, H, W, C]"
             _check_both_modes(network, "features", info.shape, (_BATCH, "H", "W", "C"), rule)
     if own := parts.own_parts(config, ("model.head", "model.layers")):
         with _blaming(" or ".join(own), " or ".join(dict.fromkeys(own.values()))), nn.intercept_methods(_check_routing):
             _check_both_modes(network, "log_scores", info.shape, (_BATCH, network.classes), "it must score each class")
+            _check_sharing(network, info.shape)
     params = variable_shapes(network, info.shape)["params"]
     if train.freeze:
         freezing.require_parts(params, train.freeze)
@@ -170,6 +171,15 @@ def _check_both_modes(
     options: dict[str, Any] = {"method": method, "mutable": ["batch_stats", LOSSES], "rngs": {"dropout": key}}
     training, _ = jax.eval_shape(lambda *inputs: network.apply(*inputs, True, **options), variables, images)
     _require_floats(training, found.shape, "with train=True it must give the same shape")
+
+
+def _check_sharing(network: Classifier, image_shape: tuple[int, ...]) -> None:
+    """A subclass of a built-in routing inherits `can_share`, even if it makes its weights in another way."""
+    if network.layers and network.plan[-1].shared:
+        both = network, network.clone(layers=[*network.layers[:-1], {**network.layers[-1], "shared": False}])
+        if class_layer_children(both[0], image_shape) < class_layer_children(both[1], image_shape):
+            shared, unshared = (variable_shapes(one, image_shape)["params"] for one in both)
+            _require(shared != unshared, "to share its weights, it must take them from `self.child_param`.")
 
 
 def _check_routing(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

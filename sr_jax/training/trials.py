@@ -162,7 +162,7 @@ def _random_inputs(layer: Layer) -> tuple[PyTree, Capsules, PyTree]:
     outputs = jax.eval_shape(functools.partial(layer.apply, "plain"), variables, children)
     pose = _normal(random, children.pose)
     if layer.routing.squashes:
-        children = layer.routing.squash(pose)
+        children = layer.routing.squashed_capsules(pose)
     else:
         children = Capsules(pose, jnp.asarray(random.random(pose.shape[:2], np.float32)))
     return jax.device_put((_normal(random, variables, 0.3), children, _normal(random, outputs)))

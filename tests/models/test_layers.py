@@ -73,6 +73,7 @@ def test_a_shared_class_layer_does_not_grow_with_the_image(is_shared, side):
         ([{"pose_size": 9}, {"routing": "em"}], {}, "square poses of one size"),
         ([{}, {"routing": "tests.own_parts:Regularised", "shared": True}], {}, "cannot share its weights"),
         ([{}, {"routing": "tests.own_parts:OneParentShort"}], {}, "model.layers[1].routing="),
+        ([{"padding": 2}, {"routing": "tests.own_parts:NeverShares", "shared": True}], {}, "self.child_param"),
         ([{}, {}], {"model.depth": 3}, "contradicts model.layers"),
         ([{}, {}], {"model.head": "avgpool"}, "model.layers would have no effect"),
         ([{}, {"routing": "em"}], {"model.head": "dynamic"}, "model.head would have no effect"),

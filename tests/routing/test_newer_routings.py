@@ -9,6 +9,7 @@ from sr_jax import routing
 from sr_jax.routing import conformance
 from sr_jax.types import Capsules
 from tests.kernels import forms
+from tests.own_parts import NeverShares
 from tests.support import GOLDEN, assert_close
 
 FILE = np.load(GOLDEN / "newer_routings.npz")
@@ -67,7 +68,7 @@ def test_a_shared_layer_is_an_unshared_one_with_repeated_weights_and_coordinates
     repeated = jax.tree.map(lambda x: np.concatenate([x] * 6) if x.ndim > 1 else x, variables)
     unshared = jax.jit(layer.clone(shared_over=None).apply)(repeated, children)
     assert np.abs(fast.pose - unshared.pose).max() > 1e-3
-    monkeypatch.setattr(routing.Routing, "coordinates", lambda self, n: jnp.zeros((n, 4)))
+    monkeypatch.setattr(routing.Routing, "coordinate_offsets", lambda self, n: jnp.zeros((n, 4)))
     assert_close(jax.jit(lambda *inputs: layer.apply(*inputs))(variables, children), unshared, 1e-4)
 
 
@@ -86,11 +87,6 @@ def test_the_accelerators_forms_serve_a_shared_layer(name, implementation, platf
     forms.assert_equals_plain(layer, forms.random_case(layer, 4, 24), implementation, platform, 1e-4)
 
 
-class ClaimsToShare(routing.UniformRouting):
-    def child_param(self, name, initialiser, shape):
-        return self.param(name, initialiser, shape)
-
-
 class ClaimsNoActivations(routing.UniformRouting):
     has_activations = False
 
@@ -101,7 +97,7 @@ class ClaimsSumsOfOne(routing.SelfAttentionRouting):
 
 @pytest.mark.parametrize(
     ("broken", "rule"),
-    [(ClaimsToShare, "weights grow"), (ClaimsNoActivations, "must be 1"), (ClaimsSumsOfOne, "must sum to 1")],
+    [(NeverShares, "weights grow"), (ClaimsNoActivations, "must be 1"), (ClaimsSumsOfOne, "must sum to 1")],
 )
 def test_conformance_checks_what_a_routing_declares(broken, rule):
     with pytest.raises(AssertionError, match=rule):
