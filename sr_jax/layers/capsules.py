@@ -61,7 +61,7 @@ class PrimaryCaps(nn.Module):
         if self.norm != "batch":
             pose = _normalised(pose, self.norm, self.axis_name, train)
         if self.squashes:
-            return _record(self, self.squashed_capsules(pose))
+            return _record(self, self.squash(pose))
         if not self.has_activations:
             return _record(self, Capsules(pose, jnp.ones_like(pose[..., 0])))
         logit = convolved("activation", self.capsules, self.norm in ("batch", "capsule"))
