@@ -17,7 +17,7 @@ SHORT = {
         "train.batch_size": 32,
         "train.learning_rate": 0.003,
     },
-    "cifar10_inverted": {"train.epochs": 5, "data.sample": 2_200, "train.batch_size": 16, "train.recipe": "quick"},
+    "cifar10_inverted": {"train.epochs": 4, "data.sample": 2_300, "train.batch_size": 16, "train.recipe": "quick"},
 }
 
 
