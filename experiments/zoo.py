@@ -1,4 +1,4 @@
-"""The published networks of docs/zoo.md, each cut down to about 15 minutes of training on one CPU core.
+"""The published networks of docs/zoo.md, each cut down to between 15 and 30 minutes of training on one CPU core.
 
 The three data sets lie in different places, so choose runs with `--only`, and give `--config.data.path`. A sample also
 limits the test set. No run has a validation set, and each reports its last epoch.
