@@ -125,7 +125,7 @@ def test_the_shipped_sweeps_cover_the_paper():
             assert (len(group.seeds), group.learning_rates) == (5, (0.1, 0.01, 0.001))
             held_out = ["data.validation_fraction=0.1"] if sweep == "viewpoints" else []  # Its search needs that.
             assert paper.departures(group.config) == held_out
-            name = model_name(model.head, model.depth)
+            name = model_name(model)
             splits = ["test"] if data.viewpoints == "all" else [f"{data.viewpoints}_{v}" for v in ("familiar", "novel")]
             errors |= {(data.name, split, name) for split in splits}
             attacks |= {
