@@ -31,6 +31,12 @@ def _private_tfds_directory():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """One worker compiles more programs than a process can hold."""
+    process.make_room_for_programs()
+
+
 @pytest.fixture(autouse=True)
 def _optimise_where_marked(request, monkeypatch):
     is_marked = request.node.get_closest_marker("optimised") is not None

@@ -25,7 +25,7 @@ from sr_jax.runs.best_weights import best_state
 from sr_jax.runs.folder import Run
 from sr_jax.runs.model import Model
 from sr_jax.runs.result_files import ResultFiles
-from sr_jax.runtime import console, storage
+from sr_jax.runtime import console, process, storage
 from sr_jax.runtime.parallel import in_batches
 from sr_jax.types import Json
 
@@ -244,6 +244,7 @@ def restore(run: Run, config: Config) -> Model:
     info = dataclasses.replace(run.data_info(), pixel_max=config.data.pixel_max)  # The first release did not store it.
     run.check_description()
     code_digest.forget_stale_programs(config)
+    process.make_room_for_programs()
     epoch, state = best_state(run)
     model = Model.of(config, info, state)
     if not run.weights():

@@ -14,6 +14,7 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import storage
 
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
@@ -59,6 +60,17 @@ def make_deterministic() -> None:
             "Call sr_jax.runtime.process.make_deterministic() before anything computes, or start Python with "
             f"XLA_FLAGS='{' '.join(_DETERMINISTIC)}'."
         )
+
+
+def make_room_for_programs() -> None:
+    """Frees JAX's compiled programs if they take more than half of the memory mappings that Linux allows a process.
+
+    On a CPU, each model that is trained keeps about a thousand mappings, and the usual limit is 65,530. Beyond it the
+    compiler crashes, which would end a long sweep. A program that is still needed is compiled again.
+    """
+    with contextlib.suppress(OSError):  # Other systems have no such limit.
+        if _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()) // 2:
+            jax.clear_caches()
 
 
 def _jax_has_started() -> bool:

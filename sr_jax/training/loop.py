@@ -61,6 +61,7 @@ def train(
         console.say(f"{run.path} is finished.")
         return result
 
+    process.make_room_for_programs()
     with jax.default_device(group.local[0]):
         # Refuse what cannot work, from shapes alone, before any image is decoded or any file is written.
         past = on_leader(lambda: run_data.past_of(run, config))

@@ -9,9 +9,10 @@ from unittest import mock
 import jax
 import pytest
 
+import sr_jax
 from sr_jax import UserError
 from sr_jax.runtime import process, storage
-from tests.support import finish, start
+from tests.support import finish, start, tiny_config
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="these are settings of glibc's heap")
 
@@ -91,3 +92,33 @@ def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with pytest.raises(UserError, match="too late"):
         process.make_deterministic()
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="only Linux limits a process's memory mappings")
+def test_compiled_programs_are_freed_before_they_use_up_the_mappings(run, tmp_path):
+    script = f"""
+import pathlib, jax, sr_jax
+from sr_jax.runtime import process
+
+def mappings():
+    return len(pathlib.Path("/proc/self/maps").read_text().splitlines())
+
+def freed_by(action):
+    for size in range(1, 40):
+        jax.numpy.sort(jax.numpy.ones(size))
+    before = mappings()
+    action()
+    return before - mappings() > 100
+
+print(freed_by(lambda: sr_jax.load({str(run)!r})))
+process._MOST_MAPPINGS = pathlib.Path({str(tmp_path / "limit")!r})
+process._MOST_MAPPINGS.write_text(str(2 * mappings() - 100))
+print(freed_by(lambda: sr_jax.load({str(run)!r})))
+"""
+    assert finish(start(python=("-c", script))).out.split() == ["False", "True"]
+
+
+def test_training_makes_room_for_its_programs(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "make_room_for_programs", mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        sr_jax.train(tiny_config(), tmp_path)
