@@ -17,6 +17,8 @@ from sr_jax.sweep import Runs
 
 HEADS = ("self", "conv", "avgpool", "uniform", "dynamic", "em")
 SEEDS, KEEP_EVERY = 3, 10
+CHECKS = ({"train.learning_rate": 0.01}, {"train.epochs": 200})
+"""Changes that could explain why Conv is worse than in the paper: its next learning rate, and the authors' epochs."""
 SAMPLE = slice(None, None, 7)
 """The test images on which earlier epochs are scored. Seven shares no factor with the layout of the test set."""
 
@@ -82,7 +84,9 @@ def get_sweep() -> list[Runs]:
         for head in HEADS
     ]
     every_epoch = [{**model, "train.keep_every": 1} for model in models[:2]]
+    checks = [{**models[1], **change} for change in CHECKS]
     return [
         Runs(["smallnorb_sr"], models, SEEDS, evaluations=[ErrorsByView()]),
         Runs(["smallnorb_sr"], every_epoch, evaluations=[PickedOnNovelViews()]),
+        Runs(["smallnorb_sr"], checks, evaluations=[ErrorsByView()]),
     ]
