@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from markdown_table import table
-from sr_jax.evaluation import pictures
+from sr_jax.evaluation import Audit, pictures
 from sr_jax.report import pairs, tables
 from sr_jax.report.collect import Variant, collect
 from sr_jax.runs import SweepFolder
@@ -30,7 +30,7 @@ class Study:
         self.by_label = {variant.label: variant for variant in self.variants}
         self.searches = SweepFolder(folder).searches()
         self.attacks = [row for row in tables.attacks(self.variants).rows if "label" in row]
-        self.audits, self.pairs = tables.audits(self.variants).rows, pairs.pairs(self.variants).rows
+        self.audits, self.pairs = tables.of_summary(Audit.summary, self.variants).rows, pairs.pairs(self.variants).rows
 
     def quotable(self) -> dict[str, dict[str, str]]:
         """Figures for the prose, such as `success["SR-1/30 bim untargeted corrected 0.1"]`."""

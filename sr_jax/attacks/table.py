@@ -116,7 +116,7 @@ class Settings:
 
     @property
     def is_standard_autoattack(self) -> bool:
-        """Whether the suite runs with its published settings, so that its figure may bear its name."""
+        """Whether the suite runs with its published settings, so that its result may be called AutoAttack's."""
         return self.has_autoattack and self.queries == Settings.queries
 
     def chosen(self, has_source: bool) -> dict[str, Attack]:

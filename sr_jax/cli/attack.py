@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from sr_jax.cli.command import Command, Json, Outcome, count, index, sizes
+from sr_jax.cli.command import Command, Json, Output, count, index, sizes
 from sr_jax.cli.evaluate import describe_seen
 from sr_jax.errors import UserError
 from sr_jax.runtime.wording import RELEASED_CLAMP, percent, targeting
@@ -35,7 +35,7 @@ def _attack_flags(parser: ArgumentParser) -> None:
     _image_flags(parser)
 
 
-def attack(arguments: Namespace) -> Outcome:
+def attack(arguments: Namespace) -> Output:
     from sr_jax.evaluation import paper_attacks
     from sr_jax.evaluation.protocol import Selection
     from sr_jax.runs import loading
@@ -82,7 +82,7 @@ def _audit_flags(parser: ArgumentParser) -> None:
     _image_flags(parser)
 
 
-def audit(arguments: Namespace) -> Outcome:
+def audit(arguments: Namespace) -> Output:
     from sr_jax.attacks.norms import NORMS
     from sr_jax.attacks.table import Settings
     from sr_jax.evaluation import audit_run, minimum

@@ -9,7 +9,7 @@ from sr_jax.config.fields import read_number
 from sr_jax.runtime import console
 
 Json = dict[str, Any]  # As in `sr_jax.types`, which loads JAX.
-Outcome = tuple[Json, str]
+Output = tuple[Json, str]
 """A command's result, as JSON and as text."""
 
 
@@ -26,7 +26,7 @@ class Command(NamedTuple):
     summary: str
     takes: Literal["config", "run", "sweep", "folder"]
     add_flags: Callable[[ArgumentParser], object]
-    action: Callable[[Namespace], Outcome]
+    action: Callable[[Namespace], Output]
 
 
 def workdir_of(arguments: Namespace, file: str) -> str:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from sr_jax.cli.command import Command, Json, Outcome, count, index
+from sr_jax.cli.command import Command, Json, Output, count, index
 from sr_jax.runtime.wording import SELECTED_ON_TEST, percent
 
 _MOST_CLASSES = 20
@@ -22,7 +22,7 @@ def _eval_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--predictions", metavar="FILE.csv", help="write each image's prediction and probabilities")
 
 
-def eval_(arguments: Namespace) -> Outcome:
+def eval_(arguments: Namespace) -> Output:
     from sr_jax.evaluation import accuracy
     from sr_jax.runs import loading
 
@@ -83,7 +83,7 @@ def _shift_flags(parser: ArgumentParser) -> None:
     _image_flags(parser, "test")
 
 
-def _shift(arguments: Namespace) -> Outcome:
+def _shift(arguments: Namespace) -> Output:
     from sr_jax.evaluation import Shifts
     from sr_jax.runs import loading
 
@@ -134,12 +134,11 @@ def _predict_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--top", type=count, metavar="K", help="give the K likeliest classes")
 
 
-def predict(arguments: Namespace) -> Outcome:
+def predict(arguments: Namespace) -> Output:
     from sr_jax.evaluation import accuracy
-    from sr_jax.runs import loading, pretrained
+    from sr_jax.runs import loading
 
-    run = pretrained.for_reading(arguments.run)
-    model = loading.restore(run, loading.config_of(run, arguments.changes, reads_data=False))
+    model = loading.open_model(arguments.run, arguments.changes)
     result = {"predictions": accuracy.predict(model, arguments.images, arguments.top)}
     return result, _describe_predictions(result)
 
@@ -156,7 +155,7 @@ def _report_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FOLDER", help="where to write it (default: DIR/report)")
 
 
-def report(arguments: Namespace) -> Outcome:
+def report(arguments: Namespace) -> Output:
     from sr_jax.report import write_report
     from sr_jax.runs import pretrained
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from sr_jax.cli.command import Command, Outcome
+from sr_jax.cli.command import Command, Output
 from sr_jax.errors import UserError
 
 
@@ -12,9 +12,9 @@ def _flags(parser: ArgumentParser) -> None:
     parser.add_argument("--out", default="explanation.png", metavar="FILE.png", help="default: explanation.png")
 
 
-def _explain(arguments: Namespace) -> Outcome:
+def _explain(arguments: Namespace) -> Output:
     from sr_jax.evaluation.explain import explain
-    from sr_jax.runs import loading, pretrained
+    from sr_jax.runs import loading
     from sr_jax.runtime import console, storage
 
     file, out = Path(arguments.image).expanduser(), storage.locate(arguments.out)
@@ -24,8 +24,7 @@ def _explain(arguments: Namespace) -> Outcome:
         raise UserError(f"The picture is a PNG, so --out must end in .png, not {arguments.out}.")
     if Path(str(out)).exists() and file.samefile(str(out)):
         raise UserError(f"--out would replace the image {file}. Choose another name.")
-    run = pretrained.for_reading(arguments.run)
-    model = loading.restore(run, loading.config_of(run, arguments.changes, reads_data=False))
+    model = loading.open_model(arguments.run, arguments.changes)
     found = explain(model, model.read(file)[0])
     if found.routing.size == 1:
         console.warn("the backbone shrinks these images to one position, so only the gradient can show a place.")

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from sr_jax import config as configs
-from sr_jax.cli.command import Command, Outcome, workdir_of
+from sr_jax.cli.command import Command, Output, workdir_of
 from sr_jax.errors import UserError
 
 
@@ -12,7 +12,7 @@ def _import_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", help="the run's folder (default: runs/CONFIG_NAME)")
 
 
-def import_(arguments: Namespace) -> Outcome:
+def import_(arguments: Namespace) -> Output:
     from sr_jax.interop.importer import import_checkpoint
 
     config = configs.load(arguments.config, arguments.changes)
@@ -29,7 +29,7 @@ def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
 
-def convert(arguments: Namespace) -> Outcome:
+def convert(arguments: Namespace) -> Output:
     from sr_jax import interop
 
     if arguments.platforms and arguments.to != "stablehlo":

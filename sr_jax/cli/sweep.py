@@ -3,7 +3,7 @@
 import datetime
 from argparse import ArgumentParser, Namespace
 
-from sr_jax.cli.command import Command, Json, Outcome, count, typed, workdir_of
+from sr_jax.cli.command import Command, Json, Output, count, typed, workdir_of
 from sr_jax.errors import UserError
 
 _shard = typed(
@@ -33,16 +33,16 @@ def _sweep_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--measure", action="store_true", help="with --dry-run, give the hours left on this machine")
 
 
-def sweep(arguments: Namespace) -> Outcome:
-    from sr_jax.sweep.definition import Selection, load_sweep
+def sweep(arguments: Namespace) -> Output:
+    from sr_jax.sweep.definition import SweepFlags, load_sweep
     from sr_jax.sweep.dry_run import dry_run
     from sr_jax.sweep.runner import run_sweep
 
     if arguments.measure and not arguments.dry_run:
         raise UserError("--measure goes with --dry-run.")
     shard = slice(arguments.shard[0], None, arguments.shard[1])
-    selection = Selection(arguments.changes, arguments.only, arguments.seeds, arguments.limit)
-    groups = load_sweep(arguments.sweep, selection)
+    flags = SweepFlags(arguments.changes, arguments.only, arguments.seeds, arguments.limit)
+    groups = load_sweep(arguments.sweep, flags)
     workdir = workdir_of(arguments, arguments.sweep)
     if arguments.dry_run:
         result = dry_run(groups, workdir, shard, arguments.measure)
@@ -85,14 +85,14 @@ def _describe_sweep(result: Json) -> str:
 def _outcome(run: Json) -> str:
     if run["state"] != "finished":
         return f"{run['state']}: {run['message']}"
-    return f"{run['accuracy']:.2%} on {run['examples']:,} images when it was trained"
+    return f"{run['accuracy']:.2%} on {run['examples']:,} images at the end of training"
 
 
 def _warning(run: Json) -> str:
     return f" (warning: {run['warning']})" if "warning" in run else ""
 
 
-def status(arguments: Namespace) -> Outcome:
+def status(arguments: Namespace) -> Output:
     from sr_jax.runs.status import status as look_at
 
     result = look_at(arguments.folder)
@@ -134,7 +134,7 @@ def _export_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--no-weights", action="store_true", help="keep only what `report` and `sweep` read")
 
 
-def export(arguments: Namespace) -> Outcome:
+def export(arguments: Namespace) -> Output:
     from sr_jax.runs import pretrained
     from sr_jax.runs.export import export as export_runs
 

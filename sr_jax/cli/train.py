@@ -6,7 +6,7 @@ from typing import Any
 
 from sr_jax import config as configs
 from sr_jax.cli import hosts
-from sr_jax.cli.command import Command, Json, Outcome, workdir_of
+from sr_jax.cli.command import Command, Json, Output, workdir_of
 from sr_jax.cli.evaluate import describe_accuracies
 from sr_jax.errors import UserError
 from sr_jax.runtime import console
@@ -35,7 +35,7 @@ def _train_flags(parser: ArgumentParser) -> None:
     hosts.add_flags(parser)
 
 
-def train(arguments: Namespace) -> Outcome:
+def train(arguments: Namespace) -> Output:
     from sr_jax.runtime import process
     from sr_jax.training import loop
 
@@ -57,7 +57,7 @@ def _plan_flags(parser: ArgumentParser) -> None:
     _add_devices_flag(parser)
 
 
-def plan(arguments: Namespace) -> Outcome:
+def plan(arguments: Namespace) -> Output:
     from sr_jax.runtime import process
     from sr_jax.training.plan import plan as make_plan
 

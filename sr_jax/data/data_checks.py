@@ -1,4 +1,4 @@
-"""What a user should know of the data before training on it."""
+"""Summarises the data before training, and warns of likely mistakes in it."""
 
 import collections
 import textwrap

@@ -25,7 +25,7 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
     Args:
       read: row numbers [n] -> those images.
       rows: [N], the numbers of the rows that this has.
-      notes: how the names of the files that `remembered` keeps begin. It differs for any other `read`.
+      notes: the prefix of the files that `remembered` stores. Each `read` has its own.
     """
 
     dtype, ndim = np.dtype(np.uint8), 4

@@ -83,7 +83,7 @@ def existing(path: str) -> Path:
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in sorted order, without hidden ones and the litter of archivers and file servers."""
+    """A folder's entries in sorted order, without hidden files and those that archivers and file servers add."""
     with parsing(folder):
         return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in ("__MACOSX", "@eaDir"))
 

@@ -1,4 +1,4 @@
-"""The limits on what a file may promise. They are checked from its header, before its values are read."""
+"""Limits on the size that a file's header declares. They are checked before any values are read."""
 
 import gzip
 import math
@@ -33,12 +33,12 @@ class ArrayHeader(NamedTuple):
 
 
 def most_bytes(stored: int) -> int:
-    """What `stored` bytes of a file may unpack to."""
+    """The largest size that a file of `stored` bytes may have once it is unpacked."""
     return max(_ALWAYS_ALLOWED, MOST_EXPANSION * stored)
 
 
 def require_plausible(name: object, promised: int, stored: int, examples: int = 0, held: int | None = None) -> None:
-    """Refuses `stored` bytes that promise too many bytes or examples. By default, all would be `held` in memory."""
+    """Refuses a file whose header declares too many bytes or examples. `held` is how much is in memory at once."""
     if examples > MOST_EXAMPLES:
         raise UserError(
             f"The header of {name} promises {examples:,} rows, and the limit is {MOST_EXAMPLES:,}. "

@@ -111,7 +111,7 @@ def fingerprint(images: np.ndarray, labels: np.ndarray, rows: np.ndarray | None 
 
 
 def open_source(config: Config, strict: bool = True, *, rule: int = splits.RULE) -> Source:
-    """Looks at the data without reading it. For the built-in sets, that touches no file.
+    """Lists the data without decoding any image. For the built-in sets, it opens no file.
 
     `strict` is as in `load`. With the `rule` of a run from an earlier release, files are read as that release did.
     """
@@ -122,9 +122,9 @@ def open_source(config: Config, strict: bool = True, *, rule: int = splits.RULE)
             f"data.folds={data.folds} needs data.fold, from 0 to {data.folds - 1}: the fold to test this run on. "
             "To train on every fold, set only data.folds in a sweep."
         )
-    if name in builtin.KNOWN:
+    if name in builtin.SETS:
         arranged = smallnorb.arranged(data.stereo, data.image_size) if data.stereo or data.image_size else None
-        info = arranged.info if arranged else builtin.KNOWN[name]
+        info = (arranged or builtin.SETS[name]).info
         source = Source(info, lambda: reading.read_table(name, data.path, data.cache, data.mirror, arranged))
     elif name == "custom":
         source = custom.open_source(config, strict, earlier_release=rule == 1)

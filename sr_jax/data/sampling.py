@@ -7,7 +7,6 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from sr_jax.errors import UserError
 from sr_jax.runtime import console
 
 TEST, VALIDATION, ORDER, SAMPLE = range(4)
@@ -125,11 +124,6 @@ def choose_rows(
       prefix: what messages put before `limit` and `sample`, such as `data.`.
       what: what messages call the rows.
     """
-    if limit is not None and sample is not None:
-        raise UserError(f"Give {prefix}limit or {prefix}sample, not both.")
-    for name, count in (("limit", limit), ("sample", sample)):
-        if count is not None and count < 1:
-            raise UserError(f"{prefix}{name} must be 1 or more, not {count}.")
     labels = np.asarray(labels)
     if sample is not None and sample < len(labels):
         return _stratified(labels, sample, seed)

@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     is_complete: bool = True
 
     def handed_on(self) -> "Seen":
-        """What a run that starts from these weights has seen before its first step."""
+        """The record that a run inherits if it starts from these weights."""
         return Seen(_NO_KEYS, np.union1d(self.own, self.inherited), self.is_complete)
 
 

@@ -1,4 +1,4 @@
-"""A model's accuracy on a split or on a test set of the user's own, and its answers for image files."""
+"""A model's accuracy on a split or on a test set of the user's own, and its predictions for image files."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence

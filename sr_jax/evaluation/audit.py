@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.stats
 
 from sr_jax.attacks import norms
 from sr_jax.attacks.checks import check_images, checked_radii
@@ -17,6 +16,7 @@ from sr_jax.data.disk_images import DiskImages
 from sr_jax.errors import UserError
 from sr_jax.evaluation import masking
 from sr_jax.evaluation.attack_pool import Pending, Pool
+from sr_jax.evaluation.protocol import wilson
 from sr_jax.numerics import to_unit
 from sr_jax.runtime import console
 from sr_jax.runtime.parallel import Devices
@@ -101,7 +101,7 @@ class Auditor:
     def run(
         self, ledgers: Mapping[float, Ledger], save: Callable[[float, Ledger], None] = lambda eps, ledger: None
     ) -> dict[float, Robustness]:
-        """Audits each ε of `ledgers`, from the smallest up, and fills in its ledger. What it holds is not done again.
+        """Audits each ε of `ledgers`, from the smallest up, and fills in its ledger. Work that it records is skipped.
 
         An image that is fooled at one ε counts as fooled at every larger one, so robust accuracy never rises with ε.
         `save` is called after each attack, twice a minute within one, and on an interrupt.
@@ -157,14 +157,13 @@ class Auditor:
             warnings.insert(0, f"the output or gradient was NaN for {met_nan} image(s). They do not count as robust.")
         adversarial = _has_adversarial(ledger)
         is_counted = np.array_equal(adversarial, ledger["rounded"])
-        interval = scipy.stats.binomtest(int(robust.sum()), len(correct)).proportion_ci(method="wilson")
         return Robustness(
             eps=eps,
             norm=self._norm.name,
             examples=len(correct),
             clean_accuracy=float(correct.mean()),
             robust_accuracy=float(robust.mean()),
-            interval=[float(interval.low), float(interval.high)],
+            interval=wilson(float(robust.mean()), len(correct)),
             attacks=after,
             alone=alone if self._settings.all_images else None,
             autoattack_accuracy=after[list(AUTOATTACK)[-1]] if self._settings.is_standard_autoattack else None,
@@ -271,7 +270,7 @@ def audit(
 
 
 def keeping_images(ledger: Ledger, clean: np.ndarray) -> Ledger:
-    """A ledger that keeps the adversarial images. If it kept none so far, its successes must be found again."""
+    """The ledger, changed to keep adversarial images. If it kept none before, those images are attacked again."""
     if "images" in ledger:
         return ledger
     columns = {key: x for key, x in ledger.items() if key.endswith(("_tried", "_broke", "_nan", "_searches"))}

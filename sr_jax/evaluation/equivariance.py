@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 FEWEST, MOST = 8, 200
-"""Images of one class. A class with fewer is left out, and of one with more the first are used."""
+"""The number of images used of each class. A class with fewer than `FEWEST` is left out."""
 _RIDGES = np.logspace(-4, 4, 9)
 _KEPT = np.linspace(0, 1, 5)
 
@@ -17,7 +17,7 @@ def rows_to_use(labels: np.ndarray) -> np.ndarray:
 
 
 def equivariance(before: np.ndarray, after: np.ndarray, labels: np.ndarray, maps: np.ndarray) -> float | None:
-    """The share of what the class and T leave open of f(T x) that an affine function of f(x) predicts.
+    """How much of the variance of f(T x), given the class and T, an affine function of f(x) explains.
 
         E = 1 − Σ |f(T x) − the prediction with f(x)|² / Σ |f(T x) − the prediction without it|²
 

@@ -1,4 +1,4 @@
-"""The figures that say more than accuracy does when some classes are rare."""
+"""Metrics that are more informative than accuracy when some classes are rare."""
 
 import warnings
 
@@ -21,20 +21,25 @@ def measure(probabilities: np.ndarray, labels: np.ndarray) -> Json:
     A class with no image has no recall and no AUC, so it is left out of their means. It counts in `macro_f1`, as 0,
     only if it is predicted. `auc` is None if all the images are of one class.
     """
-    from sklearn.metrics import precision_recall_fscore_support  # noqa: PLC0415  It is slow to import.
+    from sklearn.metrics import f1_score  # noqa: PLC0415  It is slow to import.
 
     predictions, present = probabilities.argmax(axis=1), np.unique(labels)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # It takes a small sample for a regression.
-        _, recall, f1, support = precision_recall_fscore_support(labels, predictions, average=None, zero_division=0)
+        f1 = f1_score(labels, predictions, average="macro", zero_division=0)
     ranked = present[1:] if probabilities.shape[1] == 2 else present  # Two classes have the same AUC.
     areas = [_auc(probabilities[:, y], labels == y) for y in ranked] if len(present) > 1 else []
     return {
-        "balanced_accuracy": float(recall[support > 0].mean()),
-        "macro_f1": float(f1.mean()),
+        "balanced_accuracy": balanced_accuracy(predictions, labels),
+        "macro_f1": float(f1),
         "auc": float(np.mean(areas)) if areas else None,
         "calibration_error": _calibration_error(probabilities.max(axis=1), predictions == labels),
     }
+
+
+def balanced_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
+    """The mean of the classes' accuracies, over the classes that are among the `labels`."""
+    return float(np.mean([np.mean(predictions[labels == label] == label) for label in np.unique(labels)]))
 
 
 def _auc(scores: np.ndarray, is_of_class: np.ndarray) -> float:

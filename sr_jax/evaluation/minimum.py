@@ -81,7 +81,7 @@ def _search(pool: Pool, norm: norms.Norm, arrays: dict[str, np.ndarray], files: 
         for start in range(0, len(todo), at_once):
             numbers = todo[start : start + at_once]
             outcome, distances = pool.apply(minimum_norm.run, problem, numbers, on_rows=bar.update)
-            # A search that met a NaN and failed is no sign of robustness.
+            # A search that failed after a NaN does not show that the image is robust.
             arrays["distances"][numbers] = np.where(outcome.met_nan & ~outcome.succeeded, 0, distances)
             arrays["fools_rounded"][numbers] = outcome.succeeded & pool.fools_in_8_bits(numbers, outcome.images)
             arrays["nan"][numbers], arrays["tried"][numbers] = outcome.met_nan, True

@@ -40,7 +40,7 @@ class Selection:
 
     @property
     def name(self) -> str:
-        """Its part of a result's name."""
+        """The part of a result's name that describes these images."""
         return f"{self.split}_sample{self.sample}" if self.sample else f"{self.split}{self.limit or ''}"
 
     def rows(self, labels: np.ndarray) -> np.ndarray:
@@ -102,7 +102,7 @@ class Curve(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """What was done to which images. Two models are compared only on the same trial.
+    """One attack on one set of images. Two models are compared only on the same trial.
 
     `eps` is in the attack's own units, and `eps_label` is what a table shows in its place. `effort` holds any other
     settings. Of the trials of an attack that `has_many_sizes`, the page shows only the smallest ε above 0.
@@ -168,7 +168,7 @@ def limited(evaluation: Any, limit: int | None) -> Evaluation:
     if isinstance(evaluation, type):
         raise UserError(f"A sweep takes an evaluation, not its class. Write {evaluation.__name__}().")
     if not isinstance(evaluation, Evaluation):
-        raise UserError(f"{evaluation!r} is no evaluation: it needs result_names() and run(opened, devices).")
+        raise UserError(f"{evaluation!r} is not an evaluation: it needs result_names() and run(opened, devices).")
     if not limit or not dataclasses.is_dataclass(evaluation):
         return evaluation
     fields = [field.name for field in dataclasses.fields(evaluation)]

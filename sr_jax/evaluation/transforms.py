@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sr_jax.attacks.checks import check_images
+from sr_jax.attacks.core import keys_for
 from sr_jax.data import affine_matrix, warp
 from sr_jax.errors import UserError
 from sr_jax.numerics import to_unit
@@ -138,7 +139,7 @@ def shifted(shift: Shift, images: Array, severity: float, seed: int, numbers: Ar
 
     What is random depends on the seed and on each image's number alone, so not on its batch or the severity.
     """
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
+    keys = keys_for(jax.random.key(seed), numbers)
     result = jax.vmap(shift.transform, (0, None, 0))(images, jnp.asarray(severity, jnp.float32), keys)
     if shift.is_geometric:
         return warp(images, result).clip(0, 1), result.reshape(-1, 6)

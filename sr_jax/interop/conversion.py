@@ -19,7 +19,7 @@ from sr_jax import __version__
 from sr_jax.config import parts
 from sr_jax.errors import UserError
 from sr_jax.kernels import platforms as tunings
-from sr_jax.runs import loading, pretrained
+from sr_jax.runs import loading
 from sr_jax.runs.model import Model
 from sr_jax.runtime import console, storage
 from sr_jax.types import Array, Json, PyTree
@@ -172,8 +172,7 @@ def convert(
         raise UserError(f"{out} is a folder. Name the file to write, such as {target / f'model.{to}'}.")
     if target.exists() and not overwrite:
         raise UserError(f"{out} already exists. Choose another name, or add --overwrite to replace it.")
-    folder = pretrained.for_reading(run)
-    model = loading.restore(folder, loading.config_of(folder, changes or {}))
+    model = loading.open_model(run, changes or {})
     content = _FORMATS[to](model, **options)
     storage.write(target, content)
     described = {"image_shape": list(model.image_shape), "classes": list(model.classes)}

@@ -8,7 +8,7 @@ from sr_jax import config as configs
 from sr_jax import data
 from sr_jax.config import Config, parts
 from sr_jax.config.fields import POOLING_HEADS
-from sr_jax.data.builtin import KNOWN
+from sr_jax.data.builtin import SETS
 from sr_jax.errors import UserError
 from sr_jax.interop import torch_file, weights
 from sr_jax.models.classifier import count
@@ -30,7 +30,7 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     state = {name: value.astype(np.float32) for name, value in torch_file.read_state(Path(file)).items()}
     if broken := [name for name, value in state.items() if not np.isfinite(value).all()]:
         raise UserError(f"{file} has values that are not finite in {broken[0]}: that training had diverged.")
-    known = data.open_source(config).info if config.data.name in KNOWN else None
+    known = data.open_source(config).info if config.data.name in SETS else None
     info = with_given_statistics(config, known if known and known.mean else data.load(config).info)
     stride = weights.first_stride(state, network_of(config, info), info.shape)
     if stride != config.model.first_stride:

@@ -43,7 +43,7 @@ OTHER_RESULTS = Summary(
     sections=("result",),
     bounds={"value": (-math.inf, math.inf)},
 )
-"""The results of the user's own evaluations. A report cannot ask those, because it never imports their code."""
+"""The results of the user's own evaluations. They have no `Summary`, because a report imports no user code."""
 
 
 class Stat(NamedTuple):

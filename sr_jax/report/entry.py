@@ -108,7 +108,7 @@ class Entry:
         return ", ".join(filter(None, parts))
 
     def shared_size(self, result: Json) -> int | None:
-        """What stands for a result's number of images when runs are matched, or None if that number itself does.
+        """The size by which results of several runs are matched. None means their actual number of images.
 
         Each seed or fold may have its own test set, of another size. So all whole splits count as one size, and the
         results of folds count by the number that was asked for.

@@ -79,11 +79,6 @@ def attacks(variants: Sequence[Variant]) -> Table:
     return _beside_paper(table, rows, published)
 
 
-def audits(variants: Sequence[Variant]) -> Table:
-    """Robust accuracy."""
-    return of_summary(SUMMARIES["audits"], variants)
-
-
 def models(variants: Sequence[Variant]) -> Table:
     """The size and the training of each model."""
     rows = []

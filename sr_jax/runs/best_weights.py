@@ -13,18 +13,18 @@ from sr_jax.types import PyTree
 
 
 def variables_of(state: PyTree) -> PyTree:
-    """A checkpoint without what only training needs."""
+    """The `params` and `batch_stats` of a checkpoint, without the optimiser's state."""
     return {name: state[name] for name in ("params", "batch_stats")}
 
 
 def fingerprint(state: PyTree) -> str:
-    """`Model.fingerprint` of a checkpoint, for which no network need be built."""
+    """A digest of the `params` and `batch_stats` of a checkpoint or a model."""
     weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(variables_of(state)))
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
 def best_state(run: Run) -> tuple[int, PyTree]:
-    """The best epoch and its checkpoint. An unfinished run gives its other checkpoint if that one is damaged."""
+    """The best epoch and its checkpoint. If that is damaged, an unfinished run gives its latest other checkpoint."""
     epoch, recorded, status = run.best_checkpoint(), run.weights(), run.status()
     if epoch is None and recorded:
         missing = run.checkpoints / str(status.get("result", {}).get("best_epoch", 0))

@@ -23,7 +23,7 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import storage
 from sr_jax.types import PyTree
 
-_COMPLETE = "commit_success.txt"  # Orbax's own mark of a whole checkpoint in a bucket.
+_COMPLETE = "commit_success.txt"  # Orbax marks a complete checkpoint in a bucket with this file.
 _DIGEST = "arrays.sha256"  # Orbax has no checksum of the values.
 _one_at_a_time = threading.Lock()  # Orbax numbers its operations with counters that threads would share.
 
@@ -34,12 +34,12 @@ def epochs(folder: epath.Path) -> list[int]:
 
 
 def is_marked_whole(folder: epath.Path, epoch: int) -> bool:
-    """False for a checkpoint whose upload was cut short. A copy of a run may also have dropped the empty mark."""
+    """Whether the checkpoint's upload ended. The mark is an empty file, which a copy of the run may have lost."""
     return storage.exists(folder / str(epoch) / _COMPLETE)
 
 
 def save(folder: epath.Path, epoch: int, tree: PyTree) -> None:
-    """Writes a tree of arrays as the checkpoint of `epoch`. A reader, or a kill, meets all of it or none."""
+    """Writes a tree of arrays as the checkpoint of `epoch`. It appears complete or not at all, even after a kill."""
     target, tree = folder / str(epoch), jax.tree.map(np.asarray, tree)
     with storage.writing(target), tempfile.TemporaryDirectory() as scratch:
         written = Path(scratch, "checkpoint")
@@ -71,7 +71,7 @@ def restore(folder: epath.Path, epoch: int) -> PyTree:
         if not local.exists():
             raise UserError(f"The checkpoint {source} is missing. Restore it from a copy.")
         expected = (local / _DIGEST).read_bytes() if (local / _DIGEST).exists() else b""
-        checkpointer = _checkpointer()  # If the device cannot start, that is no damage.
+        checkpointer = _checkpointer()  # Outside the `try`: a device that cannot start is not a damaged file.
         try:
             with _one_at_a_time, checkpointer:
                 tree = checkpointer.restore(local)
@@ -93,7 +93,7 @@ def prune(folder: epath.Path, keep: Collection[int]) -> None:
 
 
 def set_aside(folder: epath.Path, epoch: int) -> epath.Path:
-    """Moves a checkpoint that cannot be used to where it is neither read nor pruned."""
+    """Renames a damaged checkpoint, so that it is kept but no longer read."""
     names = (folder / f"{epoch}.unused{count or ''}" for count in itertools.count())
     aside = _copy(folder / str(epoch), next(name for name in names if not storage.exists(name)))
     _remove(folder / str(epoch))
@@ -101,7 +101,7 @@ def set_aside(folder: epath.Path, epoch: int) -> epath.Path:
 
 
 def _remove(checkpoint: epath.Path) -> None:
-    """Withdraws a checkpoint in one step, and then deletes it."""
+    """First makes a checkpoint invisible to readers in one atomic step, and then deletes its files."""
     if storage.is_remote(checkpoint):
         storage.remove(checkpoint / _COMPLETE)
     elif checkpoint.exists():
@@ -120,7 +120,7 @@ def _copy(source: epath.Path, target: epath.Path) -> epath.Path:
 
 
 def _digest(tree: PyTree) -> str:
-    """Of the arrays in any order, since a tuple with names comes back as a dict."""
+    """A digest of the arrays that ignores their order, because Orbax restores a named tuple as a dict."""
     each = sorted(hashlib.sha256(np.asarray(leaf).tobytes()).digest() for leaf in jax.tree.leaves(tree))
     return hashlib.sha256(b"".join(each)).hexdigest()
 

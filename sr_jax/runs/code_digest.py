@@ -41,12 +41,12 @@ def network_digest(config: Config) -> dict[str, str]:
 
 
 def is_comparable(part: str, recorded: str) -> bool:
-    """False for a digest of a notebook's or a library's part by an earlier release, which was made in another way."""
+    """False if an earlier release made the digest in another way, as it did for parts in notebooks and libraries."""
     return recorded.startswith(_BY_DEFINITION) or re.split("[.:]", part)[0] not in _LIBRARIES
 
 
 def forget_stale_programs(config: Config) -> None:
-    """Empties JAX's caches if the network's code was edited: they miss a new helper under the same class."""
+    """Empties JAX's caches if the network's code was edited. JAX does not notice an edit to a helper function."""
     now = {part: _of_part(part) for part in own_parts(config, NETWORK_FIELDS).values()}
     if any(_as_compiled.get(part, value) != value for part, value in now.items()):
         jax.clear_caches()

@@ -8,17 +8,18 @@ from sr_jax import config as configs
 from sr_jax.data import seen
 from sr_jax.errors import UserError
 from sr_jax.runs import best_weights, checkpoints, formats, input_paths
-from sr_jax.runs.folder import IMAGE_ARRAYS, Run
+from sr_jax.runs.folder import Run
 from sr_jax.runs.sweep_folder import SweepFolder
 from sr_jax.runtime import console, storage
 from sr_jax.types import Json
 
+_IMAGE_ARRAYS = ("images", "shown_clean", "shown_adversarial")
 _FINAL = ("finished", "imported", "diverged")
 _UNKNOWN_DEVICES = {"versions": {}, "device_kind": "unknown", "device_count": 1}
 
 
 def export(source: storage.PathLike, target: storage.PathLike, weights: bool = True) -> Json:
-    """Copies a run, or each run of a sweep that has ended. Doing it again adds what is new.
+    """Copies a run, or each run of a sweep that has ended. Exporting again adds the new results.
 
     Args:
       source: the folder of a run or a sweep.
@@ -47,7 +48,7 @@ def export(source: storage.PathLike, target: storage.PathLike, weights: bool = T
     for name, run in runs.items():
         if name and not _is_readable(run):
             continue
-        state = _best_weights(run, must=not name) if weights else None
+        state = _best_weights(run, required=not name) if weights else None
         _copy(run, new.run(name), state)
         copied.append(name)
         without_weights += [name] * bool(weights and run.weights() and not state)
@@ -67,7 +68,7 @@ def export(source: storage.PathLike, target: storage.PathLike, weights: bool = T
 
 def copy_run(source: Run, target: Run, weights: bool = True) -> None:
     """Makes `target` a run with the config, metrics and results of `source`, and its best weights if wanted."""
-    _copy(source, target, _best_weights(source, must=True) if weights else None)
+    _copy(source, target, _best_weights(source, required=True) if weights else None)
 
 
 def _real(folder: SweepFolder) -> PurePath:
@@ -83,12 +84,12 @@ def _is_readable(run: Run) -> bool:
     return True
 
 
-def _best_weights(run: Run, must: bool) -> tuple[int, Json] | None:
-    """None for a run that diverged. Also for one whose weights are lost, unless it `must` have them."""
+def _best_weights(run: Run, required: bool) -> tuple[int, Json] | None:
+    """The best epoch and its checkpoint. None if the run diverged, or if its weights are lost and not `required`."""
     try:
         return best_weights.best_state(run) if run.weights() else None
     except UserError as error:
-        if must:
+        if required:
             raise type(error)(f"{error} `export --no-weights` copies the rest.") from error
         run.note_damage(error)
         return None
@@ -105,10 +106,10 @@ def _copy(source: Run, target: Run, best: tuple[int, Json] | None) -> None:
             has_lost_status = target.status()["state"] == "unreadable"
             if not has_lost_status or configs.differences(target.config(), config):
                 raise UserError(f"{target.path} already holds another run. Move it, or choose another folder.")
-        target.set_status(**status)  # First, so that a copy that was cut short is known for what it is.
+        target.set_status(**status)  # Written first, so that an interrupted copy is recognised and completed.
         environment = _without_paths(source.readable_environment() or _UNKNOWN_DEVICES)
         target.create(config, info, environment, absolute_paths=False)
-        if best and formats.is_ours(source.path, seen.read) and (record := seen.read(source.path)):
+        if best and (record := formats.if_readable(seen.read, source.path)):
             seen.write(target.path, record)
         if history := _history(source):
             target.write_metrics(history)
@@ -123,22 +124,21 @@ def _copy(source: Run, target: Run, best: tuple[int, Json] | None) -> None:
             target.write_result(
                 name, _without_paths({**result, "has_images": False} if "has_images" in result else result)
             )
-        if best and not formats.is_ours(target.path, lambda _: best_weights.best_state(target)):
+        if best and not formats.if_readable(best_weights.best_state, target):
             checkpoints.save(target.checkpoints, best[0], best_weights.variables_of(best[1]))
 
 
 def _history(run: Run) -> list[Json]:
     last = max(checkpoints.epochs(run.checkpoints), default=0)
     try:
-        whole = run.history(last) if last else []
-        return max(whole, run.metrics(), key=len) if formats.is_ours(run.path, lambda _: run.metrics()) else whole
+        return max(run.history(last) if last else [], formats.if_readable(run.metrics) or [], key=len)
     except UserError as error:
         run.note_damage(error)
         return []
 
 
 def _has_pixels(name: str, array: Any) -> bool:
-    return name in IMAGE_ARRAYS or array.ndim >= 4
+    return name in _IMAGE_ARRAYS or array.ndim >= 4
 
 
 def _without_paths(value: Any) -> Any:

@@ -28,25 +28,21 @@ from sr_jax.runtime.parallel import DeviceGroup
 from sr_jax.runtime.wording import PRETRAINED_MODELS
 from sr_jax.types import Json
 
-__all__ = ["FORMAT_VERSION", "IMAGE_ARRAYS", "Run", "best_epoch", "environment_of"]
-
 FORMAT_VERSION = 1
-IMAGE_ARRAYS = ("images", "shown_clean", "shown_adversarial")
-"""Those of a result's arrays that hold pixels."""
 _FIRST_FILES: dict[str, Callable[[epath.Path], object]] = {
     "status.json": formats.status,
     "data.json": formats.data_info,
     "environment.json": formats.environment,
     seen.FILE: lambda file: seen.read(file.parent),
 }
-"""What a run that was killed as it started may have left, and how to tell that from the user's own files."""
+"""The files that a run writes before config.json, each with the reader that tells it from a file of the user's."""
 
 
 class Run:
     """The folder at `path`, which need not exist yet.
 
     Attributes:
-      damage: a message for each damaged file that has been met and left out.
+      damage: a message for each damaged file that was found and skipped.
     """
 
     def __init__(self, path: storage.PathLike) -> None:
@@ -87,12 +83,12 @@ class Run:
     def _foreign_entry(self) -> str | None:
         for name in ("checkpoints", "metrics.jsonl", "results", "tensorboard", *_FIRST_FILES):
             read = _FIRST_FILES.get(name)
-            if storage.exists(self.path / name) and not (read and formats.is_ours(self.path / name, read)):
+            if storage.exists(self.path / name) and not (read and formats.if_readable(read, self.path / name)):
                 return name
         return None
 
     def note_damage(self, error: UserError) -> None:
-        """Says once that a file is left out, and adds that to `damage`. A bucket's failure is raised again."""
+        """Warns once that a damaged file is skipped, and adds it to `damage`. An unreachable bucket raises instead."""
         if isinstance(error, buckets.Unreachable):
             raise error
         if str(error) not in self.damage:
@@ -100,7 +96,7 @@ class Run:
             console.warn(str(error))
 
     def create(self, config: Config, info: DataInfo, environment: Json, absolute_paths: bool = True) -> None:
-        """Starts the run, or records where its data now is. config.json comes last: it marks a run."""
+        """Writes the run's description. config.json is written last, because it marks the folder as a run."""
         storage.write_json(self.path / "data.json", dataclasses.asdict(info))
         storage.write_json(self.path / "environment.json", {**environment, "digests": _digests(config, info)})
         if absolute_paths:
@@ -146,7 +142,7 @@ class Run:
             )
 
     def _starts_from(self, source: str | None) -> bool:
-        """Whether `source` is the run's `train.init_from`, which may have moved, or be gone."""
+        """Whether `source` is the run that this one started from, even if that has moved or was deleted."""
         before = self.config().train.init_from
         if not (source and before):
             return False
@@ -168,7 +164,7 @@ class Run:
         return self.readable_environment().get("initial_weights")
 
     def readable_environment(self) -> Json:
-        """`environment`, or nothing if its file is damaged."""
+        """`environment`, or an empty dict if its file is damaged."""
         try:
             return self.environment()
         except UserError as error:
@@ -176,7 +172,7 @@ class Run:
             return {}
 
     def check_description(self) -> None:
-        """Names config.json or data.json if what decides the model's output is not what was written there."""
+        """Warns if config.json or data.json has changed in a way that affects the model's output."""
         recorded = self.readable_environment().get("digests", {})
         for name, digest in _digests(self.config(), self.data_info()).items():
             if recorded.get(name, digest) != digest:
@@ -217,7 +213,7 @@ class Run:
         return status.get("result", status).get("weights")
 
     def best_checkpoint(self) -> int | None:
-        """The epoch of the final weights, or the best so far that has a checkpoint. None if there is no such one."""
+        """The epoch of the final weights, or else the best epoch so far. None if its checkpoint is missing."""
         saved, status = checkpoints.epochs(self.checkpoints), self.status()
         if status["state"] == "finished":
             return epoch if (epoch := status["result"]["best_epoch"]) in saved else None
@@ -230,23 +226,21 @@ class Run:
         return best_epoch(history, self.readable_environment().get("ties") == "validation_loss")
 
     def metrics(self) -> list[Json]:
-        """One record an epoch."""
+        """One record for each epoch."""
         file = self.path / "metrics.jsonl"
         return formats.metrics(file) if storage.exists(file) else []
 
     def history(self, epoch: int) -> list[Json]:
-        """The records up to a checkpoint's epoch. If metrics.jsonl lacks any, from the checkpoint's own copy."""
+        """The records up to a checkpoint's epoch. If metrics.jsonl is incomplete, the checkpoint's copy is read."""
         copy = self.checkpoints / str(epoch) / "metrics.jsonl"
         try:
             if len(history := self.metrics()) < epoch:
                 raise formats.damaged(self.path / copy.name, f"it has {len(history)} of {epoch} epochs")
         except UserError as error:
-            if not formats.is_ours(copy, formats.metrics) or len(history := formats.metrics(copy)) < epoch:
+            if len(history := formats.if_readable(formats.metrics, copy) or []) < epoch:
                 raise type(error)(f"{error} Restore it from a copy.") from error
             self.note_damage(error)
         return history[:epoch]
-
-    _history = history
 
     def write_metrics(self, history: list[Json], folder: epath.Path | None = None) -> None:
         """Writes metrics.jsonl whole, since a bucket cannot append. By default it goes in the run's own folder."""
@@ -267,7 +261,7 @@ class Run:
         return formats.mapping(file) if storage.exists(file) else None
 
     def results(self, kind: str) -> dict[str, Json]:
-        """Every stored evaluation whose name starts with `kind`, by name. A damaged one is named and left out."""
+        """Every stored evaluation whose name starts with `kind`, by name. A damaged one gives a warning."""
         found = {}
         for file in storage.entries(self.path / "results"):
             if file.name.startswith(kind) and file.suffix == ".json" and not file.name.startswith("."):
@@ -290,7 +284,7 @@ class Run:
 
 
 def _digests(config: Config, info: DataInfo) -> dict[str, str]:
-    """Fields at their defaults and paths do not count, so a later version or an export finds the same."""
+    """Digests of the two files. They ignore paths and default values, so they survive an export and an upgrade."""
     defaults = configs.essentials(configs.default())
     fields = {name: value for name, value in configs.essentials(config).items() if value != defaults[name]}
     parts = {
@@ -300,7 +294,7 @@ def _digests(config: Config, info: DataInfo) -> dict[str, str]:
     return {name: code_digest.digest(part)[:16] for name, part in parts.items()}
 
 
-def environment_of(team: DeviceGroup) -> Json:
+def environment_of(group: DeviceGroup) -> Json:
     """Versions and devices, for environment.json."""
     packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
     return {
@@ -309,8 +303,8 @@ def environment_of(team: DeviceGroup) -> Json:
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in packages},
         },
-        "platform": team.devices[0].platform,
-        "device_kind": team.devices[0].device_kind,
-        "device_count": len(team.devices),
-        "process_count": jax.process_count() if len(team.local) < len(team.devices) else 1,
+        "platform": group.devices[0].platform,
+        "device_kind": group.devices[0].device_kind,
+        "device_count": len(group.devices),
+        "process_count": jax.process_count() if len(group.local) < len(group.devices) else 1,
     }

@@ -1,8 +1,8 @@
-"""Reads each kind of file in a run's folder. One that is not what sr_jax writes raises a `UserError` that names it."""
+"""Reads the files in a run's folder. A damaged file raises a `UserError` that names it."""
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from etils import epath
 
@@ -11,6 +11,8 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import buckets, storage
 from sr_jax.types import Json
 
+T = TypeVar("T")
+
 _STATES = {
     "unfinished": (),
     "finished": ("result",),
@@ -18,7 +20,7 @@ _STATES = {
     "diverged": ("message",),
     "failed": ("message",),
 }
-"""What each state comes with."""
+"""The keys that status.json must have in each state."""
 
 
 def damaged(file: epath.Path, why: object) -> UserError:
@@ -77,12 +79,11 @@ def metrics(file: epath.Path) -> list[Json]:
     return rows
 
 
-def is_ours(file: epath.Path, read: Callable[[epath.Path], object]) -> bool:
-    """Whether `read` accepts the file."""
+def if_readable(read: Callable[..., T], *arguments: Any) -> T | None:
+    """`read(*arguments)`, or None if what it reads is missing, damaged or another program's."""
     try:
-        read(file)
+        return read(*arguments)
     except buckets.Unreachable:
         raise
     except UserError:
-        return False
-    return True
+        return None

@@ -9,7 +9,7 @@ from sr_jax.runtime.wording import PRETRAINED_MODELS
 
 
 def last_parts(config: Config) -> dict[str, str]:
-    """Those fields that are set, with each path cut down to its last part."""
+    """The path fields that are set, with each path shortened to its last part."""
     cut = {field: ",".join(PurePath(path).name for path in paths) for field, paths in _given(config).items()}
     if parts.is_timm(config.model.backbone):
         cut["model.backbone"] = parts.without_folders(config.model.backbone)
@@ -17,7 +17,7 @@ def last_parts(config: Config) -> dict[str, str]:
 
 
 def located(config: Config) -> dict[str, str]:
-    """Those fields that are set, with each path made absolute."""
+    """The path fields that are set, with each path made absolute."""
     return {field: ",".join(_absolute(field, path) for path in paths) for field, paths in _given(config).items()}
 
 
@@ -31,7 +31,7 @@ def _given(config: Config) -> dict[str, list[str]]:
 
 
 def _absolute(field: str, path: str) -> str:
-    """Labels may also be named by a column, or from within data.path; and weights by a pretrained model's name."""
+    """Leaves a value unchanged if it is a column, a file within `data.path`, or the name of a pretrained model."""
     if field == "data.labels" and not os.path.isfile(os.path.expanduser(path)):
         return path
     return path if field == "train.init_from" and path in PRETRAINED_MODELS else str(storage.locate(path))

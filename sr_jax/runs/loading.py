@@ -96,7 +96,7 @@ class LoadedRun(NamedTuple):
         )
 
     def provenance(self, split: str) -> Json:
-        """What a result on `split` rests on. A stored result is reused only while this is the same."""
+        """The data, weights and code that a result on `split` depends on. It is reused only while they are the same."""
         return {
             "split": split,
             "fingerprint": self.dataset.info.fingerprints[split],
@@ -138,10 +138,16 @@ class LoadedRun(NamedTuple):
 
         That is what `default` means on a CPU, so results keep their names and are shared with those made on one.
         """
-        return self._replace(model=_with_full_precision(self.model))
+        network = self.model.network
+        if jax.default_backend() == "cpu" or (network.dtype, network.precision) != ("float32", "default"):
+            return self
+        return self._replace(model=dataclasses.replace(self.model, network=network.clone(precision="highest")))
 
     def _gives_stored_loss(self) -> bool | None:
-        """The one sign of an edit in a run that has no record of its code. None if there is nothing to compare."""
+        """Whether the model still gives its stored test loss, or None if that cannot be compared.
+
+        For a run that did not record its code, this is the only way to notice an edit.
+        """
         result = self.run.status().get("result", {})
         same = (self.dataset.info.fingerprints.get(result.get("split", "")), self.config.model.dtype)
         if not result or (result["fingerprint"], result["dtype"]) != same:
@@ -150,12 +156,6 @@ class LoadedRun(NamedTuple):
         log_probs = in_batches(Model.__call__, self.model, [pixels], min(self.model.batch_size, len(labels)), None)
         loss = -np.take_along_axis(np.asarray(log_probs), labels[:, None], axis=1).mean(dtype=np.float64)
         return math.isclose(loss, result["loss"], rel_tol=1e-4 if result["dtype"] == "float32" else 1e-2)
-
-
-def _with_full_precision(model: Model) -> Model:
-    if jax.default_backend() == "cpu" or (model.network.dtype, model.network.precision) != ("float32", "default"):
-        return model
-    return dataclasses.replace(model, network=model.network.clone(precision="highest"))
 
 
 def open_run(
@@ -171,14 +171,13 @@ def open_run(
       changes: fields that say where the data is now, or how to compute, such as {"data.path": ...}.
       test_set, split: labelled images to use in place of the run's data, as `LoadedRun.on_test_set` takes them.
     """
-    changes = dict(changes or {})
+    run, changes = Run.open(pretrained.working_folder(path)), dict(changes or {})
     if test_set is not None:
         reading = {name: changes.pop(f"data.{name}") for name in _OF_THE_TEST_SET if f"data.{name}" in changes}
-        run, config, model = open_model(path, changes, reads_data=False)
-        no_data = SplitData(run.data_info(), {}, {}, seen.Seen())
-        return LoadedRun(run, config, model, no_data).on_test_set(test_set, split, **reading)
-    run, config, model = open_model(path, changes)
-    data, before = run_data.load(run, config), run.data_info()
+        config, no_data = config_of(run, changes, reads_data=False), SplitData(run.data_info(), {}, {}, seen.Seen())
+        return LoadedRun(run, config, restore(run, config), no_data).on_test_set(test_set, split, **reading)
+    config = config_of(run, changes)
+    model, data, before = restore(run, config), run_data.load(run, config), run.data_info()
     if (data.info.shape, data.info.classes) != (before.shape, before.classes):
         raise UserError(
             f"The data now has images {data.info.shape} in {len(data.info.classes)} classes, and does not match "
@@ -199,13 +198,10 @@ def open_run(
     return LoadedRun(run, config, model, dataset)
 
 
-def open_model(
-    path: storage.PathLike, changes: Mapping[str, Any], reads_data: bool = True
-) -> tuple[Run, Config, Model]:
-    """`open_run` without the data. If the caller never `reads_data` of the run, changes to `data.*` are refused."""
-    run = Run.open(pretrained.working_folder(path))
-    config = config_of(run, changes, reads_data)
-    return run, config, restore(run, config)
+def open_model(path: storage.PathLike, changes: Mapping[str, Any]) -> Model:
+    """`open_run` without the data. It writes nothing, and refuses changes to `data.*`, which would have no effect."""
+    run = pretrained.for_reading(path)
+    return restore(run, config_of(run, changes, reads_data=False))
 
 
 def load(run: storage.PathLike, implementation: str | None = None, **model_fields: str) -> Model:
@@ -217,12 +213,11 @@ def load(run: storage.PathLike, implementation: str | None = None, **model_field
       **model_fields: `dtype` or `precision`, to compute in another way than the run did.
     """
     changes = {**model_fields, **({"implementation": implementation} if implementation else {})}
-    folder = pretrained.for_reading(run)
-    return restore(folder, config_of(folder, {f"model.{name}": value for name, value in changes.items()}))
+    return open_model(run, {f"model.{name}": value for name, value in changes.items()})
 
 
 def config_of(run: Run, changes: Mapping[str, Any], reads_data: bool = True) -> Config:
-    """The run's config with `changes`, which may say where the data is or how to compute, but no more.
+    """The run's config with `changes`, which may only say where the data is, or how to compute.
 
     A change that would have no effect is refused: any to `data.*`, unless the caller `reads_data`.
     """
@@ -262,7 +257,7 @@ def restore(run: Run, config: Config) -> Model:
 
 
 def _refuse_code_in(run: Run, config: Config, field: str) -> None:
-    """A run folder is data. Its config may name the user's own part, but not a module that came along with it."""
+    """Refuses a part whose module lies inside the run's folder, because a run may come from someone else."""
     for place, part in own_parts(config, [field]).items():
         if inside := code_digest.importable_from(Path(run.path), part):
             value = part if place == field else shlex.quote(json.dumps(config[field]))

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from sr_jax.kernels import platforms
 from sr_jax.models import Classifier
 from sr_jax.numerics import to_unit
 from sr_jax.routing.base import RECORDED
+from sr_jax.runs import best_weights
 from sr_jax.runs.resolve import network_of
 from sr_jax.runtime import storage
 from sr_jax.types import Array, PyTree
@@ -64,10 +64,9 @@ class Model:
     @classmethod
     def of(cls, config: Config, info: DataInfo, state: PyTree) -> "Model":
         """The model of a resolved config with the weights in `state`."""
-        variables = {name: state[name] for name in ("params", "batch_stats")}
         # A run that had to train on small batches would not fit large ones now.
         batch_size = max(1, platforms.tuning().inference_batch * min(config.train.batch_size, 64) // 64)
-        network, variables = network_of(config, info), jax.device_put(variables)
+        network, variables = network_of(config, info), jax.device_put(best_weights.variables_of(state))
         if network.implementation == "pallas":  # The kernels are checked only at the shapes of the train step.
             network = network.clone(implementation="fast")
         white = info.pixel_max or config.data.pixel_max  # The data.json of an older run lacks it.
@@ -149,8 +148,7 @@ class Model:
 
     def fingerprint(self) -> str:
         """A digest of the weights."""
-        weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.variables))
-        return hashlib.sha256(weights).hexdigest()[:16]
+        return best_weights.fingerprint(self.variables)
 
     def _checked(self, images: Any) -> Array:
         images = jnp.asarray(images)

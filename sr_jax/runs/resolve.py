@@ -6,7 +6,7 @@ from typing import Any
 
 from sr_jax import config as configs
 from sr_jax.config import Config, parts
-from sr_jax.config.fields import BACKBONES, FIELDS, POOLING_HEADS
+from sr_jax.config.fields import FIELDS
 from sr_jax.data import builtin, seen
 from sr_jax.data.field_checks import check_fields
 from sr_jax.data.types import DataInfo
@@ -14,7 +14,7 @@ from sr_jax.errors import UserError
 from sr_jax.models import Classifier, backbones
 from sr_jax.models.classifier import routing_of
 from sr_jax.routing import Quick, Routing
-from sr_jax.runs import timm_files
+from sr_jax.runs import timm_files, unused_fields
 from sr_jax.runs.folder import Run
 
 _LEARNING_RATES = {
@@ -27,7 +27,7 @@ _LEARNING_RATES = {
     "contrib.schedule_free_adamw": 0.0025,
     "contrib.schedule_free_sgd": 1.0,
 }
-"""Any other optimiser gets Adam's 0.001. Those that find their own step size multiply it by the rate, and so get 1."""
+"""Default learning rates. Other optimisers get 0.001. Those that choose their own step size get a factor of 1."""
 _IMAGENET_SIDE = 224
 
 
@@ -40,7 +40,8 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     """
     config = configs.with_values(config, {})
     check_fields(config)
-    _refuse_fields_without_effect(config)
+    unused_fields.refuse_given(config)
+    _require_pixel_units(config.adversary)
     if parts.is_timm(config.model.backbone):
         config = configs.with_values(config, _for_pretrained_backbone(config, stored))
     config = configs.with_values(config, {"model.depth": _depth(config.model)})
@@ -69,8 +70,17 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
         additions = _modern({**given, **decided}, recipe)
         decided |= {name: value for name, value in additions.items() if given[name] is None}
     config = configs.with_values(config, decided)
-    _refuse_refinements_without_effect(config)
+    unused_fields.refuse_resolved(config)
     return config
+
+
+def _require_pixel_units(adversary: Config) -> None:
+    for name in ("eps", "step_size") if adversary.norm == "linf" else ():
+        if (size := adversary[name] or 0) > 1:
+            raise UserError(
+                f"adversary.{name} is in pixel units, where 1 is black to white. "
+                f"For {size:g} levels, write {size:g}/255."
+            )
 
 
 def _depth(model: Config) -> int:
@@ -120,7 +130,7 @@ def with_given_statistics(config: Config, info: DataInfo) -> DataInfo:
 
 
 def _modern(values: Mapping[str, Any], recipe: Quick) -> dict[str, Any]:
-    """What the `modern` recipe adds to the `values` that `quick` would have."""
+    """The fields that the `modern` recipe changes, given the `values` of the `quick` recipe."""
     additions: dict[str, Any] = {}
     if usual_pad := builtin.augmentation(values["data.name"])["pad"]:  # Photographs. Digits keep a black border.
         additions |= {"data.pad": usual_pad // 2, "data.reflect": True if values["data.pad"] else None}
@@ -169,45 +179,3 @@ def _check_arguments(field: str, module: Any, arguments: Mapping[str, Any], rese
     for attribute in own:
         if attribute.name not in arguments and attribute.default is attribute.default_factory is dataclasses.MISSING:
             raise UserError(f"{module.__name__} needs --config.{field}_args.{attribute.name}=VALUE.")
-
-
-def _refuse_refinements_without_effect(config: Config) -> None:
-    """Refuses a field that modifies another one which is off. Only the resolved config shows that."""
-    needs = {
-        "data.reflect": (config.data.pad, "data.pad above 0"),
-        "data.alternate_flips": (config.data.flip, "data.flip=true"),
-        "train.label_smoothing": (config.train.loss == "cross_entropy", "train.loss=cross_entropy"),
-    }
-    for name, (is_met, what) in needs.items():
-        if config[name] and not is_met:
-            raise UserError(f"{name} would have no effect: it needs {what}.")
-
-
-def _refuse_fields_without_effect(config: Config) -> None:
-    model, adversary = config.model, config.adversary
-    routes, is_own = bool(routing_of(model.head)), parts.is_own(model.head)
-    uses_head = not model.layers or any(layer.get("routing", model.head) == model.head for layer in model.layers[1:])
-    needs = {
-        "model.backbone_args": (
-            model.backbone not in BACKBONES or model.backbone == "one_conv",
-            "model.backbone=one_conv, or your own backbone, model.backbone=module:Class",
-        ),
-        "model.channels": (not parts.is_timm(model.backbone), "a backbone that is not pretrained"),
-        "model.head_args": (is_own, "your own routing or head, model.head=module:Class"),
-        "model.layers": (routes, "a routing as model.head"),
-        "model.head": (uses_head, "a layer in model.layers that has no other routing"),
-        "model.pose_size": (model.head not in POOLING_HEADS, "a head with capsules"),
-        "train.reconstruction": (routes, "a head with capsules"),
-        "train.class_rate": (routes or not is_own, "a built-in head or a routing, whose class layer is known"),
-        **dict.fromkeys(("adversary.norm", "adversary.steps", "adversary.step_size"), (adversary.eps, "adversary.eps")),
-    }
-    values = configs.flatten(config)
-    for name, (is_met, what) in needs.items():
-        if values[name] != FIELDS[name].default and not is_met:
-            raise UserError(f"{name} would have no effect: it needs {what}.")
-    for name in ("eps", "step_size") if adversary.norm == "linf" else ():
-        if (size := adversary[name] or 0) > 1:
-            raise UserError(
-                f"adversary.{name} is in pixel units, where 1 is black to white. "
-                f"For {size:g} levels, write {size:g}/255."
-            )

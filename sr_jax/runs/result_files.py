@@ -1,4 +1,4 @@
-"""Names, stores and reuses an evaluation's result, by what it rests on."""
+"""Stores an evaluation's result, and reuses it only while its data, weights and code are unchanged."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _SUFFIXES = (".npz", ".png", ".json")
 
 
 def differences(run: Run, result: Json) -> Json:
-    """Those of a result's data, arithmetic and code that are not the run's own."""
+    """The result's data, dtype, precision and code, where they differ from those that the run was trained with."""
     model = run.config().model
     own = {
         "fingerprint": _own_fingerprint(run, result.get("split", "")),
@@ -32,7 +32,7 @@ def differences(run: Run, result: Json) -> Json:
 
 
 def _own_fingerprint(run: Run, split: str) -> str | None:
-    """An imported run may have met no data. Its own is then what it was first evaluated on."""
+    """The fingerprint of a split. An imported run may have none, and then its first evaluation decides."""
     if known := run.data_info().fingerprints:
         return known.get(split, "no such split")
     unlabelled = (r for r in run.results("").values() if r.get("split") == split and not r.get("label"))
@@ -57,13 +57,13 @@ def name_of(name: str, different: Json) -> str:
 
 @dataclasses.dataclass
 class ResultFiles:
-    """The files of one result. Reading gives only what rests on the same things; writing never raises for the disk.
+    """The files of one result. An outdated result reads as missing, and a failed write is only a warning.
 
     Attributes:
       run: the run that they lie in.
       base_name: what the run's own result is called.
-      provenance: what the result rests on.
-      different: the part of that which is not the run's own.
+      provenance: the data, weights and code that the result depends on.
+      different: the entries of `provenance` that differ from the run's own.
       label: `different` in words.
       accepted: the provenances with which a stored result is reused: `provenance`, and how an earlier release
         would have recorded the same code.
@@ -101,7 +101,7 @@ class ResultFiles:
         return None if with_arrays and self.read_arrays() is None else {**result, **self._labelled()}
 
     def read_arrays(self) -> dict[str, np.ndarray] | None:
-        """The stored arrays, of an evaluation that has ended or not, or None."""
+        """The stored arrays, or None. They may be those of an evaluation that was interrupted."""
         arrays = self._whole(self.run.arrays, self.name)
         if arrays is None:
             return None
@@ -121,7 +121,7 @@ class ResultFiles:
         self._store(lambda: self.run.write_arrays(self.name, stamped))
 
     def write_picture(self, png: bytes) -> epath.Path | None:
-        """Stores a picture, and returns where, unless that failed."""
+        """Stores a picture, and returns its path. None if the write failed."""
         self._store(lambda: storage.write(self.file(".png"), png))
         return self.file(".png") if self.is_stored else None
 

@@ -36,7 +36,7 @@ class Past(NamedTuple):
     earlier: Seen
 
     def open_source(self, config: Config) -> Source:
-        """Looks at the run's data. What would be refused of a new run is only warned of once the run has begun."""
+        """Lists the run's data. Problems that would refuse a new run are only warnings for one that has begun."""
         return loading.open_source(config, strict=not self.has_begun, rule=self.rule)
 
     def split(self, source: Source, config: Config) -> SplitData:
@@ -45,7 +45,7 @@ class Past(NamedTuple):
 
 
 def past_of(run: Run, config: Config) -> Past:
-    """What a run that has begun recorded. A new run takes today's rule, and the record of `train.init_from`."""
+    """A run that has begun keeps what it recorded. A new run gets the current rule, and what its source has seen."""
     if not (run.exists() and (checkpoints.epochs(run.checkpoints) or run.weights())):
         return Past(False, splits.RULE, _inherited(config, is_new=True))
     return Past(True, run.data_info().split_rule, _record(run) or _inherited(config, run.initial_weights()))

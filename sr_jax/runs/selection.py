@@ -16,13 +16,13 @@ def merit(record: Json, ties_by_loss: bool = True) -> tuple[float, float]:
 
 
 def balanced_figures(record: Json) -> Json:
-    """The further entries that `merit` needs of a record or a result that is selected by balanced accuracy."""
+    """The entries that `merit` also needs if a run selects its epoch by balanced accuracy."""
     names = ("selected_by", "validation_balanced_accuracy", "validation_robust_balanced_accuracy")
     return {name: record[name] for name in names if name in record} if "selected_by" in record else {}
 
 
 def best_epoch(history: list[Json], ties_by_loss: bool = False) -> int:
-    """The first epoch with the best `merit`. With nothing held out, the last.
+    """The first epoch with the best `merit`, or the last epoch if there is no validation split.
 
     Args:
       history: the epochs' records. Where they have `validation_robust_accuracy`, that decides.

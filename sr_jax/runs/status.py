@@ -31,7 +31,7 @@ def status(path: storage.PathLike) -> Json:
     _add_seconds_left(runs, [planned.get(name, {}).get("model", name) for name in names])
     counts = {state: sum(run["state"] == state for run in runs) for state in STATES}
     left = [run["seconds_left"] for run in runs if run["state"] in _TO_DO]
-    # Runs that work side by side share what is left, but none of them ends sooner than it would alone.
+    # Parallel runs share the remaining work, but the total is at least that of the longest run.
     seconds = None if None in left else max([sum(left) / max(counts["running"], 1), *left])
     return {"workdir": str(folder.path), "runs": runs, "counts": counts, "seconds_left": seconds}
 

@@ -23,7 +23,7 @@ class SweepFolder:
         """This folder if it is a run. Otherwise the runs up to `levels` folders down, even if they failed to start."""
         own = Run(self.path)
         has_files = any(storage.exists(self.path / name) for name in ("config.json", "status.json"))
-        if has_files and formats.is_ours(self.path, lambda _: own.config()):
+        if has_files and formats.if_readable(own.config):
             return [own]
         folders = [path for path in storage.entries(self.path) if storage.is_folder(path)] if levels else []
         below = [run for folder in folders for run in SweepFolder(folder).runs(levels - 1)]
@@ -39,7 +39,7 @@ class SweepFolder:
 
         A run that waits for a search also has that `search`, and the `names` that it gets with each learning rate.
         """
-        if not formats.is_ours(self._plan, storage.read_json) or storage.read_json(self._plan) != runs:
+        if formats.if_readable(storage.read_json, self._plan) != runs:
             storage.write_json(self._plan, runs)
 
     def planned(self) -> dict[str, Json]:

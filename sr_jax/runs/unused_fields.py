@@ -1,10 +1,54 @@
-"""Refuses a change to a field that would be ignored. This concerns the fields that do not change results."""
+"""Refuses a config field that would have no effect, so that nobody believes a setting which was ignored."""
+
+from collections.abc import Mapping
 
 from sr_jax import config as configs
-from sr_jax.config import Config
+from sr_jax.config import Config, parts
+from sr_jax.config.fields import BACKBONES, FIELDS, POOLING_HEADS
 from sr_jax.errors import UserError
+from sr_jax.models.classifier import routing_of
 
 _WHEN_EVALUATING = ("data.path", "data.cache", "data.mirror", "data.labels", "model.implementation", "log.progress")
+
+
+def refuse_given(config: Config) -> None:
+    """Refuses a field that the model or the training would ignore."""
+    model, adversary = config.model, config.adversary
+    routes, is_own = bool(routing_of(model.head)), parts.is_own(model.head)
+    uses_head = not model.layers or any(layer.get("routing", model.head) == model.head for layer in model.layers[1:])
+    needs = {
+        "model.backbone_args": (
+            model.backbone not in BACKBONES or model.backbone == "one_conv",
+            "model.backbone=one_conv, or your own backbone, model.backbone=module:Class",
+        ),
+        "model.channels": (not parts.is_timm(model.backbone), "a backbone that is not pretrained"),
+        "model.head_args": (is_own, "your own routing or head, model.head=module:Class"),
+        "model.layers": (routes, "a routing as model.head"),
+        "model.head": (uses_head, "a layer in model.layers that has no other routing"),
+        "model.pose_size": (model.head not in POOLING_HEADS, "a head with capsules"),
+        "train.reconstruction": (routes, "a head with capsules"),
+        "train.class_rate": (routes or not is_own, "a built-in head or a routing, whose class layer is known"),
+        **dict.fromkeys(("adversary.norm", "adversary.steps", "adversary.step_size"), (adversary.eps, "adversary.eps")),
+    }
+    values = configs.flatten(config)
+    _refuse({name: need for name, need in needs.items() if values[name] != FIELDS[name].default})
+
+
+def refuse_resolved(config: Config) -> None:
+    """Refuses a field that modifies another one which is off. Only the resolved config shows that."""
+    needs = {
+        "data.reflect": (config.data.pad, "data.pad above 0"),
+        "data.alternate_flips": (config.data.flip, "data.flip=true"),
+        "train.label_smoothing": (config.train.loss == "cross_entropy", "train.loss=cross_entropy"),
+    }
+    _refuse({name: need for name, need in needs.items() if config[name]})
+
+
+def _refuse(needs: Mapping[str, tuple[object, str]]) -> None:
+    """For each field that is set, `needs` says whether it has what it needs, and what that is."""
+    for name, (is_met, what) in needs.items():
+        if not is_met:
+            raise UserError(f"{name} would have no effect: it needs {what}.")
 
 
 def why_unread(field: str, config: Config) -> str | None:

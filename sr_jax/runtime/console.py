@@ -42,7 +42,7 @@ def warn(message: str) -> None:
 
 
 def print_result(text: str) -> None:
-    """Writes to standard output. It is no error if the reader, such as `head`, has stopped reading."""
+    """Writes to standard output. It is not an error if the reader, such as `head`, has stopped reading."""
     try:
         print(printable(text), end="", flush=True)
     except OSError as error:

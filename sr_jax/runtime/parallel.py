@@ -1,13 +1,13 @@
 """Spreads work over devices and hosts."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import os
 import pickle
 import queue
-import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
@@ -99,6 +99,25 @@ class DeviceGroup:
         return result
 
 
+class DeviceTurns:
+    """Lends devices to threads. A device that is listed twice can be lent to two threads at once."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._free: queue.SimpleQueue[Device] = queue.SimpleQueue()
+        for device in devices:
+            self._free.put(device)
+
+    @contextlib.contextmanager
+    def next_free(self) -> Iterator[Device]:
+        """Waits for a device, which is this thread's default device until the block ends."""
+        device = self._free.get()
+        try:
+            with jax.default_device(device):
+                yield device
+        finally:
+            self._free.put(device)
+
+
 def first_copy(tree: PyTree) -> PyTree:
     """The first device's copy of a replicated tree, as new NumPy arrays."""
     shards = jax.device_get(jax.tree.map(lambda x: x.addressable_shards[0].data, tree))
@@ -106,40 +125,19 @@ def first_copy(tree: PyTree) -> PyTree:
 
 
 def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Devices = None) -> list[R]:
-    """`work(item, device)` for each item, in the items' order. Each device has a thread that takes the next item."""
+    """`work(item, device)` for each item, in the items' order. Each item goes to the next device that is free."""
     accelerators.warn_if_unused()
-    devices = list(devices or jax.local_devices())[: max(len(items), 1)]
-    waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for index in range(len(items)):
-        waiting.put(index)
-    results: dict[int, R] = {}
-    failures: list[BaseException] = []
+    devices, context = list(devices or jax.local_devices())[: len(items)], contextvars.copy_context()
+    turns = DeviceTurns(devices)
 
-    def serve(device: Device) -> None:
-        with jax.default_device(device):
-            while not failures:
-                try:
-                    index = waiting.get_nowait()
-                except queue.Empty:
-                    return
-                try:
-                    results[index] = work(items[index], device)
-                except BaseException as error:
-                    failures.append(error)
+    def on_a_device(item: T) -> R:
+        with turns.next_free() as device:
+            return context.copy().run(work, item, device)
 
-    if len(devices) == 1:
-        serve(devices[0])
-    else:
-        threads = [
-            threading.Thread(target=contextvars.copy_context().run, args=(serve, d), daemon=True) for d in devices
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    if failures:
-        raise failures[0]
-    return [results[index] for index in range(len(items))]
+    if len(devices) <= 1:
+        return list(map(on_a_device, items))
+    with futures.ThreadPoolExecutor(len(devices)) as pool:
+        return list(pool.map(on_a_device, items))
 
 
 def prefetched(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:

@@ -49,11 +49,6 @@ def targeting(targeted: bool) -> str:
     return "targeted" if targeted else "untargeted"
 
 
-def levels(eps: float) -> str:
-    """A bound in pixel units as `8/255`."""
-    return f"{eps * 255:.4g}/255"
-
-
 def percent(share: float | None) -> str:
     """`12.3%`, or nothing."""
     return "" if share is None else f"{share:.1%}"

@@ -64,7 +64,7 @@ class Pretrained:
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class SweepFlags:
     """What the command line changes about a sweep."""
 
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -73,28 +73,28 @@ class Selection:
     limit: int | None = None
 
 
-def load_sweep(name: str, selection: Selection) -> list[Group]:
-    """The groups that `selection` picks from a sweep file, or from the built-in sweep `name`."""
+def load_sweep(name: str, flags: SweepFlags) -> list[Group]:
+    """The groups that `flags` picks from a sweep file, or from the built-in sweep `name`."""
     path = configs.find_file(name, "experiments")
     parts = configs.call_in_file(path, "get_sweep")
     parts = [parts] if isinstance(parts, Runs | Pretrained) else parts
     if not isinstance(parts, list | tuple) or not parts or not all(isinstance(p, Runs | Pretrained) for p in parts):
         raise UserError(f"{path}: get_sweep() must return a list of sr_jax.sweep.Runs.")
-    if "seed" in selection.changes:
+    if "seed" in flags.changes:
         raise UserError("A sweep sets each run's seed. Use --seeds=N for seeds 0 to N − 1.")
     groups = []
     for part in parts:
         if not isinstance(part.evaluations, Sequence):
             raise UserError(f"{path}: `evaluations` must be a list, not {part.evaluations!r}.")
-        evaluations = tuple(limited(evaluation, selection.limit) for evaluation in part.evaluations)
-        found = _trained(part, selection, path.parent) if isinstance(part, Runs) else _pretrained(part, selection)
+        evaluations = tuple(limited(evaluation, flags.limit) for evaluation in part.evaluations)
+        found = _trained(part, flags, path.parent) if isinstance(part, Runs) else _pretrained(part, flags)
         groups += [dataclasses.replace(group, evaluations=evaluations) for group in found]
     groups = _mark_namesakes(_merged(groups))
-    wanted = [group for group in groups if _is_wanted(group, selection.only)]
+    wanted = [group for group in groups if _is_wanted(group, flags.only)]
     if not wanted:
         known = ", ".join(dict.fromkeys(g.name(g.config) if g.pretrained else label(g.config) for g in groups))
-        raise UserError(f"--only={selection.only} matches no run. Their names start with: {known}.")
-    _refuse_unused(selection, groups)
+        raise UserError(f"--only={flags.only} matches no run. Their names start with: {known}.")
+    _refuse_unused(flags, groups)
     return wanted
 
 
@@ -123,13 +123,13 @@ def _paths(group: Group) -> str:
     return str([input_paths.located(config) for config in (group.config, group.search_config)])
 
 
-def _refuse_unused(selection: Selection, groups: Sequence[Group]) -> None:
+def _refuse_unused(flags: SweepFlags, groups: Sequence[Group]) -> None:
     """Refuses a flag or a field that no run of the sweep would notice."""
-    if selection.limit and not any(hasattr(e, "limit") for group in groups for e in group.evaluations):
+    if flags.limit and not any(hasattr(e, "limit") for group in groups for e in group.evaluations):
         raise UserError("--limit would have no effect: this sweep has no evaluation that takes a number of images.")
-    if selection.seeds and all(group.pretrained for group in groups):
+    if flags.seeds and all(group.pretrained for group in groups):
         raise UserError("--seeds would have no effect: this sweep trains nothing.")
-    for field, value in selection.changes.items():
+    for field, value in flags.changes.items():
         is_unset = field in FIELDS and FIELDS[field].default is None and FIELDS[field].read(field, value) is None
         if not is_unset and all(reasons := [_why_unused(field, group) for group in groups]):
             raise UserError(f"{field}={value} would have no effect on this sweep: {reasons[0]}.")
@@ -150,20 +150,20 @@ def _why_unread(field: str, config: Config) -> str | None:
     return unused_fields.why_unread(field, config)
 
 
-def _trained(part: Runs, selection: Selection, folder: Path) -> list[Group]:
+def _trained(part: Runs, flags: SweepFlags, folder: Path) -> list[Group]:
     if not isinstance(part.seeds, int) or part.seeds < 1:
         raise UserError(f"A sweep's `seeds` is the number of seeds, from 1 up, not {part.seeds!r}.")
     if part.search_with and not part.learning_rates:
         raise UserError("`search_with` would have no effect: there are no `learning_rates` to try.")
     if {"data.folds", "data.fold"} & configs.flatten(part.search_with).keys():
         raise UserError("`search_with` cannot change the folds, because the trials would then see test images.")
-    seeds = tuple(range(selection.seeds or part.seeds))
+    seeds = tuple(range(flags.seeds or part.seeds))
     # A learning rate on the command line replaces the search.
-    rates = () if "train.learning_rate" in selection.changes else tuple(part.learning_rates)
+    rates = () if "train.learning_rate" in flags.changes else tuple(part.learning_rates)
     groups = []
-    for source, override, fold in _models(part, selection, folder):
+    for source, override, fold in _models(part, flags, folder):
         given = [
-            _for_its_data_set(configs.load(source, {**override, **more, **selection.changes, **fold}), selection)
+            _for_its_data_set(configs.load(source, {**override, **more, **flags.changes, **fold}), flags)
             for more in ({}, part.search_with if rates else {})
         ]
         config, search = map(resolve, given)
@@ -179,23 +179,23 @@ def _trained(part: Runs, selection: Selection, folder: Path) -> list[Group]:
     return groups
 
 
-def _models(part: Runs, selection: Selection, folder: Path) -> Iterator[tuple[Path | str, Mapping[str, Any], Json]]:
+def _models(part: Runs, flags: SweepFlags, folder: Path) -> Iterator[tuple[Path | str, Mapping[str, Any], Json]]:
     """Each config file with each override, and with the change that picks each of its folds.
 
     A fold's validation images are test images of other folds, so folds must not share a search for a learning rate.
     """
     for file, override in itertools.product(_listed(part.configs), part.overrides):
         source = folder / file if (folder / file).is_file() else file
-        data = configs.load(source, {**override, **selection.changes}).data
+        data = configs.load(source, {**override, **flags.changes}).data
         folds = [{"data.fold": fold} for fold in range(data.folds)] if data.folds and data.fold is None else [{}]
         yield from ((source, override, fold) for fold in folds)
 
 
-def _pretrained(part: Pretrained, selection: Selection) -> list[Group]:
-    changes = {name: value for name, value in selection.changes.items() if name in FIELDS and FIELDS[name].neutral}
-    configs.with_values({}, selection.changes)  # This refuses a name that is not a field.
+def _pretrained(part: Pretrained, flags: SweepFlags) -> list[Group]:
+    changes = {name: value for name, value in flags.changes.items() if name in FIELDS and FIELDS[name].neutral}
+    configs.with_values({}, flags.changes)  # This refuses a name that is not a field.
     found = {name: pretrained.original(name).config() for name in _listed(part.names)}
-    here = {name: _for_its_data_set(configs.with_values(config, changes), selection) for name, config in found.items()}
+    here = {name: _for_its_data_set(configs.with_values(config, changes), flags) for name, config in found.items()}
     return [Group(config, config, (config.seed,), pretrained=name) for name, config in here.items()]
 
 
@@ -203,9 +203,9 @@ def _listed(names: Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _for_its_data_set(config: Config, selection: Selection) -> Config:
+def _for_its_data_set(config: Config, flags: SweepFlags) -> Config:
     """Drops the command line's fields that this data set does not read, and picks its subfolder of `data.path`."""
-    config = configs.with_values(config, {f: None for f in selection.changes if _why_unread(f, config)})
+    config = configs.with_values(config, {f: None for f in flags.changes if _why_unread(f, config)})
     own = Path(config.data.path or "").expanduser() / config.data.name
     return configs.with_values(config, {"data.path": own}) if config.data.path and own.is_dir() else config
 

@@ -75,7 +75,7 @@ def _data_info(group: Group, folder: SweepFolder) -> data.DataInfo:
     """Looks at a group's data. Once one of its runs has begun, the files are read as that run read them."""
     begun = [run for run in map(folder.run, group.possible_runs()) if run.exists()]
     rule = splits.RULE
-    with contextlib.suppress(UserError):  # A damaged data.json is named when the sweep runs.
+    with contextlib.suppress(UserError):  # The sweep itself reports a damaged data.json.
         rule = begun[0].data_info().split_rule if begun else rule
     return data.open_source(group.config, strict=not begun, rule=rule).info
 

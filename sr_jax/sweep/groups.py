@@ -56,7 +56,7 @@ class Group:
       config: resolved, except for the seed and for a learning rate that is still to be picked.
       search_config: the same for the trials of the learning rates.
       pretrained: the name of a pretrained model that takes the place of training.
-      has_namesake: whether another group of the sweep differs only in the folders of its data, labels or weights.
+      has_namesake: whether another group has the same name, but reads its data, labels or weights from other folders.
       tag: the end of its runs' names, which then tells them apart.
       earlier: `config` and `search_config` as earlier releases resolved them, with other defaults for Optax.
     """
@@ -119,7 +119,7 @@ class Group:
 def sweep_folder(workdir: storage.PathLike) -> SweepFolder:
     """The folder for a sweep, which must not be that of one run."""
     run = Run(workdir)
-    if run.exists() and formats.is_ours(run.path, lambda _: run.config()):
+    if formats.if_readable(run.config):
         raise UserError(f"{run.path} is one run's folder, where a report would not find a sweep. Choose another.")
     return SweepFolder(workdir)
 
@@ -147,9 +147,7 @@ def _began_earlier(group: Group, folder: SweepFolder) -> bool:
     """Whether `folder` has one of the group's runs from an earlier release, which had the first rule for splits."""
     names = tuple(group.possible_runs())
     runs = [Run(path) for path in storage.entries(folder.path) if path.name.startswith(names)]
-    return any(
-        formats.is_ours(run.path / "data.json", formats.data_info) and run.data_info().split_rule == 1 for run in runs
-    )
+    return any((info := formats.if_readable(run.data_info)) and info.split_rule == 1 for run in runs)
 
 
 class _Inputs:
@@ -161,12 +159,12 @@ class _Inputs:
         self._known: dict[str, dict[str, str] | None] = {}
 
     def are_ambiguous(self, group: Group) -> bool:
-        """Whether the group's names without a tag belong, or may come to belong, to runs on other inputs."""
+        """Whether runs on other inputs have, or could get, the group's names without a tag."""
         if group.pretrained or not input_paths.located(group.config):
             return False
         planned = group.possible_runs()
         if started := [name for name in planned if self._folder.run(name).exists()]:
-            return not all(self._are_those_of(self._folder.run(name), planned[name]) for name in started)
+            return not all(self._match(self._folder.run(name), planned[name]) for name in started)
         return group.has_namesake or any(name.rpartition("_")[0] in planned for name in self._names)
 
     def tag(self, config: Config) -> str:
@@ -183,7 +181,7 @@ class _Inputs:
         contents = {"data": fingerprints, "weights": weights}
         return f"_{code_digest.digest(contents if is_known else input_paths.located(config))[:6]}"
 
-    def _are_those_of(self, run: Run, config: Config) -> bool:
+    def _match(self, run: Run, config: Config) -> bool:
         """Whether `run` was started on the inputs of `config`, as far as can be told.
 
         Data that has changed under the same path counts as the run's, so that training refuses it and says why.

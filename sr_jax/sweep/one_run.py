@@ -1,4 +1,4 @@
-"""Completes one run of a sweep: trains it, evaluates it, and makes its damaged files again."""
+"""Completes one run of a sweep: trains it, evaluates it, and restores its damaged files."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from sr_jax.types import Json
 ROBUST_FIGURES = ("validation_robust_accuracy", "validation_robust_loss")
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     """How a run ended: `finished`, `diverged` or `failed`. `details` has its figures, or a `message`."""
 
     name: str
@@ -36,9 +36,9 @@ class Outcome(NamedTuple):
 
 def complete(
     run: Run, config: Config, pretrained_name: str | None, evaluations: Sequence[Evaluation], device: parallel.Device
-) -> Outcome:
+) -> RunResult:
     """Trains a run unless it is finished, or copies the pretrained model. Then does its missing evaluations."""
-    ended = functools.partial(Outcome, run.path.name, config.train.learning_rate)
+    ended = functools.partial(RunResult, run.path.name, config.train.learning_rate)
     try:
         status, warning = run.status(), edited_code(run, config)
         if status["state"] == "diverged" and not warning:  # The same seed and code would diverge again.
@@ -117,11 +117,11 @@ def _is_done(run: Run, config: Config, evaluation: Evaluation, weights: str) -> 
 
 def _repair(run: Run) -> None:
     """Restores a finished run's test results from its status, and its metrics from its last checkpoint."""
-    stored = run.results("")  # This also names every damaged result.
+    stored = run.results("")  # This also warns of every damaged result.
     for split, result in run.status()["result"]["splits"].items():
         if (name := f"eval_{split}") not in stored:
             run.write_result(name, result)
     last = max(checkpoints.epochs(run.checkpoints), default=0)
-    is_whole = formats.is_ours(run.path, lambda _: run.metrics()) and len(run.metrics()) >= last
+    is_whole = (metrics := formats.if_readable(run.metrics)) is not None and len(metrics) >= last
     if not is_whole and len(history := run.history(last)) == run.config().train.epochs:
         run.write_metrics(history)

@@ -1,8 +1,7 @@
-"""Does the work that a sweep still lacks, with runs side by side on the local devices."""
+"""Trains and evaluates the missing runs of a sweep, in parallel on the local devices."""
 
 import collections
 import contextlib
-import queue
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ from sr_jax.runs import SweepFolder, presence
 from sr_jax.runs.selection import balanced_figures, merit
 from sr_jax.runtime import console, parallel, process, storage
 from sr_jax.sweep.groups import Group, model_digest, sweep_folder, tagged
-from sr_jax.sweep.one_run import ROBUST_FIGURES, Outcome, complete, edited_code
+from sr_jax.sweep.one_run import ROBUST_FIGURES, RunResult, complete, edited_code
 from sr_jax.sweep.transfer import FromSources, Transfer, family
 from sr_jax.types import Json
 
@@ -32,7 +31,7 @@ def run_sweep(
       runs_per_device: how many runs share each local device at once. Each computes what it would alone.
 
     Returns:
-      `workdir`, `runs` with each one's state and figures, and `failed`: the names of the runs that need the user.
+      `workdir`, `runs` with each one's state and figures, and `failed`: the names of the runs that failed or diverged.
       A trial whose learning rate diverged is not among those.
     """
     if runs_per_device < 1:
@@ -53,20 +52,15 @@ def run_sweep(
             # Recorded now, so that a report on an unfinished sweep does not take the short trials for models.
             named = [{"name": group.name(c), "learning_rate": c.train.learning_rate} for c in group.trials()]
             _record_search(folder, group, named, picked=None)
-    free: queue.SimpleQueue[parallel.Device] = queue.SimpleQueue()
-    for device in places:
-        free.put(device)
+    turns = parallel.DeviceTurns(places)
 
-    def work(group: Group, config: Config, evaluations: Sequence[Evaluation]) -> Outcome:
-        device, name = free.get(), group.name(config)
-        try:
-            with jax.default_device(device), console.speaking_for(name), presence.announced(folder.run(name).path):
-                return complete(folder.run(name), config, group.pretrained, evaluations, device)
-        finally:
-            free.put(device)
+    def work(group: Group, config: Config, evaluations: Sequence[Evaluation]) -> RunResult:
+        run = folder.run(name := group.name(config))
+        with turns.next_free() as device, console.speaking_for(name), presence.announced(run.path):
+            return complete(run, config, group.pretrained, evaluations, device)
 
-    def follow(group: Group, trials: list[Future[Outcome]]) -> tuple[list[Outcome], list[Outcome]]:
-        """Waits for a group's search, and then runs its seeds. Returns all its runs, and those that need the user."""
+    def follow(group: Group, trials: list[Future[RunResult]]) -> tuple[list[RunResult], list[RunResult]]:
+        """Waits for a group's search, and then runs its seeds. Returns all its runs, and those that did not finish."""
         tried = [trial.result() for trial in trials]
         rate = _pick(folder, group, tried) if tried else None
         if tried and rate is None:
@@ -76,7 +70,7 @@ def run_sweep(
         ended = [seed.result() for seed in seeds]
         return others + ended, [run for run in ended if run.state != "finished"]
 
-    def cross(targets: list[tuple[Group, Config]], settings: Transfer) -> list[Outcome]:
+    def cross(targets: list[tuple[Group, Config]], settings: Transfer) -> list[RunResult]:
         """Tries the attacks on each of these runs on all of them."""
         runs = [folder.run(group.name(config)) for group, config in targets]
         is_edited = any(edited_code(run, config) for run, (_, config) in zip(runs, targets, strict=True))
@@ -118,7 +112,7 @@ def _plan(group: Group) -> list[Json]:
 def _families(
     groups: Sequence[Group], folder: SweepFolder
 ) -> dict[tuple[Transfer, object], list[tuple[Group, Config]]]:
-    """The finished runs to cross for each `Transfer`. Those of other shards count, so the last shard completes all."""
+    """The finished runs that each `Transfer` compares. This includes other shards, so the last one completes it."""
     families = collections.defaultdict(list)
     for group in groups:
         for settings in (evaluation for evaluation in group.evaluations if isinstance(evaluation, Transfer)):
@@ -130,7 +124,7 @@ def _families(
     return families
 
 
-def _pick(folder: SweepFolder, group: Group, tried: Sequence[Outcome]) -> float | None:
+def _pick(folder: SweepFolder, group: Group, tried: Sequence[RunResult]) -> float | None:
     """Picks the first learning rate that is best on validation data, once every trial has finished or diverged.
 
     The figure of `train.select_by` decides. Under adversarial training it is the robust one, and then the robust loss.

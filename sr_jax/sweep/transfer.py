@@ -1,4 +1,4 @@
-"""The transfer of attacks between the models of a sweep: which runs are crossed, and what a report shows of it."""
+"""The transfer of attacks between the models of a sweep: which runs are compared, and how a report shows it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -73,7 +73,7 @@ class Transfer:
 
 @dataclasses.dataclass
 class FromSources:
-    """The evaluation that tries the attacks on `sources` on a run. All the runs that it meets share those attacks.
+    """The evaluation that tries the attacks on `sources` on a run. Each source is attacked only once.
 
     Attributes:
       reads_other_data: whether a source's code was edited, which the names of the results cannot show.
@@ -97,7 +97,7 @@ class FromSources:
 
 
 def family(run: Run) -> object:
-    """Equal for two runs that may be crossed: they have the same data, seed and fold, and so the same test images."""
+    """Equal for two runs that can be compared: they have the same data, seed and fold, and so the same test images."""
     config, info = run.config(), run.data_info()
     source = (info.digest,) if config.data.name == "custom" else (config.data.name, config.data.viewpoints)
     return source, config.seed, config.data.fold, info.shape, info.classes, info.fingerprints.get("test")

@@ -1,6 +1,6 @@
 """Decides how a run computes on this machine: the form of its routing, the compiler's options, and its devices.
 
-The candidates differ in speed and in the last bits of their results. Each is tried before it is used, and the outcome
+The candidates differ in speed and in the last bits of their results. Each is tried before it is used, and the verdict
 is remembered, so that two runs with the same seed on one machine still give the same bits.
 """
 
@@ -20,9 +20,9 @@ from sr_jax.runtime.parallel import Device, DeviceGroup
 from sr_jax.training import trial_process, trials
 
 SHORT_RUN_FLOPS = 1e13
-"""A run with less arithmetic than this would not win back the time of a trial. An epoch on CIFAR-10 has a bit more."""
+"""A trial takes longer than it would save in a run with fewer FLOPs than this, which is about one CIFAR-10 epoch."""
 FLOPS_PER_DEVICE = 5e10
-"""An accelerator needs about this much of each step to gain more than sharing gradients and statistics costs it."""
+"""Another accelerator helps only if it gets this many FLOPs of each step, because exchanging gradients takes time."""
 LEAST_GAIN = 0.03
 """A candidate must save this share of the time, so that noise does not decide."""
 
@@ -34,7 +34,7 @@ COMPILER_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """For each platform, the name and the options that are faster on some machines and slower or broken on others."""
 
-_Try = Callable[[str, trial_process.Trial], trials.Outcome]
+_Try = Callable[[str, trial_process.Trial], trials.Verdict]
 
 
 class Choice(NamedTuple):
@@ -66,7 +66,7 @@ def recorded_choice(run: Run, group: DeviceGroup) -> Choice | None:
     """What an unfinished run has used so far, unless the devices or JAX have changed since it was checked."""
     try:
         before = run.environment() if run.exists() else {}
-    except UserError:  # Resuming names the damaged file, and writes it again.
+    except UserError:  # Resuming warns of the damaged file, and writes it again.
         return None
     then = before.get("device_kind"), before.get("device_count"), before.get("versions", {}).get("jax")
     if then != (group.devices[0].device_kind, len(group.devices), jax.__version__):
@@ -116,7 +116,7 @@ def choose(
     def measure() -> Choice:
         if not trial_process.can_remember():  # The next run with this seed might then choose otherwise.
             return Choice("fast", {})
-        attempt = functools.partial(trial_process.outcome_of, device=device, may_try_here=may_try_here)
+        attempt = functools.partial(trial_process.verdict_of, device=device, may_try_here=may_try_here)
         form = _fastest_form(network, batch_shape, attempt)
         if len(group.devices) > 1:  # A trial on one device says nothing of an option's effect on collectives.
             return Choice(form, {})
@@ -131,36 +131,36 @@ def _fastest_form(network: Classifier, batch_shape: tuple[int, ...], attempt: _T
     if not layers:
         return "fast"
 
-    def outcome(form: str) -> trials.Outcome:
+    def verdict(form: str) -> trials.Verdict:
         name = f"model.implementation={form}"
         return attempt(name, functools.partial(trials.try_form, layers, form, network.precision))
 
-    fast = outcome("fast")
+    fast = verdict("fast")
     if fast.failure and fast.is_final:
         console.say(f"Using model.implementation=plain. The fast form cannot be used here: {fast.failure}.")
         return "plain"
-    return "pallas" if _is_better("model.implementation=pallas", outcome("pallas")) else "fast"
+    return "pallas" if _is_better("model.implementation=pallas", verdict("pallas")) else "fast"
 
 
 def _faster_options(network: Classifier, batch_shape: tuple[int, ...], attempt: _Try) -> dict[str, Any]:
     name, options = COMPILER_OPTIONS.get(jax.default_backend(), ("", {}))
     if not options or _user_has_set(options):
         return {}
-    outcome = attempt(name, functools.partial(trials.try_options, network, batch_shape, options))
-    return options if _is_better(name, outcome) else {}
+    verdict = attempt(name, functools.partial(trials.try_options, network, batch_shape, options))
+    return options if _is_better(name, verdict) else {}
 
 
 def _user_has_set(options: Mapping[str, Any]) -> bool:
     return any(option in os.environ.get("XLA_FLAGS", "") for option in options)
 
 
-def _is_better(name: str, outcome: trials.Outcome) -> bool:
-    """Whether the candidate is right and faster. It says which, and why."""
-    if outcome.failure:
-        console.say(f"Not using {name}: {outcome.failure}.")
+def _is_better(name: str, verdict: trials.Verdict) -> bool:
+    """Whether the candidate is correct and faster. It prints the decision and the reason."""
+    if verdict.failure:
+        console.say(f"Not using {name}: {verdict.failure}.")
         return False
-    is_faster = outcome.seconds < (1 - LEAST_GAIN) * outcome.usual_seconds
-    times = f"{1000 * outcome.seconds:.3g} ms with it, and {1000 * outcome.usual_seconds:.3g} ms without"
+    is_faster = verdict.seconds < (1 - LEAST_GAIN) * verdict.usual_seconds
+    times = f"{1000 * verdict.seconds:.3g} ms with it, and {1000 * verdict.usual_seconds:.3g} ms without"
     console.say(f"{'Using' if is_faster else 'Not using'} {name}: its trial took {times}.")
     return is_faster
 
@@ -171,10 +171,10 @@ def _require_right_kernels(network: Classifier, batch_shape: tuple[int, ...], de
         console.say("No Pallas kernel applies to this model on this device, so it runs the fast form.")
         return
     trial = functools.partial(trials.try_form, layers, "pallas", network.precision)
-    outcome = trial_process.outcome_of("model.implementation=pallas", trial, device, may_try_here=True)
-    if outcome.failure:
+    verdict = trial_process.verdict_of("model.implementation=pallas", trial, device, may_try_here=True)
+    if verdict.failure:
         raise UserError(
-            f"model.implementation=pallas cannot be used on this device: {outcome.failure}. "
+            f"model.implementation=pallas cannot be used on this device: {verdict.failure}. "
             "Use model.implementation=auto, which has the same weights."
         )
     console.say("The Pallas kernels agree with the plain form on this device.")

@@ -1,4 +1,4 @@
-"""Refuses a part that breaks its contract, and a field that would have no effect. It needs only shapes."""
+"""Refuses a part that breaks its contract, and a field that would have no effect. Only shapes are traced."""
 
 import contextlib
 import dataclasses
@@ -29,13 +29,13 @@ from sr_jax.training.step import Task, on_one_device
 from sr_jax.types import Capsules, PyTree
 
 _BATCH = 7
-"""Seldom the size of any other axis, so that a mix-up of axes shows."""
+"""Other axes rarely have this size, so a part that confuses its axes is noticed."""
 
 
 def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
     """The task of a resolved config, or a `UserError` that names the field at fault.
 
-    Only a run that `is_new` is refused for a request that cannot take effect. A run that exists goes on.
+    Fields without effect are refused only if the run `is_new`, so that existing runs can always resume.
     """
     model, train, network = config.model, config.train, network_of(config, info)
     if parts.is_own(model.backbone) or model.backbone == "one_conv":
@@ -75,7 +75,7 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
 
 
 def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
-    """A value is let through if a built-in config for this data set has it, since the user did not ask for it."""
+    """Refuses training fields without effect, except for values that came from a built-in config."""
     model, train, own_backbone = config.model, config.train, parts.is_own(config.model.backbone)
     by_arguments = f"train.optimizer={train.optimizer} takes such settings from train.optimizer_args"
     reasons = {

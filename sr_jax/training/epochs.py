@@ -17,6 +17,7 @@ from sr_jax.config.parts import hashable
 from sr_jax.data import Examples
 from sr_jax.data.splits import epoch_order
 from sr_jax.kernels import platforms
+from sr_jax.runs.best_weights import variables_of
 from sr_jax.runtime import parallel
 from sr_jax.training.optimizer import Optimizer, Schedule
 from sr_jax.training.step import HEALTHY, EpochMetrics, Task
@@ -51,12 +52,12 @@ def compiled(
 
 
 def _steps_per_call(steps_per_epoch: int) -> int:
-    """All of an epoch's calls have one length, so that one program serves. This length wastes the fewest steps."""
+    """All calls run the same number of steps, so that one program is compiled. This number wastes the fewest."""
     return math.ceil(steps_per_epoch / math.ceil(steps_per_epoch / platforms.tuning().steps_per_dispatch))
 
 
 class Trainer:
-    """Holds a state on the devices. It holds the training set there too, unless that is to `stream` from the host."""
+    """Holds the training state on the devices. The training set is there too, unless `stream` is set."""
 
     def __init__(
         self, task: Task, group: parallel.DeviceGroup, checkpoint: PyTree, data: Examples, seed: int, stream: bool,
@@ -88,12 +89,11 @@ class Trainer:
         measuring = Trainer(still, self._group, scored, examples, self._seed, stream=True)
         measuring.epoch(1)
         measured, copies = measuring.checkpoint()
-        variables, training = ({name: x[name] for name in ("params", "batch_stats")} for x in (measured, state))
-        return {**state, **variables, "training": training}, copies
+        return {**state, **variables_of(measured), "training": variables_of(state)}, copies
 
     def _local_variables(self) -> list[PyTree]:
-        """Nothing here passes through the host."""
-        variables = {name: self._state[name] for name in ("params", "batch_stats")}
+        """Each local device's own copy of the variables, without a transfer to the host."""
+        variables = variables_of(self._state)
         shapes = tuple(x.shape[1:] for x in jax.tree.leaves(variables))
         return [
             _reshaped(jax.tree.map(lambda x, index=index: x.addressable_shards[index].data, variables), shapes)
@@ -124,7 +124,7 @@ class Trainer:
             self._state, metrics, bad_step = self._call(self._state, metrics, self._device_seed, *inputs(step))
             on_steps(min(self._steps_per_call, steps - step))
             ahead.append(bad_step)
-            if len(ahead) > _CALLS_AHEAD:  # Waiting for an earlier call keeps the bar true and the devices busy.
+            if len(ahead) > _CALLS_AHEAD:  # Waiting for an earlier call keeps the progress bar accurate.
                 bad_step = jax.block_until_ready(ahead.popleft())
                 if platforms.tuning().shares_host_memory and parallel.first_copy(bad_step) != HEALTHY:
                     break

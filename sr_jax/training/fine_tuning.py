@@ -110,7 +110,7 @@ def _head_of(model: Config, layer: str) -> str | None:
 
 
 def _identity(model: Config) -> object:
-    """What tells pretrained backbones apart: a folder's description, with the weights' digest, or else the name."""
+    """Identifies a pretrained backbone: by its description and digest if it is a folder, and otherwise by name."""
     return model.backbone_args.to_dict() or model.backbone
 
 

@@ -1,4 +1,4 @@
-"""Keeps a training run's folder in a state from which it can go on, whenever the process dies.
+"""Writes a run's folder so that training can resume, no matter when the process is killed.
 
 An epoch's metrics are written first, and its checkpoint last. So the latest whole checkpoint says how far the run has
 come, and any metrics beyond it are dropped.
@@ -53,7 +53,7 @@ class Journal:
         self,
         data: SplitData,
         devices: parallel.DeviceGroup,
-        implementation: Json | str | None = None,
+        implementation: str | None = None,
         compiler_options: Json | None = None,
     ) -> Progress:
         """Creates the run, or finds where it stopped.
@@ -66,7 +66,7 @@ class Journal:
         progress = self._progress(data)
         code_digest.forget_stale_programs(config)
         before = run.readable_environment() if progress.history else {}
-        if before:  # The run goes on by the rule that has pruned its checkpoints so far.
+        if before:  # Keep the rule by which the checkpoints have been pruned so far.
             self._ties_by_loss = before.get("ties") == "validation_loss"
         if progress.history and (edited := run.edited_parts(config)):
             console.warn(
@@ -148,10 +148,10 @@ class Journal:
         self._next_write = time.monotonic() + BUCKET_SECONDS * storage.is_remote(run.path)
 
     def _progress(self, data: SplitData) -> Progress:
-        """Goes on from the latest checkpoint that is whole, and sets aside later ones that are damaged."""
+        """Resumes from the latest complete checkpoint, and renames the damaged ones."""
         run, present = self._run, checkpoints.epochs(self._run.checkpoints)
         if not present:
-            if run.exists() and formats.is_ours(run.path, lambda _: run.metrics()) and len(run.metrics()) > 1:
+            if len(formats.if_readable(run.metrics) or ()) > 1:
                 console.warn(f"{run.checkpoints} has no checkpoint, so training starts again.")
             return Progress([], None)
         if 0 in present:

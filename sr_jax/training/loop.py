@@ -1,4 +1,4 @@
-"""Trains a run from wherever it stopped to its test result."""
+"""The training loop: it starts or resumes a run, and tests its best epoch."""
 
 import contextlib
 import copy
@@ -148,7 +148,7 @@ def _start(run: Run, config: Config, info: data.DataInfo, has_begun: bool) -> tu
 
 
 def _first_state(task: Task, config: Config, info: data.DataInfo, pretrained: PyTree) -> PyTree:
-    """As NumPy arrays. `pretrained` is None if the run had checkpoints, which then turned out to be damaged."""
+    """The state before the first step. `pretrained` is None if the run had checkpoints, but all were damaged."""
     pretrained = fine_tuning.start_from(config, info)[0] if pretrained is None else pretrained
     return jax.device_get(jax.jit(Task.first_state, static_argnums=0)(task, config.seed, pretrained))
 
@@ -171,7 +171,7 @@ def _journal(run: Run, config: Config, group: parallel.DeviceGroup) -> Iterator[
     with contextlib.ExitStack() as held:
         confirms = []
         group.from_leader(lambda: confirms.append(held.enter_context(run.lock())))
-        group.from_leader(lambda: _finished_result(run, config))  # Another process may have started it otherwise.
+        group.from_leader(lambda: _finished_result(run, config))  # Another process may have used another config.
         journal = Journal(run, config, lambda: confirms[0]())
         try:
             try:

@@ -1,4 +1,4 @@
-"""What a config will cost."""
+"""Estimates the parameters, arithmetic, memory and time of a run before it is trained."""
 
 import dataclasses
 import functools
@@ -125,7 +125,7 @@ def _size(network: Classifier, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _multiply_adds(jaxpr: Any) -> int:
-    """Counts those of convolutions and matrix products. Elementwise work is not counted."""
+    """Counts the multiply-adds of convolutions and matrix products. Elementwise work is not counted."""
     total = 0
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
@@ -188,7 +188,7 @@ def must_stream(data_bytes: int, spare_bytes: int, placement: str | None) -> boo
 
 
 def _memory_bound(task: Task, batch: int) -> int:
-    """More than a step of the paper's networks takes: several copies of the weights, the maps and the votes."""
+    """An upper bound on a step's memory for the paper's networks: several copies of the weights, maps and votes."""
     network, (height, width, channels) = task.network, task.image_shape
     features = height * width * (channels + network.channels * 4 * RESNET_BLOCKS.get(str(network.backbone), 1))
     parents = network.classes + 9 * network.capsules * (network.depth - 1)

@@ -1,4 +1,4 @@
-"""What training says and shows as it goes."""
+"""The messages and the progress bar of a training run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from sr_jax.types import Json
 
 
 def announce(run: Run, config: Config, dataset: data.Dataset, group: parallel.DeviceGroup, done: int) -> None:
-    """Before the first epoch: the data, the devices, and anything unusual about either."""
+    """Prints the data and the devices before the first epoch, and anything unusual about them."""
     console.say(data.summary(dataset))
     console.say(f"Training on {config.data.name}, on {len(group.devices)} × {group.devices[0].device_kind}")
     if dataset.info.official is False:
@@ -40,7 +40,7 @@ def watching(run: Run, config: Config, epoch: int, steps: int, is_leader: bool) 
 
 
 def report(record: Json, config: Config, collapse: str | None) -> None:
-    """An epoch's line, and a warning if the network has collapsed."""
+    """Prints an epoch's figures, and a warning if the network has collapsed."""
     parts = [f"epoch {record['epoch']}/{config.train.epochs}", f"loss {record['train_loss']:.4f}"]
     parts += [f"{name} {loss:.4f}" for name, loss in record.get("losses", {}).items()]
     if record["validation_accuracy"] is not None:

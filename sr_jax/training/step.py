@@ -17,6 +17,7 @@ from flax.traverse_util import flatten_dict
 from jax import lax
 
 from sr_jax import losses
+from sr_jax.attacks.core import keys_for
 from sr_jax.attacks.projected_gradient import training_images
 from sr_jax.config import Config, parts
 from sr_jax.data import Augmentation, DataInfo, Examples
@@ -24,6 +25,7 @@ from sr_jax.kernels import platforms
 from sr_jax.losses import classification
 from sr_jax.models.classifier import Classifier, initialise, variable_shapes
 from sr_jax.routing.base import LOSSES
+from sr_jax.runs.best_weights import variables_of
 from sr_jax.runs.resolve import network_of
 from sr_jax.runtime.parallel import AXIS, Device
 from sr_jax.training import class_weights, freezing
@@ -70,7 +72,7 @@ class Adversary:
         return training_images(log_probs, keys, images, labels, **settings)
 
     def for_validation(self) -> "Adversary":
-        """With at least ten steps, to notice a network that has only learned to mislead a single step."""
+        """The same attack with at least ten steps, which exposes a network that only defeats one-step attacks."""
         return dataclasses.replace(self, steps=max(self.steps, 10), step_size=None)
 
 
@@ -162,14 +164,12 @@ class Task:
 
     def step(self, state: PyTree, metrics: EpochMetrics, seed: Array, batch: Examples) -> tuple[PyTree, EpochMetrics]:
         """One step on this device's share of a batch of uint8 images."""
-        step, labels = state["step"], jnp.asarray(batch.labels)
-        variables = {name: state[name] for name in ("params", "batch_stats")}
+        step, labels, variables = state["step"], jnp.asarray(batch.labels), variables_of(state)
 
         def keys(purpose: int) -> Array:
-            """An image's key comes from its place in the global batch, whichever device has it."""
+            """One key for each image. It depends on the image's place in the global batch, and not on its device."""
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), step)
-            places = lax.axis_index(AXIS) * len(labels) + jnp.arange(len(labels))
-            return jax.vmap(jax.random.fold_in, (None, 0))(key, places)
+            return keys_for(key, lax.axis_index(AXIS) * len(labels) + jnp.arange(len(labels)))
 
         augment = functools.partial(self.augmentation, epoch=step // self.steps_per_epoch)
         clean = images = jax.vmap(augment)(keys(_AUGMENTATION), jnp.asarray(batch.images))
@@ -255,7 +255,7 @@ def _by_name(collections: PyTree) -> dict[str, Array]:
 
 @jax.custom_vjp
 def _with_mean_gradient(params: PyTree) -> PyTree:
-    """`params`, whose gradient is averaged over the devices: the step's, and any that an optimiser takes itself."""
+    """The identity, whose gradient is averaged over the devices. This covers an optimiser's own gradients too."""
     return params
 
 

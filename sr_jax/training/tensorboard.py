@@ -1,4 +1,4 @@
-"""TensorBoard events, one small file an epoch.
+"""TensorBoard events, in one small file for each epoch.
 
 A bucket cannot append, and an epoch that is trained again after a kill simply replaces its file.
 """

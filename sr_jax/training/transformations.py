@@ -165,7 +165,7 @@ def weights_to_score(state: optax.OptState, params: PyTree) -> PyTree | None:
 
 
 def to_stored(layout: str | None, state: optax.OptState) -> dict[str, PyTree]:
-    """Plain dicts of arrays rather than Optax's classes, so that a checkpoint does not depend on their names.
+    """The optimiser's state as plain dicts of arrays, so that a checkpoint does not depend on Optax's classes.
 
     The `layout` `sgd` has `momentum`, and `adamw` also `square`. Any other numbers the state's arrays.
     """

@@ -1,6 +1,6 @@
 """Checks and times one candidate for `auto`: a form of the routing layers, or an option of the compiler.
 
-A trial is a plain function that returns an `Outcome`. `sr_jax.training.trial_process` keeps it away from the run.
+A trial is a plain function that returns a `Verdict`. `trial_process` runs it in a separate process.
 """
 
 import functools
@@ -25,11 +25,11 @@ _ROUNDING_ERRORS = 8
 _ROUNDS, _TIMING_SECONDS = 15, 3.0
 
 
-class Outcome(NamedTuple):
+class Verdict(NamedTuple):
     """What a trial found.
 
     Attributes:
-      failure: why the candidate must not be used, or None if it is right.
+      failure: why the candidate must not be used, or None if its results are correct.
       seconds: the candidate's time.
       usual_seconds: the time of the `fast` form with the compiler's default options.
       is_final: False if the failure says nothing about the candidate, as when another program holds the memory.
@@ -96,7 +96,7 @@ def _has_kernel(layer: Layer) -> bool:
         return True
 
 
-def try_form(layers: Sequence[Layer], implementation: str, precision: str) -> Outcome:
+def try_form(layers: Sequence[Layer], implementation: str, precision: str) -> Verdict:
     """Compares the layers' values and gradients in that form with the plain form's, on random inputs."""
     cases = [(layer, _random_inputs(layer)) for layer in layers]
 
@@ -111,11 +111,11 @@ def try_form(layers: Sequence[Layer], implementation: str, precision: str) -> Ou
         rounded = _plain_results(layer, rounded_variables, rounded_children, cotangents)
         for name, *results in zip(names, found, expected, rounded, strict=True):
             if error := _excess_error(*results, roundoff=roundoff):
-                return Outcome(f"{name} differ from the plain form's by {error:.2g} of their size")
-    return Outcome(None, *_seconds(lambda: run(implementation), lambda: run("fast")))
+                return Verdict(f"{name} differ from the plain form's by {error:.2g} of their size")
+    return Verdict(None, *_seconds(lambda: run(implementation), lambda: run("fast")))
 
 
-def try_options(network: Classifier, batch_shape: tuple[int, ...], options: Mapping[str, Any]) -> Outcome:
+def try_options(network: Classifier, batch_shape: tuple[int, ...], options: Mapping[str, Any]) -> Verdict:
     """Compares the network's gradients, compiled with `options`, with those that it has without them."""
     random = np.random.default_rng(0)
     variables = _normal(random, variable_shapes(network, batch_shape[1:]), 0.1)
@@ -134,8 +134,8 @@ def try_options(network: Classifier, batch_shape: tuple[int, ...], options: Mapp
     roundoff = _roundoff(network.precision, is_narrow=network.dtype != "float32")
     results = candidate(*inputs), usual(*inputs), usual(*jax.device_put(_rounded(inputs, roundoff)))
     if error := _excess_error(*results, roundoff=roundoff):
-        return Outcome(f"it changes the gradients by {error:.2g} of their size")
-    return Outcome(None, *seconds)
+        return Verdict(f"it changes the gradients by {error:.2g} of their size")
+    return Verdict(None, *seconds)
 
 
 def _seconds(*programs: Callable[[], PyTree]) -> tuple[float, float]:

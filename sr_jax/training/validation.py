@@ -15,6 +15,7 @@ from sr_jax.attacks.core import keys_for
 from sr_jax.data import Examples
 from sr_jax.data.images import centre_crop
 from sr_jax.evaluation.accuracy import Scores
+from sr_jax.evaluation.metrics import balanced_accuracy
 from sr_jax.numerics import safe_divide, to_unit
 from sr_jax.runs.model import Model, log_probs
 from sr_jax.runtime.parallel import Device
@@ -35,7 +36,7 @@ class Measurement(NamedTuple):
 
 
 class Validator:
-    """Scores a split in equal batches, which the `devices` hold and take in turn. With None, each is read when needed.
+    """Scores a split in equal batches. They are kept on the `devices`, or with None are read from the host.
 
     If the data has no such split, a few training images show whether the network is healthy. Their scores are never
     reported.
@@ -88,11 +89,6 @@ class Validator:
             if not self._held and index >= 2 * len(models):
                 jax.block_until_ready(outputs[index - 2 * len(models)])
         return Scores.of(np.concatenate(jax.device_get(outputs))[: len(labels)], labels)
-
-
-def balanced_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
-    """The mean of the classes' accuracies, over the classes that are among the `labels`."""
-    return float(np.mean([np.mean(predictions[labels == label] == label) for label in np.unique(labels)]))
 
 
 _to_unit = jax.jit(to_unit)

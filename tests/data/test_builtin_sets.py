@@ -119,7 +119,7 @@ def test_a_pickled_batch_cannot_run_code(tmp_path):
 @pytest.mark.parametrize(("name", "folder"), [("cifar10", "cifar-10-batches-py"), ("svhn",) * 2, ("smallnorb",) * 2])
 def test_files_that_other_programs_wrote(shared, name, folder):
     dataset = load(name, shared / "formats" / folder, validation_fraction=0)
-    assert dataset.splits["test"].images.shape[1:] == builtin.KNOWN[name].shape
+    assert dataset.splits["test"].images.shape[1:] == builtin.SETS[name].info.shape
     assert dataset.splits["train"].images.std() > 0
 
 
@@ -317,7 +317,7 @@ def stock_cifar(tmp_path):
     features = {
         "id": tfds.features.Text(),
         "image": tfds.features.Image(shape=(32, 32, 3)),
-        "label": tfds.features.ClassLabel(names=builtin.KNOWN["cifar10"].classes),
+        "label": tfds.features.ClassLabel(names=builtin.SETS["cifar10"].info.classes),
     }
     prepare_as_stock(tmp_path / "cache", "cifar10", features, {"train": rows[:50], "test": rows[50:]})
     return tmp_path / "cache"
@@ -329,7 +329,7 @@ def test_a_stock_set_is_used_in_the_original_order(stock_cifar, tmp_path):
 
 def test_any_tfds_set(stock_cifar, tmp_path):
     dataset = load("custom", name="tfds:cifar10", cache=stock_cifar)
-    assert dataset.info.classes == builtin.KNOWN["cifar10"].classes
+    assert dataset.info.classes == builtin.SETS["cifar10"].info.classes
     ours = load("cifar10", tmp_path / "files").splits["test"]
     assert {(x.tobytes(), y) for x, y in zip(*dataset.splits["test"], strict=True)} == {
         (x.tobytes(), y) for x, y in zip(*ours, strict=True)
@@ -378,6 +378,6 @@ def test_mnist_in_torchvisions_layout_beside_a_look_alike(tmp_path):
 def test_the_real_mnist(shared):
     dataset = load("mnist", shared / "data/mnist", validation_fraction=0)
     images, labels = dataset.splits["train"]
-    assert (dataset.info.official, dataset.info.examples) == (True, builtin.KNOWN["mnist"].examples)
+    assert (dataset.info.official, dataset.info.examples) == (True, builtin.SETS["mnist"].info.examples)
     assert (labels[:5].tolist(), dataset.splits["test"].labels[:5].tolist()) == ([5, 0, 4, 1, 9], [7, 2, 1, 0, 4])
     assert (images.mean() / 255, images.std() / 255) == pytest.approx(dataset.info.mean + dataset.info.std, abs=1e-4)

@@ -51,8 +51,9 @@ def save_as_torch_does(path, content):
 def checkpoint(tmp_path, monkeypatch):
     """A stride-1 SR-2 of the release, as several GPUs leave it; and the flags that fit it."""
     file, meta, _, _ = golden_network("convnet_self_2")
-    three_classes = dataclasses.replace(builtin.KNOWN["smallnorb"], classes=tuple("abc"))
-    monkeypatch.setitem(builtin.KNOWN, "smallnorb", three_classes)
+    real = builtin.SETS["smallnorb"]
+    three_classes = dataclasses.replace(real, info=dataclasses.replace(real.info, classes=tuple("abc")))
+    monkeypatch.setitem(builtin.SETS, "smallnorb", three_classes)
     state = collections.OrderedDict((f"module.{k[6:]}", file[k]) for k in file if k.startswith("state/"))
     path = save_as_torch_does(tmp_path / "x_model_best.pth.tar", {"epoch": 3, "model_state": state})
     fits = [f"--config.model.{key}={meta[key]}" for key in ("depth", "capsules", "channels")]

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from sr_jax import config
-from sr_jax.data.builtin import KNOWN
+from sr_jax.data.builtin import SETS
 from sr_jax.report import pairs
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
@@ -16,7 +16,9 @@ from tests.support import cli_json
 def attacked_run(folder, changes, correct, turned, fingerprint="same"):
     """A run with one attack. `correct` and `turned` have a 0 or a 1 for each image."""
     run = Run(folder / str(len(list(folder.iterdir()))))
-    run.create(resolve(config.load("digits_sr", changes)), KNOWN["digits"], {"device_count": 1, "device_kind": "cpu"})
+    run.create(
+        resolve(config.load("digits_sr", changes)), SETS["digits"].info, {"device_count": 1, "device_kind": "cpu"}
+    )
     run.set_status("imported", weights="w")
     run.write_result("attack", {
         "weights": "w", "split": "test", "attack": "fgsm", "targeted": False, "protocol": "corrected", "eps": 0.1,

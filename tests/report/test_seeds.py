@@ -6,7 +6,7 @@ import sys
 import pytest
 import scipy.stats
 
-from sr_jax.evaluation import Curve
+from sr_jax.evaluation import Audit, Curve
 from sr_jax.report import averages, drawing, pairs, plots, tables
 from sr_jax.report.averages import PERCENT, Stat
 from tests.report.folders import INFO, attacked, audited, errors, finished, store, variants
@@ -146,7 +146,7 @@ def test_a_transfer_attack_names_its_source_and_sources_are_never_averaged(tmp_p
     for run, weights, robust in zip(runs, list(sources)[1:], (4, 2), strict=True):
         audited(run, robust, "audit_b", transfer_weights=weights, **sources[weights])
     found = variants(tmp_path)
-    rows = [row for row in tables.audits(found).rows if row["model"] == "SR-1"]
+    rows = [row for row in tables.of_summary(Audit.summary, found).rows if row["model"] == "SR-1"]
     assert [(row["measured_on"].split(" (")[0], row["robust_percent"].mean, row["seeds"]) for row in rows] == [
         ("transfer from cnn", 50, 2),
         ("transfer from wide", 20, 1),

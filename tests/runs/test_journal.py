@@ -11,7 +11,8 @@ from sr_jax import UserError
 from sr_jax.data import DataInfo
 from sr_jax.data.loading import SplitData
 from sr_jax.data.seen import Seen
-from sr_jax.runs import Run, best_epoch, checkpoints
+from sr_jax.runs import Run, checkpoints
+from sr_jax.runs.selection import best_epoch
 from sr_jax.runtime import storage
 from sr_jax.runtime.parallel import DeviceGroup
 from sr_jax.training.journal import Journal

@@ -94,5 +94,5 @@ def test_results_go_under_the_working_directory(tmp_path):
     assert cli_json("sweep", "mine.py", "--dry-run")["train_flops"] == 0
     assert "would have no effect" in refusal("sweep", "mine.py", "--config.train.epochs=1", *words)
     (swept,) = cli_json("sweep", "mine.py", *words)["runs"]
-    assert "90.10% on 1,000 images when it was trained" in cli("sweep", "mine.py", *words).out
+    assert "90.10% on 1,000 images at the end of training" in cli("sweep", "mine.py", *words).out
     assert Run(f"runs/mine/{swept['name']}").results("attack") == Run("runs/shipped/cifar10_avgpool").results("attack")

@@ -15,9 +15,9 @@ from sr_jax.report import plots
 from sr_jax.runs import Run, SweepFolder, loading, run_data
 from sr_jax.runs.resolve import resolve
 from sr_jax.sweep import runner
-from sr_jax.sweep.definition import Selection, load_sweep
+from sr_jax.sweep.definition import SweepFlags, load_sweep
 from sr_jax.sweep.groups import run_name, tagged
-from sr_jax.sweep.one_run import Outcome
+from sr_jax.sweep.one_run import RunResult
 from tests.report.folders import table
 from tests.support import cli, cli_json, kill_when, refusal, start, untimed_metrics
 from tests.sweep.test_sweep import write_sweep
@@ -152,7 +152,7 @@ def test_a_flag_without_effect_is_refused(tmp_path, whole):
     assert "one run at a time" in refusal(*words[:-1], "--config.log.profile", "--runs-per-device=2")
     assert "one run's folder" in refusal(*words, f"--workdir={next(whole.glob('digits*'))}")
     write_sweep(tmp_path, "[{}, {'data.name': 'svhn'}]")
-    groups = load_sweep(str(words[1]), Selection({"data.path": "elsewhere"}))
+    groups = load_sweep(str(words[1]), SweepFlags({"data.path": "elsewhere"}))
     assert [group.config.data.path for group in groups] == [None, "elsewhere"]
 
 
@@ -164,10 +164,10 @@ def test_the_users_files_in_a_sweeps_folder_hide_no_run(whole, tmp_path):
 
 def test_a_search_under_adversarial_training_goes_by_robust_accuracy(tmp_path):
     file = write_sweep(tmp_path, "[{'adversary.eps': 0.1}], learning_rates=(0.1, 0.2, 0.3)")[1]
-    (group,) = load_sweep(str(file), Selection())
+    (group,) = load_sweep(str(file), SweepFlags())
     keys = ("validation_accuracy", "validation_robust_accuracy", "validation_robust_loss")
     rows = [(0.1, 0.9, 0.2, 1.0), (0.2, 0.7, 0.5, 2.0), (0.3, 0.6, 0.5, 1.5)]
-    tried = [Outcome("", rate, "finished", dict(zip(keys, row, strict=True))) for rate, *row in rows]
+    tried = [RunResult("", rate, "finished", dict(zip(keys, row, strict=True))) for rate, *row in rows]
     assert runner._pick(SweepFolder(tmp_path), group, tried) == 0.3
 
 
@@ -181,7 +181,7 @@ def write_images(file, seed):
 
 
 def names(tmp_path, overrides):
-    groups = load_sweep(str(write_sweep(tmp_path, repr(overrides))[1]), Selection())
+    groups = load_sweep(str(write_sweep(tmp_path, repr(overrides))[1]), SweepFlags())
     groups = tagged(groups, SweepFolder(tmp_path / "out"))
     return {group.name(group.config): group.config for group in groups}
 
@@ -220,7 +220,7 @@ def test_the_fields_of_a_label_table_reach_only_the_users_data_and_name_other_ru
         assert "would have no effect on this sweep" in refusal(*words, f"--config.{field}={value}")
     write_sweep(tmp_path, "[{}, {'data.name': 'custom', 'data.path': 'scans'}]")
     changes = [{}, *({field: value} for field, value in fields.items())]
-    sweeps = [[run_name(group.config) for group in load_sweep(str(words[1]), Selection(c))] for c in changes]
+    sweeps = [[run_name(group.config) for group in load_sweep(str(words[1]), SweepFlags(c))] for c in changes]
     assert [len(set(found)) for found in zip(*sweeps, strict=True)] == [1, 4]
 
 

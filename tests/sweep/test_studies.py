@@ -9,8 +9,8 @@ from sklearn.datasets import load_digits
 from sr_jax.evaluation import transfer
 from sr_jax.runs import Run, SweepFolder, checkpoints
 from sr_jax.sweep import runner
-from sr_jax.sweep.definition import Selection, load_sweep
-from sr_jax.sweep.one_run import Outcome
+from sr_jax.sweep.definition import SweepFlags, load_sweep
+from sr_jax.sweep.one_run import RunResult
 from sr_jax.sweep.transfer import family
 from sr_jax.training import loop, plan
 from tests.report.folders import finished, table
@@ -21,7 +21,7 @@ from tests.sweep.test_sweep import write_sweep
 def test_the_built_in_cross_validation_runs_every_fold_for_each_seed():
     def runs(seeds=None, **changes):
         changes = {"data.path": "images", **{f"data.{name}": value for name, value in changes.items()}}
-        groups = load_sweep("cross_validation", Selection(changes, only="avgpool", seeds=seeds))
+        groups = load_sweep("cross_validation", SweepFlags(changes, only="avgpool", seeds=seeds))
         return sorted((group.config.data.fold, *group.seeds) for group in groups)
 
     assert runs() == [(fold, 0) for fold in range(5)]
@@ -50,7 +50,7 @@ def test_each_fold_picks_its_own_rate_on_validation_data_and_the_report_averages
         is_best = config.train.learning_rate == (0.1, 0.01)[config.data.fold]
         finished(run.path, 0.6 + 0.2 * config.data.fold, config.to_dict(), weights=run.path.name)
         figures = {"accuracy": 0.1 if is_best else 0.9, "examples": 20, "validation_accuracy": 0.8 if is_best else 0.7}
-        return Outcome(run.path.name, config.train.learning_rate, "finished", figures)
+        return RunResult(run.path.name, config.train.learning_rate, "finished", figures)
 
     monkeypatch.setattr(runner, "complete", complete)
     cli_json(*write_sweep(tmp_path, "seeds=2, learning_rates=(0.1, 0.01)"), "--config.data.folds=2")

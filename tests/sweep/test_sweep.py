@@ -6,7 +6,7 @@ from sr_jax.report import paper
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
 from sr_jax.runtime.wording import model_name
-from sr_jax.sweep.definition import Selection, load_sweep
+from sr_jax.sweep.definition import SweepFlags, load_sweep
 from sr_jax.sweep.groups import run_name
 from sr_jax.training import loop, plan
 from tests import formats
@@ -105,7 +105,7 @@ def test_sweep_mistakes():
 
 def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
     def names(sweep):
-        return [run_name(g.member(0, 0.1)) for g in load_sweep(sweep, Selection())]
+        return [run_name(g.member(0, 0.1)) for g in load_sweep(sweep, SweepFlags())]
 
     def listed(*more):
         return [run["name"] for run in cli_json("sweep", "smoke", "--dry-run", f"--workdir={tmp_path}", *more)["runs"]]
@@ -118,7 +118,7 @@ def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
 def test_the_shipped_sweeps_cover_the_paper():
     errors, attacks = set(), set()
     for sweep in PAPER_SWEEPS:
-        groups = load_sweep(sweep, Selection())
+        groups = load_sweep(sweep, SweepFlags())
         assert any(group.config.model.head == "uniform" for group in groups)
         for group in groups:
             data, model = group.config.data, group.config.model
@@ -171,7 +171,7 @@ def test_a_dry_run_counts_the_training_but_not_that_of_pretrained_models(tmp_pat
 
 
 def test_the_viewpoints_sweep_of_an_earlier_release_keeps_its_names():
-    selection = Selection(only="azimuth_SR-1")
+    selection = SweepFlags(only="azimuth_SR-1")
     (group,) = load_sweep("viewpoints", selection)
     assert group.name(group.member(1, 0.1)) == "smallnorb-azimuth_SR-1_caps32_lr0.1_seed1_13442da8"
     assert group.search_name == "smallnorb-azimuth_SR-1_caps32_e3927ffc_lr0.1-0.01-0.001"

@@ -15,7 +15,7 @@ from sr_jax.runs import Run
 from sr_jax.runtime.parallel import DeviceGroup
 from sr_jax.training import auto, trial_process, trials
 from sr_jax.training.auto import Choice
-from sr_jax.training.trials import Outcome
+from sr_jax.training.trials import Verdict
 from tests.support import assert_close, cli, flags, last_state, tiny_config, untimed_metrics
 from tests.training.stand_in import TRAINING_ROWS, StandIn
 
@@ -27,7 +27,7 @@ NETWORK = Classifier(3, backbone="convnet", channels=2, capsules=2)
 
 @pytest.fixture(autouse=True)
 def remembered(tmp_path, monkeypatch):
-    """The folder of outcomes, which starts empty. Trial processes still share the compiled programs."""
+    """The folder of verdicts, which starts empty. Trial processes still share the compiled programs."""
     monkeypatch.setattr(trial_process, "storage", SimpleNamespace(cache_folder=lambda name: tmp_path / "cache" / name))
     return tmp_path / "cache/trials"
 
@@ -53,8 +53,8 @@ def tries_here(monkeypatch):
 
 
 @pytest.fixture
-def outcomes(monkeypatch):
-    """A list from which each trial takes its outcome."""
+def verdicts(monkeypatch):
+    """A list from which each trial takes its verdict."""
     waiting = []
     monkeypatch.setattr(trial_process, "_in_a_new_process", lambda trial, device: waiting.pop(0))
     return waiting
@@ -84,8 +84,8 @@ def train(workdir, fault):
 )
 def test_a_trial_names_what_is_wrong(fault, failure):
     layers = [trials.Layer(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
-    outcome = trial_process._attempt(functools.partial(trials.try_form, layers, "pallas", "default"))
-    assert (str(outcome.failure), outcome.is_final) == (failure, fault != "memory")
+    verdict = trial_process._attempt(functools.partial(trials.try_form, layers, "pallas", "default"))
+    assert (str(verdict.failure), verdict.is_final) == (failure, fault != "memory")
 
 
 def test_only_layers_that_have_kernels_are_tried_at_their_real_shapes():
@@ -150,34 +150,34 @@ def test_a_kernel_that_is_asked_for_by_name_must_be_right():
         choose(NETWORK.clone(head=HEAD, head_args={"fault": "values"}), asked="pallas", train_flops=0)
 
 
-def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version(outcomes, monkeypatch):
-    outcomes += [Outcome(None, 0.9, 1.0), Outcome(None, 0.99, 1.0), Outcome("it is wrong", 0.1, 1.0)]
+def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version(verdicts, monkeypatch):
+    verdicts += [Verdict(None, 0.9, 1.0), Verdict(None, 0.99, 1.0), Verdict("it is wrong", 0.1, 1.0)]
     assert choose() == choose() == Choice("fast", ONE_DNN)
     assert choose(NETWORK.clone(channels=3)) == Choice("fast", {})
     monkeypatch.setattr(jax, "__version__", "99")
-    assert (choose(), outcomes) == (Choice("fast", {}), [])
+    assert (choose(), verdicts) == (Choice("fast", {}), [])
 
 
-def test_running_out_of_memory_is_not_remembered(outcomes):
-    outcomes += [Outcome("it ran out of memory", is_final=False), Outcome(None, 0.5, 1.0)]
+def test_running_out_of_memory_is_not_remembered(verdicts):
+    verdicts += [Verdict("it ran out of memory", is_final=False), Verdict(None, 0.5, 1.0)]
     assert [choose().compiler_options for _ in range(2)] == [{}, ONE_DNN]
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"choice": "gone"}'])
-def test_a_damaged_outcome_costs_only_another_trial(outcomes, remembered, content):
-    outcomes += [Outcome(None, 2.0, 1.0), Outcome(None, 0.5, 1.0)]
+def test_a_damaged_outcome_costs_only_another_trial(verdicts, remembered, content):
+    verdicts += [Verdict(None, 2.0, 1.0), Verdict(None, 0.5, 1.0)]
     choose()
     next(remembered.glob("*.json")).write_text(content)
     assert choose().compiler_options == ONE_DNN
 
 
-@pytest.mark.usefixtures("outcomes")
+@pytest.mark.usefixtures("verdicts")
 @pytest.mark.parametrize("arguments", [{"train_flops": 1e12}, {"deterministic": True}, {"asked": "fast"}])
 def test_nothing_is_tried_for_a_short_or_deterministic_run_or_a_named_form(arguments):
     assert choose(**arguments) == Choice("fast", {})
 
 
-@pytest.mark.usefixtures("outcomes")
+@pytest.mark.usefixtures("verdicts")
 def test_nothing_is_tried_if_the_outcome_could_not_be_remembered(remembered):
     remembered.parent.write_text("a file in the folder's way")
     assert choose() == Choice("fast", {})
@@ -186,10 +186,10 @@ def test_nothing_is_tried_if_the_outcome_could_not_be_remembered(remembered):
 def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_at_stake(monkeypatch):
     monkeypatch.setattr(jax, "default_device", lambda device: jax.default_matmul_precision(None))
     tpu = SimpleNamespace(platform="tpu", device_kind="TPU v5", client=SimpleNamespace(platform_version=""))
-    attempt = functools.partial(trial_process.outcome_of, "a kernel", functools.partial(Outcome, None, 1.0, 2.0), tpu)
+    attempt = functools.partial(trial_process.verdict_of, "a kernel", functools.partial(Verdict, None, 1.0, 2.0), tpu)
     assert trial_process.can_remember()
     assert "Run `sr-jax plan --measure`" in attempt().failure
-    assert attempt(may_try_here=True) == attempt() == Outcome(None, 1.0, 2.0)
+    assert attempt(may_try_here=True) == attempt() == Verdict(None, 1.0, 2.0)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ import sr_jax
 from sr_jax import config, data
 from sr_jax.data.augment import Augmentation
 from sr_jax.kernels import platforms
-from sr_jax.runs import Run, best_epoch, checkpoints
+from sr_jax.runs import Run, checkpoints
 from sr_jax.runs.resolve import resolve
+from sr_jax.runs.selection import best_epoch
 from sr_jax.runtime import parallel, storage
 from sr_jax.training import epochs, validation
 from sr_jax.training.journal import Journal

@@ -9,7 +9,6 @@ from sr_jax.data.builtin.base import BuiltIn
 SETS: dict[str, BuiltIn] = {
     name: importlib.import_module(f"{__name__}.{name}").SET for name in DATA_SETS if name != "custom"
 }
-KNOWN = {name: data_set.info for name, data_set in SETS.items()}
 
 
 def augmentation(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Walks the folders under `data.path`, and keeps account of what is left out and of the reasons to refuse the data."""
+"""Walks the folders under `data.path`, and records what is left out and why the data may be refused."""
 
 import collections
 import dataclasses

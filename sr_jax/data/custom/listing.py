@@ -61,7 +61,7 @@ class Options(NamedTuple):
 
     @property
     def for_cache(self) -> tuple[object, ...]:
-        """All in these options that may decide what is decoded."""
+        """The options that affect the decoded images, and so identify them in the cache."""
         return (*self._replace(cache=None, run=None), self.pixel_max_of_run)
 
     def refuse(self, fields: Iterable[str], reason: str) -> None:

@@ -31,7 +31,7 @@ def for_reading(run: storage.PathLike) -> Run:
 
 
 def working_folder(run: storage.PathLike) -> storage.PathLike:
-    """`run` itself; or for a pretrained model, a copy under the working directory, which can take results."""
+    """The folder that receives results: `run` itself, or a copy of a pretrained model in the working directory."""
     if not is_meant(run):
         return run
     copy = install(str(run), Run(Path(WORKING_FOLDER, run)))
@@ -40,16 +40,16 @@ def working_folder(run: storage.PathLike) -> storage.PathLike:
 
 
 def install(name: str, target: Run) -> Run:
-    """Copies a pretrained model to `target`, unless it is there."""
+    """Copies a pretrained model to `target`, unless a complete copy is already there."""
     source = original(name)
     is_there = target.exists() and target.weights() == source.weights()
-    if not (is_there and formats.is_ours(target.path, lambda _: (target.data_info(), best_weights.best_state(target)))):
+    if not is_there or formats.if_readable(lambda: (target.data_info(), best_weights.best_state(target))) is None:
         storage.in_turn(target.path, lambda: copy_run(source, target))
     return target
 
 
 def arithmetic(run: Run) -> dict[str, str]:
-    """The fields with which `run` is opened, unless the caller gives others.
+    """The `model.dtype` that `run` is opened with by default, if that is not its own.
 
     A pretrained model, or a copy of one, computes in float32 even if it was trained in bfloat16, whose 8 bits would
     round a perturbation of 1/255 away.
@@ -61,7 +61,7 @@ def arithmetic(run: Run) -> dict[str, str]:
 
 
 def weights_of(run: str | None) -> str | None:
-    """The digest of the best weights of a run or a pretrained model. None if there are none to be had."""
+    """The digest of the best weights of a run or a pretrained model. None if it has none, or cannot be read."""
     if not run:
         return None
     try:
