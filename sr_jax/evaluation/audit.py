@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.stats
 
 from sr_jax.attacks import norms
 from sr_jax.attacks.checks import check_images, checked_radii
@@ -16,7 +17,6 @@ from sr_jax.data.disk_images import DiskImages
 from sr_jax.errors import UserError
 from sr_jax.evaluation import masking
 from sr_jax.evaluation.attack_pool import Pending, Pool
-from sr_jax.evaluation.protocol import wilson
 from sr_jax.numerics import to_unit
 from sr_jax.runtime import console
 from sr_jax.runtime.parallel import Devices
@@ -157,13 +157,15 @@ class Auditor:
             warnings.insert(0, f"the output or gradient was NaN for {met_nan} image(s). They do not count as robust.")
         adversarial = _has_adversarial(ledger)
         is_counted = np.array_equal(adversarial, ledger["rounded"])
+        # `protocol.wilson` differs in the last bit, which would change the audits that are stored.
+        interval = scipy.stats.binomtest(int(robust.sum()), len(correct)).proportion_ci(method="wilson")
         return Robustness(
             eps=eps,
             norm=self._norm.name,
             examples=len(correct),
             clean_accuracy=float(correct.mean()),
             robust_accuracy=float(robust.mean()),
-            interval=wilson(float(robust.mean()), len(correct)),
+            interval=[float(interval.low), float(interval.high)],
             attacks=after,
             alone=alone if self._settings.all_images else None,
             autoattack_accuracy=after[list(AUTOATTACK)[-1]] if self._settings.is_standard_autoattack else None,
