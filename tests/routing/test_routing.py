@@ -37,7 +37,9 @@ def outputs_and_gradients(layer, variables, inputs):
     return jax.device_get(jax.jit(jax.grad(objective, (0, 1), has_aux=True))(variables, inputs))
 
 
-@pytest.mark.parametrize("name", routing.BUILT_IN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "variational")) for name in routing.BUILT_IN]
+)
 def test_conformance(name):
     conformance.check(routing.find(name))
 
