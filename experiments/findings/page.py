@@ -29,14 +29,15 @@ def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
         **pretrained.quotable(),
         **norb.quotable(),
         smallnorb=norb.table(),
-        smallnorb_details="\n\n".join(filter(None, [norb.gaps_table(), norb.picking_table()])),
+        smallnorb_gaps=norb.gaps_table(),
+        smallnorb_picking=norb.picking_table(),
+        smallnorb_checks=norb.checks_table(),
         models=study.models_table(),
         untargeted=study.pairs_table("untargeted"),
         targeted=study.pairs_table("targeted"),
         audits=study.audits_table(),
         viewpoints=viewpoints.table(),
     )  # fmt: skip
-    page = re.sub(r"\n{3,}", "\n\n", page)
     summary = page.split("\n\n", 1)[1].split("\n\n## ")[0].replace("](smallnorb.png)", "](docs/smallnorb.png)")
     tables = f"{pretrained.table()}\n\n{pretrained.attacks_table()}"
     parts = {

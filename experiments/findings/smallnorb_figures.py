@@ -19,14 +19,8 @@ from sr_jax.types import Json
 HEADS = ("AvgPool", "Conv", "DR-1", "EM-1", "SR-1", "Uniform-1")
 EXPERIMENTS = ("azimuth", "elevation")
 CLASSES = OBJECTS_OF_A_CLASS = 5
+LEARNING_RATE, EPOCHS = 0.1, 100
 DRAWS = 10_000
-_GAPS = """\
-These are differences in points of error, so a negative one favours self-routing. The 95% intervals resample the 25 test
-objects within their classes, and the seeds where there are several. For the last column, each run's last epoch is
-moved to the pair's higher familiar error, along the line that best fits its every tenth epoch."""
-_PICKING = """\
-The authors' code reports the epoch that is best on the novel views of the test set. These are seed 0's errors on
-`elevation` with that choice. Every epoch was scored on a seventh of the novel views, and the best five on all."""
 
 
 class Cell(NamedTuple):
@@ -81,12 +75,21 @@ def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, flo
 
 
 class SmallNorb:
-    """A folder of results. A cell is known by its experiment and its head's name, as in ("azimuth", "SR-1")."""
+    """A folder of results. A cell is known by its experiment and its head's name, as in ("azimuth", "SR-1").
+
+    Attributes:
+      checks: the runs with another learning rate or number of epochs, which belong to no cell.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.runs: dict[tuple[str, str], list[Run]] = collections.defaultdict(list)
+        self.checks: list[Run] = []
         for run in sorted(SweepFolder(folder).named_runs().values(), key=lambda run: run.config().seed):
-            self.runs[run.config().data.viewpoints, model_name(run.config().model)].append(run)
+            config = run.config()
+            if (config.train.learning_rate, config.train.epochs) == (LEARNING_RATE, EPOCHS):
+                self.runs[config.data.viewpoints, model_name(config.model)].append(run)
+            else:
+                self.checks.append(run)
         self.cells = {}
         for (experiment, head), runs in self.runs.items():
             arrays = [run.arrays("errors_by_view") for run in runs]
@@ -138,10 +141,10 @@ class SmallNorb:
         return found
 
     def gaps_table(self) -> str:
-        """`gaps` with a sentence on the method. Empty while no other head has run."""
+        """`gaps` as a table."""
         rows = [[*cell, *gaps.values()] for cell, gaps in self.gaps().items()]
         columns = ["new views in", "SR-1 minus", "familiar", "novel", "novel, at matched familiar error"]
-        return f"{_GAPS}\n\n{table(columns, rows)}" if rows else ""
+        return table(columns, rows)
 
     def picking_table(self) -> str:
         """Seed 0's errors at its last epoch, and at the epoch that is best on the novel test views."""
@@ -149,12 +152,19 @@ class SmallNorb:
         for head in HEADS:
             for run in self.runs.get(("elevation", head), ()):
                 if picked := run.result("picked_on_novel_views"):
-                    last = run.status()["result"]["splits"]
-                    errors = [1 - last[f"test_{views}"]["accuracy"] for views in ("familiar", "novel")]
-                    errors += [picked["familiar_error"], picked["novel_error"]]
+                    errors = [*_last_errors(run), picked["familiar_error"], picked["novel_error"]]
                     rows.append([head, *(f"{100 * error:.2f}" for error in errors), str(picked["epoch"])])
         columns = ["head", "last: familiar", "last: novel", "picked: familiar", "picked: novel", "picked epoch"]
-        return f"{_PICKING}\n\n{table(columns, rows)}" if rows else ""
+        return table(columns, rows)
+
+    def checks_table(self) -> str:
+        """Conv's seed 0 on `elevation`, and the same run with one setting changed."""
+        rows = []
+        for run in (self.runs["elevation", "Conv"][0], *self.checks):
+            train, loss = run.config().train, run.metrics()[-1]["train_loss"]
+            errors = (f"{100 * error:.2f}" for error in _last_errors(run))
+            rows.append([f"{train.learning_rate:g}", str(train.epochs), f"{loss:.4f}", *errors])
+        return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
         """Figures for the prose, such as `norb["azimuth SR-1 novel"]` and `norb_gap["azimuth Conv novel"]`."""
@@ -186,6 +196,11 @@ class SmallNorb:
             axes.grid(alpha=0.25)
             axes.legend(frameon=False)
         return pictures.render(figure)
+
+
+def _last_errors(run: Run) -> list[float]:
+    splits = run.status()["result"]["splits"]
+    return [1 - splits[f"test_{views}"]["accuracy"] for views in ("familiar", "novel")]
 
 
 def _with_deviation(values: np.ndarray) -> str:

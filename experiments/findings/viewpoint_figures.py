@@ -53,12 +53,10 @@ class Viewpoints:
     def quotable(self) -> Json:
         """Figures for the prose, such as `affine["SR-1"]` and `affine_gap["SR-1 AvgPool"]`."""
         affine = {name: _affine(head.full) for name, head in self.heads.items()}
-        matched = {name: head.matched(self.level) for name, head in self.heads.items()}
         return {
             "level": f"{self.level:.1%}",
             "affine": {name: f"{values.mean():.1%}" for name, values in affine.items()},
             "affine_gap": _gaps(affine),
-            "matched_gap": _gaps(matched),
             "turned_gap": _gaps({name: head.rotated(-40, 40) for name, head in self.heads.items()}),
         }
 
