@@ -56,6 +56,7 @@ def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretraine
     planned = {run["name"] for run in cli_json("sweep", "viewpoints_smallnorb", "--dry-run")["runs"]}
     assert {file.parent.name for file in unpacked.glob("viewpoints_smallnorb/*/config.json")} <= planned
     study, shipped = SmallNorb(unpacked / "viewpoints_smallnorb"), pretrained.original("smallnorb_sr1")
+    assert (len(study.cells), len(study.checks)) == (12, 2)
     assert study.runs["azimuth", "SR-1"][0].weights() == shipped.weights()
     for views, result in shipped.status()["result"]["splits"].items():
         error = study.cells["azimuth", "SR-1"].final(views == "test_novel")[0].mean()

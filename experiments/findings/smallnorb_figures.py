@@ -98,18 +98,14 @@ class SmallNorb:
 
     def table(self) -> str:
         """Our errors beside the paper's: each is a mean, with the standard deviation over seeds."""
-        published = {
-            (row["split"], row["model"]): f"{float(row['error_percent']):.2f} ± {float(row['deviation']):.2f}"
-            for row in paper.rows("errors")
-            if row["data"] == "smallnorb"
-        }
+        published = {key: "{:.2f} ± {:.2f}".format(*figure) for key, figure in _published().items()}
         rows = []
         for experiment, head in itertools.product(EXPERIMENTS, HEADS):
             if cell := self.cells.get((experiment, head)):
                 figures = []
                 for views in ("familiar", "novel"):
                     figures.append(_with_deviation(cell.final(views == "novel").mean(axis=1)))
-                    figures.append(published.get((f"{experiment}_{views}", head), ""))
+                    figures.append(published.get((experiment, views, head), ""))
                 rows.append([experiment, head, *figures, str(len(cell.wrong))])
         columns = [
             "new views in",
@@ -135,7 +131,7 @@ class SmallNorb:
                     "matched": [cell.matched(level) for cell in pair],
                 }
                 found[experiment, head] = {
-                    name: "{:+.1f} ({:+.1f} to {:+.1f})".format(*difference(*both)).replace("-", "−")
+                    name: "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*difference(*both)).replace("-", "−")
                     for name, both in errors.items()
                 }
         return found
@@ -167,13 +163,14 @@ class SmallNorb:
         return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
-        """Figures for the prose, such as `norb["azimuth SR-1 novel"]` and `norb_gap["azimuth Conv novel"]`."""
+        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`, and how ours compare with the paper's."""
+        excess = [
+            self.cells[experiment, head].final(views == "novel").mean() - error
+            for (experiment, views, head), (error, _) in _published().items()
+        ]
         return {
-            "norb": {
-                f"{experiment} {head} {views}": f"{cell.final(views == 'novel').mean():.2f}%"
-                for (experiment, head), cell in self.cells.items()
-                for views in ("familiar", "novel")
-            },
+            "norb_close": int(np.sum(np.abs(excess) <= 2)),
+            "norb_excess": f"{np.mean(excess):.1f}",
             "norb_gap": {
                 " ".join([*cell, name]): gap for cell, gaps in self.gaps().items() for name, gap in gaps.items()
             },
@@ -196,6 +193,15 @@ class SmallNorb:
             axes.grid(alpha=0.25)
             axes.legend(frameon=False)
         return pictures.render(figure)
+
+
+def _published() -> dict[tuple[str, ...], tuple[float, float]]:
+    """The paper's errors and their standard deviations, by experiment, views and head."""
+    return {
+        (*row["split"].split("_"), row["model"]): (float(row["error_percent"]), float(row["deviation"]))
+        for row in paper.rows("errors")
+        if row["data"] == "smallnorb"
+    }
 
 
 def _last_errors(run: Run) -> list[float]:
