@@ -130,10 +130,7 @@ class SmallNorb:
                     "novel": [cell.final(is_novel=True) for cell in pair],
                     "matched": [cell.matched(level) for cell in pair],
                 }
-                found[experiment, head] = {
-                    name: "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*difference(*both)).replace("-", "−")
-                    for name, both in errors.items()
-                }
+                found[experiment, head] = {name: _with_interval(*difference(*both)) for name, both in errors.items()}
         return found
 
     def gaps_table(self) -> str:
@@ -207,6 +204,10 @@ def _published() -> dict[tuple[str, ...], tuple[float, float]]:
 def _last_errors(run: Run) -> list[float]:
     splits = run.status()["result"]["splits"]
     return [1 - splits[f"test_{views}"]["accuracy"] for views in ("familiar", "novel")]
+
+
+def _with_interval(mean: float, low: float, high: float) -> str:
+    return f"{mean:+z.1f} ({low:+z.1f} to {high:+z.1f})".replace("-", "−")
 
 
 def _with_deviation(values: np.ndarray) -> str:
