@@ -17,9 +17,9 @@ def variables_of(state: PyTree) -> PyTree:
     return {name: state[name] for name in ("params", "batch_stats")}
 
 
-def fingerprint(state: PyTree) -> str:
-    """A digest of the `params` and `batch_stats` of a checkpoint or a model."""
-    weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(variables_of(state)))
+def fingerprint(variables: PyTree) -> str:
+    """A digest of a model's variables."""
+    weights = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(variables))
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
@@ -43,7 +43,7 @@ def best_state(run: Run) -> tuple[int, PyTree]:
         run.note_damage(error)
         console.warn(f"using the checkpoint of epoch {others[-1]} instead.")
         return others[-1], checkpoints.restore(run.checkpoints, others[-1])
-    if recorded and (found := fingerprint(state)) != recorded:
+    if recorded and (found := fingerprint(variables_of(state))) != recorded:
         raise UserError(
             f"The weights in {run.checkpoints / str(epoch)} ({found}) are not those that {run.path / 'status.json'} "
             f"records ({recorded}). One of them is damaged or is another run's. Restore it from a copy."

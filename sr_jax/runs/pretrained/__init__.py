@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from sr_jax.errors import UserError
-from sr_jax.runs import best_weights, formats
+from sr_jax.runs import formats
+from sr_jax.runs.best_weights import best_state, fingerprint, variables_of
 from sr_jax.runs.export import copy_run
 from sr_jax.runs.folder import Run
 from sr_jax.runtime import console, storage
@@ -43,7 +44,7 @@ def install(name: str, target: Run) -> Run:
     """Copies a pretrained model to `target`, unless a complete copy is already there."""
     source = original(name)
     is_there = target.exists() and target.weights() == source.weights()
-    if not is_there or formats.if_readable(lambda: (target.data_info(), best_weights.best_state(target))) is None:
+    if not is_there or formats.if_readable(lambda: (target.data_info(), best_state(target))) is None:
         storage.in_turn(target.path, lambda: copy_run(source, target))
     return target
 
@@ -66,6 +67,6 @@ def weights_of(run: str | None) -> str | None:
         return None
     try:
         source = for_reading(run)
-        return source.weights() or best_weights.fingerprint(best_weights.best_state(source)[1])
+        return source.weights() or fingerprint(variables_of(best_state(source)[1]))
     except UserError:
         return None
