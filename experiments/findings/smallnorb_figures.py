@@ -12,6 +12,7 @@ from markdown_table import table
 from sr_jax.data.splits import FAMILIAR
 from sr_jax.evaluation import pictures
 from sr_jax.report import paper
+from sr_jax.report.averages import Stat
 from sr_jax.runs import Run, SweepFolder
 from sr_jax.runtime.wording import model_name
 from sr_jax.types import Json
@@ -192,12 +193,12 @@ class SmallNorb:
         return pictures.render(figure)
 
 
-def _published() -> dict[tuple[str, ...], tuple[float, float]]:
-    """The paper's errors and their standard deviations, by experiment, views and head."""
+def _published() -> dict[tuple[str, str, str], Stat]:
+    """The paper's errors, by experiment, views and head."""
     return {
-        (*row["split"].split("_"), row["model"]): (float(row["error_percent"]), float(row["deviation"]))
-        for row in paper.rows("errors")
-        if row["data"] == "smallnorb"
+        (cell["data"].removeprefix("smallnorb "), cell["split"].removeprefix("test_"), cell["model"]): figure
+        for cell, figure, _ in paper.errors()
+        if cell["data"].startswith("smallnorb ")
     }
 
 
