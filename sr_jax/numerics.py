@@ -80,6 +80,12 @@ def as_linear_maps(transforms: Array) -> Array:
     return jnp.where(diagonal, transforms.swapaxes(2, 3).reshape(n, m, 1, p, 1, p), 0).reshape(n, m, p * p, p * p)
 
 
+def transpose_poses(pose: Array) -> Array:
+    """Transposes each of the flattened P×P matrices in [..., P²]."""
+    side = math.isqrt(pose.shape[-1])
+    return pose.reshape(*pose.shape[:-1], side, side).swapaxes(-1, -2).reshape(pose.shape)
+
+
 def with_offsets(weights: Array, pose: Array, offsets: Array | None) -> tuple[Array, Array]:
     """W [N, M, D, C] and u [B, N, C], each with one more entry, so that their product is W u + offsets [N, D]."""
     if offsets is None:

@@ -33,16 +33,16 @@ def join_rows(x: Array, rows: int) -> Array:
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:rows]
 
 
-def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int, least: int = 1) -> PyTree:
+def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int, least: int) -> PyTree:
     """`route(*inputs)`, one block of examples at a time. The backward pass makes each block's votes again.
 
     Args:
       route: maps arrays [b, ...] to arrays [b, ...], and treats each example on its own.
       inputs: arrays [B, ...].
       votes_per_example: N · D · M.
-      least: a block may hold this many examples, even if they exceed the platform's `block_bytes`.
+      least: a block may hold this many examples, even if they exceed the platform's `block_bytes`, or a multiple of it.
     """
-    most = max(platforms.tuning().block_bytes // (4 * votes_per_example), least)
+    most = max(platforms.tuning().block_bytes // (4 * votes_per_example * least), 1) * least
     route = jax.checkpoint(route, prevent_cse=False, policy=_POLICY)
     outputs = lax.map(lambda block: route(*block), [split_rows(x, most) for x in inputs])
     return jax.tree.map(lambda y: join_rows(y, inputs[0].shape[0]), outputs)

@@ -13,7 +13,8 @@ from sr_jax.kernels import cpu_tiles
 from sr_jax.kernels.blocks import keep, map_blocks
 from sr_jax.kernels.cpu_tiles import fold
 from sr_jax.kernels.platforms import materialise, transposed
-from sr_jax.numerics import EM_TINY, em_inverse_temperature, product
+from sr_jax.kernels.votes import matrix_votes
+from sr_jax.numerics import EM_TINY, em_inverse_temperature
 from sr_jax.types import Array, Capsules, PyTree
 
 _CHILD, _PARENT, _ENTRY = range(3)
@@ -32,15 +33,10 @@ def route(
 ) -> tuple[Array, Array]:
     """The arguments of `fast_routing.em_routing` -> mu [B, M, P²] and the logit of a' [B, M]."""
     n, m, p, _ = transforms.shape
-    matrices = transposed(transforms, (0, 1, 3, 2)).reshape(n, m * p, p)
     beta_u, beta_a = beta_u.reshape(1, m, 1, 1), beta_a.reshape(1, m, 1, 1)
 
     def route_block(pose: Array, activation: Array) -> tuple[Array, Array]:
-        # Poses and votes are transposed here: vᵀ = Wᵀ uᵀ is one product for all parents and examples of a child.
-        columns = transposed(pose.reshape(-1, n, p, p), (1, 3, 2, 0)).reshape(n, p, -1)
-        votes = materialise(materialise(product("nqk,nkr->nqr", matrices, columns, dtype)).reshape(n, m, p * p, -1))
-        if offsets is not None:
-            votes = materialise(votes + offsets.reshape(n, p, p).swapaxes(1, 2).reshape(n, 1, p * p, 1))
+        votes = matrix_votes(transforms, pose, offsets, dtype)
         a = transposed(activation, (1, 0))[:, None, None].astype(votes.dtype)
         w = jnp.broadcast_to(a, (n, m, 1, a.shape[-1]))
         for t in range(1, iterations + 1):

@@ -103,11 +103,12 @@ def over_tiles(
     return for_weights, for_children, for_parents
 
 
-def _product(*factors: Array) -> Array:
+def multiply(*factors: Array) -> Array:
+    """The elementwise product of arrays of one rank."""
     return functools.reduce(lax.mul, factors)
 
 
-def fold(axis: int, *operands: Array, term: Callable[..., Array] = _product, maximum: bool = False) -> Array:
+def fold(axis: int, *operands: Array, term: Callable[..., Array] = multiply, maximum: bool = False) -> Array:
     """Σ_axis term(*operands), or the `maximum`, with `axis` kept. `term` is elementwise, by default the product.
 
     It adds slices, which XLA does in one vectorised pass. XLA's own sum would first store all the terms.
@@ -117,13 +118,6 @@ def fold(axis: int, *operands: Array, term: Callable[..., Array] = _product, max
     slices = [lax.split(x, [size // count] * count, axis) if x.shape[axis] > 1 else [x] * count for x in operands]
     partial = materialise(functools.reduce(lax.max if maximum else lax.add, map(term, *slices)))
     return (jnp.max if maximum else jnp.sum)(partial, axis, keepdims=True)
-
-
-def sum_of_products(axis: int, *factors: Array) -> Array:
-    """Σ_axis Π factors, with `axis` kept. The factors have the same rank. On a CPU, the products are never stored."""
-    if platforms.tuning().guide_fusion:
-        return fold(axis, *factors)
-    return _product(*factors).sum(axis, keepdims=True)
 
 
 def softmax(logits: Array) -> Array:

@@ -128,4 +128,4 @@ def _run(passes: Callable[[Backend, Layer], Any], implementation: str, layer: La
         return passes(dataclasses.replace(backend, rows=len(pose)), layer._replace(pose=pose, activation=activation))
 
     inputs = jax.tree.leaves((layer.pose, layer.activation))
-    return blocks.map_blocks(route_block, inputs, votes, least=_MOST_VOTES // votes)
+    return blocks.map_blocks(route_block, inputs, votes, least=max(_MOST_VOTES // votes, 1))

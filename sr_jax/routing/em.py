@@ -10,7 +10,7 @@ from jax import lax
 
 from sr_jax import kernels
 from sr_jax.initializers import he_uniform, normal
-from sr_jax.numerics import EM_TINY, as_linear_maps, em_inverse_temperature, product, safe_log, squashed_length
+from sr_jax.numerics import EM_TINY, em_inverse_temperature, product, safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing
 from sr_jax.routing.votes import mean_vote
 from sr_jax.types import Array, Capsules
@@ -61,7 +61,7 @@ class EMRouting(Routing):
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
         """log |squash(mean_i v[i,j])|."""
-        return safe_log(squashed_length(mean_vote(as_linear_maps(self._weights(children).transforms), children)))
+        return safe_log(squashed_length(mean_vote(self._weights(children).transforms, children)))
 
     @nn.compact
     def _route(self, children: Capsules) -> tuple[Array, Array]:

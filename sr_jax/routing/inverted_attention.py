@@ -7,10 +7,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from sr_jax.initializers import normal, uniform, zeros
-from sr_jax.kernels import sum_of_products
-from sr_jax.numerics import as_linear_maps
+from sr_jax.numerics import transpose_poses
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, route_votes
+from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, route_votes
 from sr_jax.types import Array, Capsules
 
 
@@ -57,16 +56,18 @@ class InvertedAttentionRouting(Routing):
         as_matrices = c == d == math.isqrt(d) ** 2
         shape = (n, self.parents, *((math.isqrt(d),) * 2 if as_matrices else (d, c)))
         weights = self.child_param("W", normal(math.sqrt(self.parents / (shape[-1] * n))), shape)
-        scale = self.param("ln_scale", nn.initializers.ones, (d,), jnp.float32)[:, None]
-        bias = self.param("ln_bias", zeros, (d,))[:, None]
+        scale = self.param("ln_scale", nn.initializers.ones, (d,), jnp.float32)
+        bias = self.param("ln_bias", zeros, (d,))
+        if as_matrices:  # `route_votes` lists their entries column by column.
+            scale, bias = transpose_poses(scale), transpose_poses(bias)
 
-        def attend(v: Array, _: Array) -> tuple[Array, Array]:
+        def attend(v: Array, _: Array, total: Sum) -> tuple[Array, Array]:
             coefficients = jnp.full_like(v[:, :, :1], 1 / self.parents)
             for t in range(1, iterations + 1):
-                total = sum_of_products(CHILD, coefficients, v)
-                pose = nn.standardize(total, ENTRY, variance=total.var(ENTRY, keepdims=True)) * scale + bias
+                s = total(CHILD, coefficients, v)
+                pose = nn.standardize(s, ENTRY, variance=s.var(ENTRY, keepdims=True)) * scale[:, None] + bias[:, None]
                 if t < iterations:  # The authors' divisor changes nothing in float32.
-                    coefficients = nn.softmax(sum_of_products(ENTRY, v, pose) / math.sqrt(d), PARENT) / (1 + 1e-10)
-            return pose, coefficients
+                    coefficients = nn.softmax(total(ENTRY, v, pose) / math.sqrt(d), PARENT) / (1 + 1e-10)
+            return coefficients, pose
 
-        return route_votes(self, attend, as_linear_maps(weights) if as_matrices else weights, children)
+        return route_votes(self, attend, weights, children)[0]

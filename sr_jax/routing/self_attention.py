@@ -7,10 +7,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from sr_jax.initializers import normal, zeros
-from sr_jax.kernels import sum_of_products
 from sr_jax.numerics import length, safe_divide, safe_log
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, mean_vote, route_votes
+from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
 from sr_jax.types import Array, Capsules
 
 
@@ -45,12 +44,12 @@ class SelfAttentionRouting(Routing):
         weights = self._weights(children)
         bias = self.child_param("b", zeros, weights.shape[:2])[..., None, None]
 
-        def attend(v: Array, _: Array) -> tuple[Array, Array]:
-            agreement = sum_of_products(ENTRY, v, v.sum(CHILD, keepdims=True))
+        def attend(v: Array, _: Array, total: Sum) -> tuple[Array, Array]:
+            agreement = total(ENTRY, v, total(CHILD, v))
             coefficients = nn.softmax(agreement / math.sqrt(self.pose_size), PARENT) + bias
-            return sum_of_products(CHILD, coefficients, v), coefficients
+            return coefficients, total(CHILD, coefficients, v)
 
-        return self.squashed_capsules(route_votes(self, attend, weights, children))
+        return self.squashed_capsules(route_votes(self, attend, weights, children)[0])
 
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:

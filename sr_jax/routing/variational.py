@@ -11,10 +11,9 @@ from jax import lax
 from jax.scipy.special import digamma
 
 from sr_jax.initializers import uniform, zeros
-from sr_jax.kernels import sum_of_products
-from sr_jax.numerics import as_linear_maps, safe_divide, safe_log, squashed_length
+from sr_jax.numerics import safe_divide, safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, mean_vote, route_votes
+from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
 from sr_jax.types import Array, Capsules
 
 _LEAST_DENSITY = 1e-11
@@ -70,24 +69,28 @@ class VariationalRouting(Routing):
     def _transforms(self, children: Capsules) -> Array:
         n, side = self.sizes(children)[0], self.matrix_side(children)
         bound = math.sqrt(6 / (self.pose_size * (n // self.shared_positions + self.parents)))
-        return as_linear_maps(self.child_param("W", uniform(bound), (n, self.parents, side, side)))
+        return self.child_param("W", uniform(bound), (n, self.parents, side, side))
 
 
-def _fit(v: Array, a: Array, iterations: int) -> tuple[tuple[Array, Array], Array]:
-    """The votes and activations, laid out as in `route_votes` -> (m, ½ exp(E) (D log 2πe − L)), and r."""
+def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array, Array]:
+    """The votes and activations, laid out as in `route_votes` -> r, m and ½ exp(E) (D log 2πe − L)."""
     d, r = v.shape[ENTRY], jnp.full_like(v[:, :, :1], 1 / v.shape[PARENT])
     for t in range(1, iterations + 1):
         w = r * a
-        n = w.sum(CHILD, keepdims=True)
-        k, nu, mu = 1 + n, d + 1 + n, safe_divide(sum_of_products(CHILD, w, v), n)
-        m, s = mu * n / k, 1 + sum_of_products(CHILD, w, jnp.square(v - mu)) + jnp.square(mu) * n / k
+        n = total(CHILD, w)
+        k, nu, mu = 1 + n, d + 1 + n, safe_divide(total(CHILD, w, v), n)
+        m, s = mu * n / k, 1 + total(CHILD, w, v, mu, term=_weighted_square) + jnp.square(mu) * n / k
         log_precision = jnp.sum(digamma((nu - jnp.arange(d)[:, None]) / 2) + jnp.log(2 / s), ENTRY, keepdims=True)
         log_share = digamma(k) - digamma(k.sum(PARENT, keepdims=True))
         if t < iterations:
-            distance = sum_of_products(ENTRY, nu / s, jnp.square(v - m))
+            distance = total(ENTRY, nu / s, v, m, term=_weighted_square)
             log_p = log_share + (log_precision - d * math.log(2 * math.pi) - d / k - distance) / 2
             r = jnp.exp(log_p - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY)))
-    return (m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2), r
+    return r, m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2
+
+
+def _weighted_square(weight: Array, v: Array, centre: Array) -> Array:
+    return weight * jnp.square(v - centre)
 
 
 class _ParentNorm(nn.BatchNorm):

@@ -77,9 +77,10 @@ def test_a_stereo_pair_is_the_two_cameras_images(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("head", ["variational", "inverted_attention", "self_attention"])
-def test_a_newer_routing_learns_the_digits_and_is_audited(tmp_path, head):
-    small = {"model.channels": 16, "model.capsules": 8, "model.head": head, "model.depth": 2, "train.epochs": 15}
+def test_a_newer_routing_learns_the_digits_and_is_audited(tmp_path, head, depth):
+    small = {"model.channels": 16, "model.capsules": 8, "model.head": head, "model.depth": depth, "train.epochs": 15}
     assert sr_jax.train(tiny_config(small), tmp_path)["accuracy"] > 0.93
     model, images = sr_jax.load(tmp_path), np.float32(np.arange(2)[:, None, None, None] * np.ones((8, 8, 1)))
     assert np.isfinite(jax.jit(jax.grad(lambda x: model(x)[:, 0].sum()))(images)).all()
