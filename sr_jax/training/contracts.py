@@ -92,10 +92,8 @@ def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
         and by_arguments,
     }
     for name, reason in reasons.items():
-        if reason and config[name] != FIELDS[name].default:
-            built_in = map(configs.load, configs.shipped_folder("configs").glob("*.py"))
-            if not any((other.data.name, other[name]) == (config.data.name, config[name]) for other in built_in):
-                raise UserError(f"{name} would have no effect: {reason}.")
+        if reason and _is_users_value(config, name):
+            raise UserError(f"{name} would have no effect: {reason}.")
     if train.freeze and not (train.init_from or parts.is_timm(model.backbone)):
         raise UserError(
             "train.freeze would keep random weights. Give train.init_from, a run to take them from, or a pretrained "
@@ -103,6 +101,29 @@ def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
         )
     if own_backbone and model.channels != FIELDS["model.channels"].default:  # A study may share it between backbones.
         console.warn("model.channels has no effect, since your backbone takes only model.backbone_args.")
+    _warn_of_fields_that_no_layer_takes(config)
+
+
+def _warn_of_fields_that_no_layer_takes(config: Config) -> None:
+    """They are not refused, because a study may share them between networks."""
+    layers = config.model.layers
+    takers = {
+        "model.capsules": ("capsules", layers[:-1]),
+        "model.pose_size": ("pose_size", layers),
+        "model.iterations": ("iterations", layers[1:]),
+        "model.first_stride": ("stride", layers[1:-1][:1]),
+    }
+    for name, (key, some) in takers.items():
+        if layers and all(key in layer for layer in some) and _is_users_value(config, name):
+            console.warn(f"{name} has no effect, since no layer takes it. Set `{key}` in model.layers instead.")
+
+
+def _is_users_value(config: Config, name: str) -> bool:
+    """Whether a field has neither its default nor the value of a built-in config for the same data."""
+    built_in = map(configs.load, configs.shipped_folder("configs").glob("*.py"))
+    return config[name] != FIELDS[name].default and not any(
+        (other.data.name, other[name]) == (config.data.name, config[name]) for other in built_in
+    )
 
 
 def _refuse_misused_optimizer(optimizer: Optimizer, params: PyTree) -> None:

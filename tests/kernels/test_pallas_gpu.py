@@ -62,6 +62,16 @@ def test_awkward_shapes_equal_the_plain_form(monkeypatch, capability, name, rows
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("capability", "name", "pose_size"), [(AMPERE, "em", 4), (HOPPER, "dynamic", 3)])
+def test_a_shared_class_layer_equals_the_plain_form(monkeypatch, capability, name, pose_size):
+    layer = make(f"{name} classes", 3, 4, iterations=2, shared_over=(1, 2))
+    case = random_case(layer, 3, 8, pose_size)
+    with jax.default_matmul_precision("highest"):
+        found = interpreted(monkeypatch, capability, layer, case)
+    assert_close(found, results(layer, case, "plain"), 1e-4 if name == "em" else 3e-6)
+
+
+@pytest.mark.slow
 def test_bfloat16(monkeypatch):
     layer = make("self", 3, 4, dtype=jnp.bfloat16)
     case = random_case(layer, 3, 4, 4)

@@ -17,6 +17,7 @@ from sr_jax.models.classifier import Classifier, class_layer_children, variable_
 from sr_jax.runs import Run
 from sr_jax.runs.resolve import resolve
 from sr_jax.sweep.groups import label
+from sr_jax.training import contracts
 from sr_jax.training.plan import plan
 from tests import own_parts
 from tests.support import assert_close, cli, cli_json, flags, last_state, refusal, tiny_config
@@ -87,6 +88,21 @@ def test_bad_layers_are_refused_before_training(tmp_path, layers, changes, cause
     words = flags({"model.layers": json.dumps(layers), **changes})
     assert cause in refusal("--config=digits_sr", f"--workdir={tmp_path / 'run'}", *words)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "is_idle"),
+    [
+        ("smallnorb_efficient", "model.capsules", 8, True),
+        ("smallnorb_efficient", "model.pose_size", 9, True),
+        ("smallnorb_smallnet", "model.first_stride", 1, True),
+        ("smallnorb_smallnet", "model.capsules", 8, False),
+    ],
+)
+def test_a_field_that_every_layer_overrides_is_pointed_out(name, field, value, is_idle, capsys):
+    config = resolve(sr_jax.config.load(name, {field: value}))
+    contracts.checked_task(config, sr_jax.data.open_source(config).info)
+    assert (f"{field} has no effect" in capsys.readouterr().err) == is_idle
 
 
 def test_a_layers_routing_is_never_imported_from_the_runs_folder(run, monkeypatch):
