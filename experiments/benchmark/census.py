@@ -4,6 +4,7 @@ With --store, each result replaces the matching row of census.json, and the tabl
 """
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import json
@@ -22,7 +23,7 @@ import census_cards
 import census_kernels
 from census_cards import CARDS
 from sr_jax import config
-from sr_jax.data import DataInfo, Examples
+from sr_jax.data import Examples, open_source
 from sr_jax.kernels import platforms
 from sr_jax.runs.resolve import resolve
 from sr_jax.training import step
@@ -37,16 +38,19 @@ Row = dict[str, Any]
 
 
 def measure(card: str, model: str, implementation: str, dtype: str, heaviest: int = 0) -> Row:
-    """The counts for one train step of a CIFAR-10 run, including augmentation and the optimiser."""
-    head, depth = MODELS[model]
-    fields = {"head": head, "depth": depth, "implementation": implementation, "dtype": dtype}
-    changes = {"train.batch_size": BATCH, **{f"model.{name}": value for name, value in fields.items()}}
+    """The counts for one train step, including augmentation and the optimiser. `model` is in MODELS, or a config."""
+    changes = {"train.batch_size": BATCH, "model.implementation": implementation, "model.dtype": dtype}
+    if model in MODELS:
+        changes["model.head"], changes["model.depth"] = MODELS[model]
+    resolved = resolve(config.load("cifar10_sr" if model in MODELS else model, changes))
     device, steps = census_cards.device(card), platforms.ACCELERATOR.steps_per_dispatch
-    info = DataInfo((32, 32, 3), tuple("0123456789"), (0.5,) * 3, (0.25,) * 3, examples={"train": steps * BATCH})
+    info = open_source(resolved).info
+    channels, images = info.shape[2], steps * BATCH
+    info = dataclasses.replace(info, mean=(0.5,) * channels, std=(0.25,) * channels, examples={"train": images})
     with platforms.tracing_for("gpu"):
-        task = step.Task.of(resolve(config.load("cifar10_sr", changes)), info)
+        task = step.Task.of(resolved, info)
         *inputs, _ = task.input_shapes(BATCH)
-    data = Examples(np.zeros((steps * BATCH, *info.shape), np.uint8), np.zeros(steps * BATCH, np.int32))
+    data = Examples(np.zeros((images, *(info.stored_shape or info.shape)), np.uint8), np.zeros(images, np.int32))
     inputs += jax.eval_shape(lambda: (data, np.zeros((steps, BATCH), np.int32)))
     dispatch = step.on_one_device(functools.partial(task.steps_on_device, steps), device, donate_argnums=(0, 1))
     jaxpr, compiled, report = census_cards.compile_for(card, dispatch, *inputs)
@@ -117,13 +121,15 @@ def _results(steps: list[Row]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The first four options may be repeated.")
     parser.add_argument("--card", action="append", choices=CARDS, help="default: h100")
-    parser.add_argument("--only", action="append", choices=MODELS, help="default: every model")
+    parser.add_argument("--only", action="append", help=f"a config, or one of the default ones: {', '.join(MODELS)}")
     parser.add_argument("--implementation", action="append", choices=(*IMPLEMENTATIONS, "plain"))
     parser.add_argument("--dtype", action="append", choices=DTYPES)
     parser.add_argument("--heaviest", type=int, default=0, metavar="N", help="list the N operations that move the most")
     parser.add_argument("--json", action="store_true", help="print JSON, which has more about each kernel")
     parser.add_argument("--store", action="store_true", help="update census.json and docs/kernels.md")
     flags, steps = parser.parse_args(), []
+    if flags.store and not set(flags.only or ()) <= set(MODELS):
+        parser.error("--store takes only the default models")
     for card, model in itertools.product(flags.card or ["h100"], flags.only or MODELS):
         implementations = flags.implementation or (["fast"] if model == "AvgPool" else IMPLEMENTATIONS)
         for form in itertools.product(implementations, flags.dtype or DTYPES):
