@@ -45,9 +45,10 @@ def test_the_robust_models_cards_have_their_stored_figures(unpacked):
             assert f"first {images:,} | {accuracy:.1%}" in card
 
 
-def test_the_stored_viewpoint_runs_are_the_sweeps(unpacked):
-    planned = {run["name"] for run in cli_json("sweep", "viewpoints_mnist", "--dry-run")["runs"]}
-    assert planned == {file.parent.name for file in unpacked.glob("viewpoints_mnist/*/config.json")}
+@pytest.mark.parametrize("sweep", ["viewpoints_mnist", "zoo", "routings"])
+def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
+    planned = {run["name"] for run in cli_json("sweep", sweep, "--dry-run")["runs"]}
+    assert planned == {file.parent.name for file in unpacked.glob(f"{sweep}/*/config.json")}
 
 
 def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretrained_model(unpacked):

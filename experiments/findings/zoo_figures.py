@@ -20,7 +20,7 @@ PUBLISHED = {
 
 
 def networks_table(folder: Path) -> str:
-    """Each published network beside our short run of it."""
+    """Each published network beside our run of it."""
     runs, rows = _by_head(folder), []
     for name, (paper, error) in PUBLISHED.items():
         if not (run := runs.get(config.load(name).model.head)):
