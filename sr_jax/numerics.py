@@ -73,6 +73,11 @@ def product(subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
     return jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
 
 
+def weighted_square(weight: Array, x: Array, centre: Array) -> Array:
+    """weight · (x − centre)², elementwise."""
+    return weight * jnp.square(x - centre)
+
+
 def as_linear_maps(transforms: Array) -> Array:
     """W [N, M, P, P] -> the block-diagonal [N, M, P², P²], whose product with a flattened u is the flattened u @ W."""
     n, m, p, _ = transforms.shape

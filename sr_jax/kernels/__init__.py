@@ -4,7 +4,6 @@ from sr_jax.kernels.batch_norm import moments, scale_and_shift
 from sr_jax.kernels.blocks import map_blocks
 from sr_jax.kernels.convolution import convolve, relu
 from sr_jax.kernels.fast_routing import dynamic_routing, em_routing, self_routing, self_routing_classes, why_no_kernels
-from sr_jax.kernels.platforms import transposed
 from sr_jax.kernels.random_draws import draw
 from sr_jax.kernels.votes import fast_sum, matrix_votes, plain_sum, vector_votes
 
@@ -22,7 +21,6 @@ __all__ = [
     "scale_and_shift",
     "self_routing",
     "self_routing_classes",
-    "transposed",
     "vector_votes",
     "why_no_kernels",
 ]

@@ -14,7 +14,7 @@ from sr_jax.kernels.blocks import keep, map_blocks
 from sr_jax.kernels.cpu_tiles import fold
 from sr_jax.kernels.platforms import materialise, transposed
 from sr_jax.kernels.votes import matrix_votes
-from sr_jax.numerics import EM_TINY, em_inverse_temperature
+from sr_jax.numerics import EM_TINY, em_inverse_temperature, weighted_square
 from sr_jax.types import Array, Capsules, PyTree
 
 _CHILD, _PARENT, _ENTRY = range(3)
@@ -58,10 +58,6 @@ def _weighted_offset(weight: Array, votes: Array, mu: Array) -> Array:
     return weight * (votes - mu)
 
 
-def _weighted_square(weight: Array, votes: Array, mu: Array) -> Array:
-    return weight * jnp.square(votes - mu)
-
-
 @jax.custom_vjp
 def _moments(w: Array, votes: Array) -> tuple[Array, Array, Array]:
     """The M step: Σ_i w, and the votes' weighted mean and variance."""
@@ -71,7 +67,7 @@ def _moments(w: Array, votes: Array) -> tuple[Array, Array, Array]:
 def _moments_forward(w: Array, votes: Array) -> tuple[tuple[Array, Array, Array], PyTree]:
     mass = keep(fold(_CHILD, w))
     mu = keep(materialise(fold(_CHILD, w, votes) / (mass + EM_TINY)))
-    var = keep(materialise(fold(_CHILD, w, votes, mu, term=_weighted_square) / (mass + EM_TINY)))
+    var = keep(materialise(fold(_CHILD, w, votes, mu, term=weighted_square) / (mass + EM_TINY)))
     return (mass, mu, var), (w, votes, mass + EM_TINY, mu, var)
 
 
@@ -97,14 +93,14 @@ def _assignments(prior: Array, sharpness: Array, votes: Array, mu: Array) -> Arr
 
 def _assignments_forward(prior: Array, sharpness: Array, votes: Array, mu: Array) -> tuple[Array, PyTree]:
     # The logits reach 1e13. They are stored, so that the softmax and its maximum cannot round them differently.
-    r = keep(cpu_tiles.softmax(materialise(prior - fold(_ENTRY, sharpness, votes, mu, term=_weighted_square))))
+    r = keep(cpu_tiles.softmax(materialise(prior - fold(_ENTRY, sharpness, votes, mu, term=weighted_square))))
     return r, (r, sharpness, votes, mu)
 
 
 def _assignments_backward(saved: PyTree, d_r: Array) -> tuple[Array, Array, Array, Array]:
     r, sharpness, votes, mu = saved
     d_logits = materialise(r * (d_r - fold(_PARENT, r, d_r)))
-    first, second = (fold(_CHILD, d_logits, votes, mu, term=term) for term in (_weighted_offset, _weighted_square))
+    first, second = (fold(_CHILD, d_logits, votes, mu, term=term) for term in (_weighted_offset, weighted_square))
     return fold(_CHILD, d_logits), -second, -2 * d_logits * sharpness * (votes - mu), 2 * sharpness * first
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy.special import digamma
 
 from sr_jax.initializers import uniform, zeros
-from sr_jax.numerics import safe_divide, safe_log, squashed_length
+from sr_jax.numerics import safe_divide, safe_log, squashed_length, weighted_square
 from sr_jax.routing.base import Quick, Routing
 from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
 from sr_jax.types import Array, Capsules
@@ -79,18 +79,14 @@ def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array,
         w = r * a
         n = total(CHILD, w)
         k, nu, mu = 1 + n, d + 1 + n, safe_divide(total(CHILD, w, v), n)
-        m, s = mu * n / k, 1 + total(CHILD, w, v, mu, term=_weighted_square) + jnp.square(mu) * n / k
+        m, s = mu * n / k, 1 + total(CHILD, w, v, mu, term=weighted_square) + jnp.square(mu) * n / k
         log_precision = jnp.sum(digamma((nu - jnp.arange(d)[:, None]) / 2) + jnp.log(2 / s), ENTRY, keepdims=True)
         log_share = digamma(k) - digamma(k.sum(PARENT, keepdims=True))
         if t < iterations:
-            distance = total(ENTRY, nu / s, v, m, term=_weighted_square)
+            distance = total(ENTRY, nu / s, v, m, term=weighted_square)
             log_p = log_share + (log_precision - d * math.log(2 * math.pi) - d / k - distance) / 2
             r = jnp.exp(log_p - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY)))
     return r, m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2
-
-
-def _weighted_square(weight: Array, v: Array, centre: Array) -> Array:
-    return weight * jnp.square(v - centre)
 
 
 class _ParentNorm(nn.BatchNorm):
