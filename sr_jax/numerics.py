@@ -4,7 +4,6 @@ No guard here adds an epsilon. Each replaces only values under `floor`, which is
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -109,16 +108,15 @@ def em_inverse_temperature(t: Any) -> Any:
     return 0.01 * (1 - 0.95**t)
 
 
-def log_weighted_mean(log_c: Array, weights: Array, store: Callable[[Array], Array] = lambda x: x) -> Array:
+def log_weighted_mean(log_c: Array, weights: Array) -> Array:
     """log(Σ_i a[i] c[i,j] / Σ_i a[i]) [M, B], from log c [N, M, B] and a [N, B]; −log M where every a is 0.
 
-    It is summed under a common factor, so it is exact where the mean itself would underflow. `store` is an
-    identity, applied to the terms of each reduction, with which a fast form keeps XLA from fusing the two.
+    It is summed under a common factor, so it is exact where the mean itself would underflow.
     """
     a = weights[:, None]
-    top = jax.lax.stop_gradient(jnp.max(store(jnp.where(a < floor(a), -jnp.inf, log_c + store(safe_log(a)))), axis=0))
+    top = jax.lax.stop_gradient(jnp.max(jnp.where(a < floor(a), -jnp.inf, log_c + safe_log(a)), axis=0))
     none_active = jnp.isneginf(top)
     top = jnp.where(none_active, 0, top)
     # Only a weight of 0 can reach the cap, which keeps 0 · exp(...) finite.
-    mass = jnp.sum(store(a * jnp.exp(jnp.minimum(log_c - top[None], -math.log(floor(a))))), axis=0)
+    mass = jnp.sum(a * jnp.exp(jnp.minimum(log_c - top[None], -math.log(floor(a)))), axis=0)
     return jnp.where(none_active, -math.log(log_c.shape[1]), top + safe_log(mass) - safe_log(a.sum(axis=0)))

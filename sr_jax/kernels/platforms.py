@@ -3,11 +3,16 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from sr_jax.types import PyTree
+from sr_jax.kernels import cpu_interface
+
+CpuKernels = Any
+"""The package `sr_jax.kernels.cpu`, or None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,18 +21,14 @@ class Tuning:
 
     Attributes:
       block_bytes: the most that a routing layer holds at once of votes, or of votes and their gradient.
-      guide_fusion: write short sums as additions of slices, and `materialise` their results. XLA's CPU back
-        end vectorises those, but not elementwise work that it merges into a sum, a reshape or a transpose.
-      own_convolutions: use Winograd's algorithm where it pays, as a GPU's library does for itself. Elsewhere,
-        write the gradients as ordinary convolutions: XLA's own are 8 to 25 times slower inside a loop on a CPU.
+      most_votes: XLA's form of the paper's routings cuts a batch that has more votes than this.
       steps_per_dispatch: train steps in one compiled call.
       shares_host_memory: reading a result is no transfer, so training may look at it within an epoch.
       inference_batch: images in one call when evaluating or attacking.
     """
 
     block_bytes: int
-    guide_fusion: bool
-    own_convolutions: bool
+    most_votes: int
     steps_per_dispatch: int
     shares_host_memory: bool
     inference_batch: int
@@ -35,16 +36,14 @@ class Tuning:
 
 CPU = Tuning(
     block_bytes=5 << 20,  # A block and its gradient stay in the last-level cache.
-    guide_fusion=True,
-    own_convolutions=True,
+    most_votes=2 << 20,
     steps_per_dispatch=1,
     shares_host_memory=True,
     inference_batch=64,
 )
 ACCELERATOR = Tuning(
     block_bytes=96 << 20,  # Few, large kernels.
-    guide_fusion=False,
-    own_convolutions=False,
+    most_votes=1 << 29,  # 2 GiB, and as much for their gradient.
     steps_per_dispatch=64,
     shares_host_memory=False,
     inference_batch=256,
@@ -63,18 +62,25 @@ def tuning() -> Tuning:
     return CPU if platform() == "cpu" else ACCELERATOR
 
 
-def materialise(x: PyTree) -> PyTree:
-    """`x`, computed once and stored, and its gradient too, where XLA would do worse by fusing them."""
-    return jax.lax.optimization_barrier(x) if tuning().guide_fusion else x
+def cpu_kernels(*arrays: Any, dtype: Any = None) -> CpuKernels:
+    """The package `cpu`, if its kernels can take these arrays, and otherwise None. Arrays that are None do not count.
 
-
-def transposed(x: jax.Array, axes: Iterable[int]) -> jax.Array:
-    """`x.transpose(axes)`, which on a CPU is also stored in that order.
-
-    `materialise` alone would let XLA keep the old order in memory, and every reader would then jump about in it.
+    `dtype` is what products may round their operands to.
     """
-    x = x.transpose(tuple(axes))
-    return materialise(materialise(x.ravel()).reshape(x.shape)) if tuning().guide_fusion else x
+    types = [jax.typeof(x) for x in arrays if x is not None]
+    is_wide = dtype is None or jnp.dtype(dtype) == jnp.float32
+    if platform() != "cpu" or not is_wide or not all(map(_suits_a_kernel, types)) or not cpu_interface.is_known():
+        return None
+    from sr_jax.kernels import cpu  # noqa: PLC0415  Numba loads slowly, and an accelerator has no use for it.
+
+    return cpu
+
+
+def _suits_a_kernel(array: Any) -> bool:
+    """A kernel takes float32 of a known size. It cannot tell JAX how its results are spread over devices."""
+    has_size = not any(map(jax.export.is_symbolic_dim, array.shape)) and array.size > 0
+    is_spread = any(array.sharding.spec) or array.manual_axis_type.varying
+    return array.dtype == jnp.float32 and has_size and not is_spread
 
 
 @contextlib.contextmanager

@@ -1,82 +1,74 @@
-"""Votes with the examples last, [N, M, D, b], and sums over one of their axes."""
+"""Runs a routing's own equations on its votes [N, M, D, b], and gives them sums over the votes that are fast."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from sr_jax.kernels import platforms
+from sr_jax.kernels import platforms, xla_routing
 from sr_jax.kernels.blocks import keep
-from sr_jax.kernels.cpu_tiles import fold, multiply
-from sr_jax.kernels.platforms import materialise, transposed
-from sr_jax.numerics import product, transpose_poses
+from sr_jax.numerics import weighted_square
 from sr_jax.types import Array
+
+CHILD, PARENT, ENTRY = range(3)
+"""The axes of the votes. The examples come last, so that a sum over any of these three runs over whole vectors."""
 
 Term = Callable[..., Array]
 
 
-def vector_votes(weights: Array, pose: Array, offsets: Array | None, dtype: Any) -> Array:
-    """W [N, M, D, C], u [b, N, C] and offsets [N, D] -> W u + offsets."""
-    n, m, d, c = weights.shape
-    votes = product("nkc,ncb->nkb", weights.reshape(n, m * d, c), transposed(pose, (1, 2, 0)), dtype)
-    return _stored(votes, (n, m, d, -1), offsets)
+def _product(*factors: Array) -> Array:
+    return functools.reduce(operator.mul, factors)
 
 
-def matrix_votes(weights: Array, pose: Array, offsets: Array | None, dtype: Any) -> Array:
-    """W [N, M, P, P], u [b, N, P²] and offsets [N, P²] -> (u @ W + offsets)ᵀ.
-
-    The votes are transposed, because Wᵀ uᵀ is one matrix product for all parents and examples of a child.
-    """
-    n, m, p, _ = weights.shape
-    columns = transposed(pose.reshape(-1, n, p, p), (1, 3, 2, 0)).reshape(n, p, -1)
-    votes = product("nqk,nkr->nqr", transposed(weights, (0, 1, 3, 2)).reshape(n, m * p, p), columns, dtype)
-    return _stored(votes, (n, m, p * p, -1), None if offsets is None else transpose_poses(offsets))
-
-
-def _stored(votes: Array, shape: tuple[int, ...], offsets: Array | None) -> Array:
-    """This stores the votes' gradient too. Otherwise XLA would compute it anew for each of its two products."""
-    votes = materialise(materialise(votes).reshape(shape))
-    return votes if offsets is None else materialise(votes + offsets[:, None, :, None])
-
-
-def plain_sum(axis: int, *operands: Array, term: Term = multiply) -> Array:
+def plain_sum(axis: int, *operands: Array, term: Term = _product) -> Array:
     """Σ_axis term(*operands), with `axis` kept. `term` is an elementwise function of the operands alone."""
     return term(*operands).sum(axis, keepdims=True)
 
 
-def fast_sum(axis: int, *operands: Array, term: Term = multiply) -> Array:
-    """`plain_sum`, which on a CPU never stores the terms or their gradients. There it has only a reverse mode."""
-    if not platforms.tuning().guide_fusion:
-        return plain_sum(axis, *operands, term=term)
-    return keep(_folded(axis, term, *operands))
+class Votes(NamedTuple):
+    """The votes of a block of examples, and what they were made from."""
+
+    array: Array
+    weights: Array
+    pose: Array
+    offsets: Array | None
+    as_matrices: bool
+    dtype: Any
+
+    @classmethod
+    def of(cls, weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any) -> "Votes":
+        """See `xla_routing.votes`."""
+        array = xla_routing.votes(weights, pose, offsets, as_matrices, dtype)
+        return cls(array, weights, pose, offsets, as_matrices, dtype)
+
+    def fast_sum(self, axis: int, *operands: Array, term: Term = _product) -> Array:
+        """`plain_sum`. On a CPU, the usual sums are kernels that make the votes again, and have only a reverse mode.
+
+        If the equations use the votes in no other way, the compiler drops the array.
+        """
+        factor, centre = self._factor_and_centre(operands, term)
+        cpu = platforms.cpu_kernels(self.weights, self.pose, self.offsets, factor, centre, dtype=self.dtype)
+        children, parents, entries, examples = self.array.shape
+        pairs, state = (children, parents, 1, examples), (1, parents, entries, examples)
+        shape = {CHILD: pairs, ENTRY: state}.get(axis)
+        if not cpu or not shape or not _fits(factor, shape) or not (centre is None or _fits(centre, state)):
+            return plain_sum(axis, *operands, term=term)
+        factor, centre = jnp.broadcast_to(factor, shape), None if centre is None else jnp.broadcast_to(centre, state)
+        total = cpu.SumOfVotes(axis == CHILD, self.as_matrices)
+        return keep(total(self.weights, self.pose, self.offsets, factor, centre))
+
+    def _factor_and_centre(self, operands: tuple[Array, ...], term: Term) -> tuple[Any, Any]:
+        """Reads the term as factor · v, or as factor · (v − centre)². If it is neither, the factor is None."""
+        others = [x for x in operands if x is not self.array]
+        if len(others) == len(operands) - 1:
+            if term is _product:
+                return _product(jnp.ones((), self.array.dtype), *others), None
+            if term is weighted_square and operands[0] is not self.array:
+                return jnp.asarray(others[0]), jnp.asarray(others[1])
+        return None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _folded(axis: int, term: Term, *operands: Array) -> Array:
-    return fold(axis, *operands, term=term)
-
-
-def _forward(axis: int, term: Term, *operands: Array) -> tuple[Array, tuple[Array, ...]]:
-    return fold(axis, *operands, term=term), operands
-
-
-def _backward(_: int, term: Term, operands: tuple[Array, ...], d_sum: Array) -> tuple[Array, ...]:
-    """An operand's gradient is itself a sum, over the axes along which that operand is broadcast."""
-    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
-
-    def gradient(index: int, operand: Array) -> Array:
-        def slope(*values: Array) -> Array:
-            d_term, *inputs = jnp.broadcast_arrays(*values)
-            return jax.vjp(term, *inputs)[1](d_term)[index]
-
-        axes = [axis for axis, size in enumerate(shape) if operand.shape[axis] != size]
-        if not axes:
-            return slope(d_sum, *operands)
-        return fold(axes[0], d_sum, *operands, term=slope).sum(axes[1:], keepdims=True)
-
-    return tuple(gradient(index, operand) for index, operand in enumerate(operands))
-
-
-_folded.defvjp(_forward, _backward)
+def _fits(x: Array | None, shape: tuple[int, ...]) -> bool:
+    return x is not None and jnp.broadcast_shapes(x.shape, shape) == shape

@@ -1,6 +1,7 @@
 """Flax layers: convolution with batch norm, and the three capsule layers."""
 
-from sr_jax.kernels import relu
+from flax.linen import relu
+
 from sr_jax.layers.capsules import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps, windows
 from sr_jax.layers.convolution import BatchNorm, ConvNorm
 

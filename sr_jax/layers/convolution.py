@@ -13,7 +13,7 @@ from sr_jax.types import Array
 
 
 class ConvNorm(nn.Module):
-    """BN(conv(x)): [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding − size) // stride + 1.
+    """BN(conv(x)) + shortcut: [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding − size) // stride + 1.
 
     Attributes:
       dtype: the type of the convolution and of the result. By default, the input's.
@@ -24,6 +24,7 @@ class ConvNorm(nn.Module):
       padding: on both sides, at every stride. By default `size` // 2.
       bias: whether the convolution has one.
       normalises: whether BN follows.
+      relu: whether a ReLU comes last.
     """
 
     features: int
@@ -36,20 +37,26 @@ class ConvNorm(nn.Module):
     padding: int | None = None
     bias: bool = False
     normalises: bool = True
+    relu: bool = False
 
     @nn.compact
-    def __call__(self, x: Array, train: bool) -> Array:
+    def __call__(self, x: Array, train: bool, shortcut: Array | None = None) -> Array:
         kernel = self.param("kernel", he_kernel, (self.size, self.size, x.shape[-1] // self.groups, self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32) if self.bias else None
         dtype, padding = self.dtype or x.dtype, self.size // 2 if self.padding is None else self.padding
         x, kernel = x.astype(dtype), kernel.astype(dtype)
         require_window_fits(self, x, self.size, padding)
-        if (self.size, self.groups, padding) == (1, 1, 0):
-            x = x[:, :: self.stride, :: self.stride] @ kernel[0, 0]
-        else:
-            x = kernels.convolve(x, kernel, self.stride, self.plain, padding)
-        if self.bias:
-            x += self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32).astype(dtype)
-        return BatchNorm(self.axis_name, self.plain, name="norm")(x, train) if self.normalises else x
+        convolve = kernels.Convolution(self.stride, padding, self.plain)
+        if not self.normalises:
+            return convolve(x, kernel, bias, shortcut=shortcut, relu=self.relu)
+
+        norm = BatchNorm(self.axis_name, self.plain, name="norm")
+        if not train:  # The statistics are known in advance, so everything is one pass.
+            factor, offset = norm.factor_and_offset(self.features, None, train)
+            return convolve(x, kernel, bias, factor, offset, shortcut, self.relu)
+        y, moments = convolve.with_moments(x, kernel, bias)
+        factor, offset = norm.factor_and_offset(self.features, moments, train)
+        return kernels.activate(y, factor, offset, shortcut, self.relu, self.plain)
 
 
 def require_window_fits(layer: nn.Module, x: Array, kernel: int, padding: int) -> None:
@@ -66,8 +73,7 @@ class BatchNorm(nn.Module):
 
     The statistics are float32 or wider, and shared over the `pmap` axis `axis_name`. They are folded into
     one factor and one offset a channel, so that the backward pass is two sums and one pass over the input.
-    `nn.BatchNorm` has the same variables, but with it XLA counts 17% more bytes accessed and 32% more temporary
-    memory for ResNet-20's gradient on a CPU.
+    `nn.BatchNorm` has the same variables.
 
     Attributes:
       plain: leave the derivative to JAX on every platform, so that `jax.jvp` works.
@@ -76,16 +82,22 @@ class BatchNorm(nn.Module):
     axis_name: str | None = None
     plain: bool = False
 
-    @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        shape = x.shape[-1:]
+        factor, offset = self.factor_and_offset(x.shape[-1], kernels.moments(x) if train else None, train)
+        return kernels.activate(x, factor, offset, plain=self.plain)
+
+    @nn.compact
+    def factor_and_offset(self, channels: int, moments: kernels.Moments | None, train: bool) -> tuple[Array, Array]:
+        """BN(x) = x · factor + offset. Training needs the `moments`: the mean of x and of x² in this device's batch."""
+        shape = (channels,)
         scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
         mean, var = running_mean.value, running_var.value
         if train:
-            mean, square = kernels.moments(x, self.plain)
+            assert moments is not None
+            mean, square = moments
             if self.axis_name and not self.is_initializing():
                 mean, square = lax.pmean(jnp.stack([mean, square]), self.axis_name)
             var = jnp.maximum(square - jnp.square(mean), 0)
@@ -93,5 +105,4 @@ class BatchNorm(nn.Module):
                 running_mean.value = 0.9 * running_mean.value + 0.1 * mean
                 running_var.value = 0.9 * running_var.value + 0.1 * var
         factor = scale * lax.rsqrt(var + 1e-5)
-        offset = bias - mean * factor
-        return kernels.scale_and_shift(x, factor, offset, self.plain)
+        return factor, bias - mean * factor

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from sr_jax.config import parts
-from sr_jax.layers import relu
 from sr_jax.layers.convolution import ConvNorm
 from sr_jax.numerics import widen
 from sr_jax.types import Array
@@ -24,11 +23,11 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        y = relu(self.conv(self.features, self.stride, name="conv1")(x, train))
-        y = self.conv(self.features, name="conv2")(y, train)
+        y = self.conv(self.features, self.stride, relu=True, name="conv1")(x, train)
         extra = self.features - x.shape[-1]
         shortcut = x[:, :: self.stride, :: self.stride]
-        return relu(y + jnp.pad(shortcut, [(0, 0), (0, 0), (0, 0), (extra // 2, extra - extra // 2)]))
+        shortcut = jnp.pad(shortcut, [(0, 0), (0, 0), (0, 0), (extra // 2, extra - extra // 2)])
+        return self.conv(self.features, relu=True, name="conv2")(y, train, shortcut)
 
 
 class ResNet(nn.Module):
@@ -40,7 +39,7 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        x = relu(self.conv(self.channels, name="stem")(x, train))
+        x = self.conv(self.channels, relu=True, name="stem")(x, train)
         for stage in range(3):
             for block in range(self.blocks):
                 stride = 2 if stage > 0 and block == 0 else 1
@@ -57,7 +56,7 @@ class ConvNet(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         for index, (width, stride) in enumerate(zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)):
-            x = relu(self.conv(width * self.channels, stride, name=f"conv{index}")(x, train))
+            x = self.conv(width * self.channels, stride, relu=True, name=f"conv{index}")(x, train)
         return x
 
 
@@ -82,9 +81,9 @@ class OneConv(nn.Module):
         x = nn.standardize(x, (1, 2, 3)) if self.standardise else x
         conv = self.conv(
             self.channels, self.stride, size=self.kernel, padding=self.padding, bias=not self.batch_norm,
-            normalises=self.batch_norm, name="conv0",
+            normalises=self.batch_norm, relu=True, name="conv0",
         )  # fmt: skip
-        return relu(conv(x, train))
+        return conv(x, train)
 
 
 class EfficientConvs(nn.Module):

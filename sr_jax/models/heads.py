@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from sr_jax.errors import UserError
 from sr_jax.initializers import he_kernel
-from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps, relu
+from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps
 from sr_jax.layers.convolution import ConvNorm
 from sr_jax.models.layer_plan import CLASS_LAYER, Layer
 from sr_jax.numerics import widen
@@ -38,7 +38,7 @@ class CNNHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         if self.kind == "conv":
-            x = relu(self.conv(self.capsules * self.pose_size, name="conv")(x, train)).reshape(x.shape[0], -1)
+            x = self.conv(self.capsules * self.pose_size, relu=True, name="conv")(x, train).reshape(x.shape[0], -1)
         else:
             x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else _max_pool(x)
         dense = nn.Dense(self.classes, kernel_init=he_kernel, name=CLASS_LAYER)

@@ -5,8 +5,9 @@ from typing import Any
 
 import flax.linen as nn
 
+from sr_jax import kernels
 from sr_jax.errors import UserError
-from sr_jax.layers import ConvNorm, relu
+from sr_jax.layers import ConvNorm
 from sr_jax.types import Array
 
 _BOTTLENECKS = {"50": (3, 4, 6, 3), "101": (3, 4, 23, 3), "152": (3, 8, 36, 3)}
@@ -37,12 +38,13 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        y = x
-        for number, arguments in enumerate(self.convolutions, 1):
-            y = self.conv(**arguments, name=f"conv{number}")(relu(y) if number > 1 else y, train)
-        if self.stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = self.conv(y.shape[-1], self.stride, size=1, name="downsample")(x, train)
-        return relu(x + y)
+        *earlier, last = self.convolutions
+        y = shortcut = x
+        for number, arguments in enumerate(earlier, 1):
+            y = self.conv(**arguments, relu=True, name=f"conv{number}")(y, train)
+        if self.stride > 1 or x.shape[-1] != last["features"]:
+            shortcut = self.conv(last["features"], self.stride, size=1, name="downsample")(x, train)
+        return self.conv(**last, relu=True, name=f"conv{len(self.convolutions)}")(y, train, shortcut)
 
 
 class ResNet(nn.Module):
@@ -69,8 +71,8 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        x = relu(self.conv(64, 2, size=7, name="conv1")(x, train))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        stem = self.conv(64, 2, size=7, relu=True, name="conv1")
+        x = kernels.max_pool(stem(x, train), size=3, stride=2, padding=1, plain=stem.plain)
         for stage, (blocks, channels) in enumerate(zip(self.layers, self.channels, strict=True), 1):
             for block in range(blocks):
                 stride = 2 if stage > 1 and block == 0 else 1

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 
 from sr_jax import kernels
+from sr_jax.kernels import CHILD, ENTRY, PARENT
 from sr_jax.numerics import as_linear_maps, transpose_poses
 from sr_jax.routing.base import Routing
 from sr_jax.types import Array, Capsules
 
-CHILD, PARENT, ENTRY = range(3)
-"""The axes of the votes. The examples come last, so that a sum over any of these three runs over whole vectors."""
+__all__ = ["CHILD", "ENTRY", "PARENT", "Sum", "mean_vote", "route_votes"]
+
 Sum = Callable[..., Array]
 """`total(axis, x, y)` is Σ_axis x y, with the axis kept. With `term=f` it is Σ_axis f(x, y), for an elementwise f."""
-_LEAST_BLOCK = 16
+import os
+_LEAST_BLOCK = int(os.environ.get("BLOCK", 64))
 
 
 def route_votes(
@@ -36,12 +38,11 @@ def route_votes(
       The poses [B, M, D], and each further array as [B, M, X].
     """
     as_matrices, offsets = _are_matrices(weights, children), layer.coordinate_offsets(len(weights))
-    make_votes = kernels.matrix_votes if as_matrices else kernels.vector_votes
-    total = kernels.plain_sum if layer.plain else kernels.fast_sum
 
     def route(pose: Array, activation: Array) -> list[Array]:
-        votes = make_votes(weights, pose, offsets, layer.dtype)
-        coefficients, *results = equations(votes, activation.T[:, None, None], total)
+        votes = kernels.Votes.of(weights, pose, offsets, as_matrices, layer.dtype)
+        total = kernels.plain_sum if layer.plain else votes.fast_sum
+        coefficients, *results = equations(votes.array, activation.T[:, None, None], total)
         layer.record(coefficients[:, :, 0].transpose(2, 0, 1))
         return [x[0].transpose(2, 0, 1) for x in results]
 

@@ -129,8 +129,9 @@ class Task:
         """The same task in the form `plain`, `fast` or `pallas`."""
         # On a CPU, the gradient of XLA's own convolution is many times slower inside a loop.
         backbone = self.network.backbone
-        has_xla_convolutions = name == "plain" or not isinstance(backbone, str) or parts.is_timm(backbone)
-        unroll = has_xla_convolutions and platforms.tuning().own_convolutions
+        may_have_others = not isinstance(backbone, str) or parts.is_timm(backbone)
+        has_kernels = name != "plain" and platforms.cpu_kernels(dtype=self.network.dtype)
+        unroll = platforms.platform() == "cpu" and (may_have_others or not has_kernels)
         adversary = self.adversary and dataclasses.replace(self.adversary, unroll=unroll)
         return dataclasses.replace(self, network=self.network.clone(implementation=name), adversary=adversary)
 

@@ -23,7 +23,7 @@ _MOST_ITERATIONS = 3  # One pull-back takes this many iterations, because it kee
 Betas = tuple[Array, Array]
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     """Σ_i w, Σ_i w (v − mu) and Σ_i w (v − mu)², with mu as a constant."""
 
     mass: Array
@@ -31,7 +31,7 @@ class _Moments(NamedTuple):
     second: Array
 
 
-class _Gaussians(NamedTuple):
+class Gaussians(NamedTuple):
     mu: Array
     logit: Array  # Of a'.
     sharpness: Array  # 1 / (2 var)
@@ -40,7 +40,7 @@ class _Gaussians(NamedTuple):
 
 class _Iteration(NamedTuple):
     assignments: Tiles  # r, or nothing in the first iteration, where it is 1.
-    moments: _Moments
+    moments: Moments
     mu: Array
     sharpness: Array
 
@@ -65,25 +65,25 @@ def _add_vote(factors: Tiles, votes: Array, _: Tiles, sums: Tiles) -> Tiles:
     return moved, first + before * (mean - moved) + w * (votes - moved), second + weight * step * step
 
 
-def _maximise(backend: Backend, packed: Layer, assignments: Tiles) -> tuple[_Moments, Array]:
+def _maximise(backend: Backend, packed: Layer, assignments: Tiles) -> tuple[Moments, Array]:
     (masses,), (means, first, second) = backend.gather(packed, _MOMENTS, Operands(assignments))
     mass = masses.sum(0)
     mu = jnp.sum(masses * means, 0) / (mass + EM_TINY)
     offsets = means - mu[None]
-    return _Moments(mass, jnp.sum(first + masses * offsets, 0), jnp.sum(second + masses * offsets**2, 0)), mu
+    return Moments(mass, jnp.sum(first + masses * offsets, 0), jnp.sum(second + masses * offsets**2, 0)), mu
 
 
 _MOMENTS = Fold("moments", (0,), 3, _add_child, _add_vote)
 
 
-def _gaussians(t: int, mu: Array, betas: Betas, moments: _Moments) -> _Gaussians:
+def gaussians(t: int, mu: Array, betas: Betas, moments: Moments) -> Gaussians:
     (beta_u, beta_a), (mass, first, second) = betas, moments
     inverse_mass = 1 / (mass + EM_TINY)
     shift = (first - jax.lax.stop_gradient(first)) * inverse_mass  # Its value is 0, and its derivative is mu's.
     var = (second - 2 * shift * first) * inverse_mass + EM_TINY
     log_deviation = 0.5 * jnp.log(var).sum(1, keepdims=True)
     logit = em_inverse_temperature(t) * (beta_a - mass * (mu.shape[1] * beta_u + log_deviation))
-    return _Gaussians(mu + shift, logit, 0.5 / var, jax.nn.log_sigmoid(logit) - log_deviation)
+    return Gaussians(mu + shift, logit, 0.5 / var, jax.nn.log_sigmoid(logit) - log_deviation)
 
 
 def _distance(votes: Array, entries: Tiles) -> Array:
@@ -99,7 +99,7 @@ def _forward(backend: Backend, iterations: int, layer: Layer, betas: Betas) -> t
     assignments: Tiles = ()
     for t in range(1, iterations + 1):
         moments, mu = _maximise(backend, packed, assignments)
-        _, logit, sharpness, prior = _gaussians(t, mu, betas, moments)
+        _, logit, sharpness, prior = gaussians(t, mu, betas, moments)
         history.append(_Iteration(assignments, moments, mu, sharpness))
         if t < iterations:
             assignments = backend.score(packed, _EXPECT, Operands((), (prior,), (mu, sharpness)))[:1]
@@ -161,7 +161,7 @@ def _pull_back(backend: Backend, packed: Layer, terms: list[_Term]) -> Layer:
 def _backward(backend: Backend, iterations: int, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Layer, Betas]:
     packed, betas, history = saved
     d_mu, d_logit = cotangents
-    d_gaussians = _Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
+    d_gaussians = Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
     d_logits: Tiles = ()
     terms, d_betas, d_activations = [], [], []
     for t in range(iterations, 0, -1):
@@ -169,8 +169,8 @@ def _backward(backend: Backend, iterations: int, saved: Any, cotangents: tuple[A
         if d_logits:
             (d_prior,), (first, second) = backend.gather(packed, _OFFSETS, Operands(d_logits, (), (mu,)))
             d_mu = 2 * sharpness * first.sum(0)
-            d_gaussians = _Gaussians(d_mu, jnp.zeros_like(d_logit), -second.sum(0), d_prior.sum(0))
-        d_beta, d_moments = jax.vjp(functools.partial(_gaussians, t, mu), betas, moments)[1](d_gaussians)
+            d_gaussians = Gaussians(d_mu, jnp.zeros_like(d_logit), -second.sum(0), d_prior.sum(0))
+        d_beta, d_moments = jax.vjp(functools.partial(gaussians, t, mu), betas, moments)[1](d_gaussians)
         entries = (mu, d_moments.first, d_moments.second)
         terms.append(_Term((assignments, d_logits), (*entries, sharpness) if d_logits else entries))
         name = "em_gradient" if t > 1 else "em_activation"

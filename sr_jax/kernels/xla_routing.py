@@ -1,9 +1,4 @@
-"""Runs each routing in the form that its `implementation` selects on the current platform.
-
-          CPU                               TPU                 GPU
-fast      blocks that fit the cache         the whole batch     the whole batch
-pallas    the TPU's kernels, interpreted    Pallas kernels      Mosaic GPU kernels, or else the whole batch
-"""
+"""The routings as XLA's own operations or as Pallas kernels. `routing.py` describes the arguments."""
 
 import dataclasses
 import functools
@@ -13,16 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sr_jax.kernels import blocks, cpu_dynamic_routing, cpu_em_routing, cpu_self_routing, platforms
+from sr_jax.kernels import blocks, platforms
 from sr_jax.kernels.pallas import cards
 from sr_jax.kernels.passes import dynamic, em
 from sr_jax.kernels.passes import self_routing as self_passes
 from sr_jax.kernels.passes.skeleton import Backend, Layer
 from sr_jax.kernels.passes.xla import WholeBatch
-from sr_jax.numerics import as_linear_maps, with_offsets
+from sr_jax.numerics import as_linear_maps, log_weighted_mean, product, transpose_poses, with_offsets
 from sr_jax.types import Array, Capsules
 
-_MOST_VOTES = 1 << 29  # The whole-batch form stores at most 2 GiB of votes at once, and as much for their gradient.
 _LONGEST_GPU_POSE = 64  # A longer one does not fit in shared memory.
 _ROUNDING_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "bfloat16_3x")
 
@@ -31,8 +25,6 @@ def self_routing(
     implementation: str, w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules
 ) -> tuple[Array, Array]:
     """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B, M]."""
-    if _in_blocks(implementation):
-        return cpu_self_routing.route(w1, w2, b2, dtype, children)
     return _run(self_passes.sums, implementation, Layer(children.pose, w1, children.activation, w2, b2), dtype)
 
 
@@ -43,13 +35,12 @@ def self_routing_classes(implementation: str, w2: Array, b2: Array, children: Ca
         backend = _backend(implementation, layer, None)
         if backend.holds_all_parents and not isinstance(backend, WholeBatch):
             return self_passes.log_activation(backend, layer)
-    return cpu_self_routing.route_to_classes(w2, b2, children)  # This layer has no votes to store.
+    logits = jnp.einsum("nmc,ncb->nmb", w2, children.pose.transpose(1, 2, 0)) + b2[..., None]
+    return log_weighted_mean(jax.nn.log_softmax(logits, axis=1), children.activation.T).T
 
 
 def dynamic_routing(implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any) -> Array:
     """W [N, M, D, C] and pose [B, N, C] -> the sums before the last squash [B, M, D]."""
-    if _in_blocks(implementation):
-        return cpu_dynamic_routing.route(weights, pose, iterations, dtype)
     return _run(functools.partial(dynamic.sums, iterations=iterations), implementation, Layer(pose, weights), dtype)
 
 
@@ -64,12 +55,27 @@ def em_routing(
     dtype: Any,
 ) -> tuple[Array, Array]:
     """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu and logit a'."""
-    if _in_blocks(implementation):
-        return cpu_em_routing.route(transforms, beta_u, beta_a, offsets, children, iterations, dtype)
     route = functools.partial(em.route, betas=(beta_u, beta_a), iterations=iterations)
     # The zeros of the block-diagonal maps cost a matrix unit next to nothing.
     weights, pose = with_offsets(as_linear_maps(transforms), children.pose, offsets)
     return _run(route, implementation, Layer(pose, weights, children.activation), dtype)
+
+
+def votes(weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any) -> Array:
+    """W [N, M, D, C], u [b, N, C] and offsets [N, D] -> W u + offsets, as [N, M, D, b].
+
+    With `as_matrices`, W is [N, M, P, P], and the result is (u @ W + offsets)ᵀ. It is transposed because Wᵀ uᵀ is one
+    matrix product for all parents and examples of a child.
+    """
+    n, m, d, c = weights.shape
+    if as_matrices:
+        columns = pose.reshape(-1, n, c, c).transpose(1, 3, 2, 0).reshape(n, c, -1)
+        found = product("nqk,nkr->nqr", weights.swapaxes(2, 3).reshape(n, m * c, c), columns, dtype)
+        found, offsets = found.reshape(n, m, c * c, -1), None if offsets is None else transpose_poses(offsets)
+    else:
+        found = product("nkc,ncb->nkb", weights.reshape(n, m * d, c), pose.transpose(1, 2, 0), dtype)
+        found = found.reshape(n, m, d, -1)
+    return found if offsets is None else found + offsets[:, None, :, None]
 
 
 def why_no_kernels(pose_size: int = 16) -> str | None:
@@ -83,10 +89,6 @@ def why_no_kernels(pose_size: int = 16) -> str | None:
     if not cards.current().has_kernels:
         return "the GPU kernels need an NVIDIA card of the Ampere generation or later, such as an A100 or an RTX 3090"
     return None
-
-
-def _in_blocks(implementation: str) -> bool:
-    return implementation != "pallas" and platforms.tuning() != platforms.ACCELERATOR
 
 
 def _promoted(layer: Layer) -> Layer:
@@ -121,11 +123,14 @@ def _run(passes: Callable[[Backend, Layer], Any], implementation: str, layer: La
     layer = _promoted(layer)
     backend = _backend(implementation, layer, dtype)
     rows, votes = backend.rows, backend.children * backend.parents * backend.entries
-    if not isinstance(backend, WholeBatch) or jax.export.is_symbolic_dim(rows) or rows * votes <= _MOST_VOTES:
+    most_votes = platforms.tuning().most_votes
+    # A batch of unknown size stays whole on an accelerator, where a loop over small blocks would waste the device.
+    fits = platforms.platform() != "cpu" if jax.export.is_symbolic_dim(rows) else rows * votes <= most_votes
+    if fits or not isinstance(backend, WholeBatch):
         return passes(backend, layer)
 
     def route_block(pose: Array, activation: Array | None = None) -> Any:
-        return passes(dataclasses.replace(backend, rows=len(pose)), layer._replace(pose=pose, activation=activation))
+        return passes(dataclasses.replace(backend, rows=pose.shape[0]), layer._replace(pose=pose, activation=activation))
 
     inputs = jax.tree.leaves((layer.pose, layer.activation))
-    return blocks.map_blocks(route_block, inputs, votes, least=max(_MOST_VOTES // votes, 1))
+    return blocks.map_blocks(route_block, inputs, votes, least=max(most_votes // votes, 1))

@@ -1,0 +1,169 @@
+"""Lets XLA call compiled kernels through its foreign function interface, on its own threads and without the GIL.
+
+XLA calls one handler for every kernel. The first operand says which kernel it is, and into how many parts its work is
+cut. The handler asks XLA's pool for helpers, and then all of them take parts until none is left.
+
+The constants below are places in the structs of `xla/ffi/api/c_api.h`, in words of 8 bytes. jaxlib ships that header,
+and a test holds them against it.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import llvmlite.binding
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sr_jax.kernels import cpu_interface
+from sr_jax.kernels.cpu import compiler
+from sr_jax.kernels.cpu.vectors import inlined
+
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUTS = 1, 2, 3, 9, 14
+BUFFER_DATA = 3
+API_SCHEDULE = 17
+EXTENSION_METADATA = 3
+METADATA_VERSION, METADATA_TRAITS = 3, 4
+SCHEDULE_WORDS = 5
+
+# Our own record of one call. It ends in the arguments with which XLA schedules a helper, and a flag for each part.
+_INPUTS, _OUTPUTS, _KERNEL, _PARTS, _PARTS_DONE, _USERS, _SCHEDULE = range(7)
+_TAKEN = _SCHEDULE + SCHEDULE_WORDS
+_WORD = ir.IntType(64)
+
+_MOST_KERNELS = 64
+_addresses = np.zeros(_MOST_KERNELS, np.int64)
+"""Each compiled kernel, by its number. A program names a kernel by number, because JAX stores programs on disk."""
+
+_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_free = types.ExternalFunction("free", types.void(types.int64))
+_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+@intrinsic
+def _words(_: Any, address: Any) -> Any:
+    """The memory at `address` as an array of 64-bit integers."""
+    signature = types.CPointer(types.int64)(types.int64)
+    return signature, lambda context, builder, _, values: builder.inttoptr(values[0], _WORD.as_pointer())
+
+
+@intrinsic
+def _add_atomically(_: Any, record: Any, field: Any, amount: Any) -> Any:
+    """`record[field] += amount`, safely between threads. It returns the value from before."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(values[0], [values[1]]), values[2], "acq_rel")
+
+    return types.int64(record, types.int64, types.int64), generate
+
+
+@intrinsic
+def _call(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of integers."""
+    kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), cgutils.unpack_tuple(builder, values[1]))
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+
+
+@intrinsic(prefer_literal=True)
+def _symbol(_: Any, name: Any) -> Any:
+    """The address that this process has given to a name. Cached code cannot hold an address itself."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(ir.GlobalVariable(builder.module, _WORD, name.literal_value), _WORD)
+
+    return types.int64(name), generate
+
+
+@inlined
+def _take_parts(job: int) -> None:
+    """A thread starts at the part with its core's number. So a core mostly gets the images that its cache holds."""
+    record = _words(job)
+    parts = record[_PARTS]
+    core = _call(_symbol("sr_jax_core"), (0,)) & 0xFFFF
+    for turn in range(parts):
+        part = (core + turn) % parts
+        if _add_atomically(record, _TAKEN + part, 1) == 0:
+            _call(record[_KERNEL], (record[_INPUTS], record[_OUTPUTS], part, parts))
+            _add_atomically(record, _PARTS_DONE, 1)
+
+
+@inlined
+def _leave(job: int) -> None:
+    """A helper may start long after the work is done, so whoever leaves last frees the record."""
+    if _add_atomically(_words(job), _USERS, -1) == 1:
+        _free(job)
+
+
+def _help(job: int) -> int:
+    _take_parts(job)
+    _leave(job)
+    return 0
+
+
+def _handle(address: int) -> int:
+    frame = _words(address)
+    if frame[FRAME_EXTENSION]:  # XLA only asks which version of its interface we speak.
+        metadata = _words(_words(frame[FRAME_EXTENSION])[EXTENSION_METADATA])
+        metadata[METADATA_VERSION] = _words(_symbol("sr_jax_version"))[0]
+        metadata[METADATA_TRAITS] = 0
+        return 0
+
+    first_operand = _words(_words(frame[FRAME_INPUTS])[0])
+    number_and_parts = _words(first_operand[BUFFER_DATA])[0]  # Two 32-bit integers.
+    number, parts = number_and_parts & 0xFFFFFFFF, number_and_parts >> 32
+
+    job = _malloc(8 * (_TAKEN + parts))
+    record = _words(job)
+    record[_INPUTS] = frame[FRAME_INPUTS]
+    record[_OUTPUTS] = frame[FRAME_OUTPUTS]
+    record[_KERNEL] = _words(_symbol("sr_jax_kernels"))[number]
+    record[_PARTS] = parts
+    for part in range(parts):
+        record[_TAKEN + part] = 0
+    record[_PARTS_DONE] = 0
+    record[_USERS] = parts
+    for index, word in enumerate((8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)):
+        record[_SCHEDULE + index] = word
+
+    for _ in range(parts - 1):
+        if _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,)):  # There is no pool to help.
+            _leave(job)
+    _take_parts(job)
+    while _add_atomically(record, _PARTS_DONE, 0) < parts:
+        _yield()  # The helper that we wait for may be waiting for this core.
+    _leave(job)
+    return 0
+
+
+@functools.cache
+def _handler() -> tuple[Any, np.ndarray]:
+    """The handler as XLA takes it, and the memory from which it reads the interface's version."""
+    version = np.array(cpu_interface.version(), np.int32)
+    llvmlite.binding.add_symbol("sr_jax_version", version.ctypes.data)
+    llvmlite.binding.add_symbol("sr_jax_kernels", _addresses.ctypes.data)
+    libc = ctypes.CDLL(None)
+    core = libc.sched_getcpu if sys.platform == "linux" else libc.getpid  # Elsewhere, any number will do.
+    llvmlite.binding.add_symbol("sr_jax_core", ctypes.cast(core, ctypes.c_void_p).value)
+    llvmlite.binding.add_symbol("sr_jax_help", compiler.address_of(_help))
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiler.address_of(_handle))
+    return jax.ffi.pycapsule(function), version
+
+
+def register(name: str, number: int, entry: Callable[[int, int, int, int], int]) -> None:
+    """Compiles `entry(inputs, outputs, part, parts)`, and gives it to XLA as the operation `name`."""
+    if not _addresses[number]:
+        address = compiler.address_of(entry)
+        jax.ffi.register_ffi_target(name, _handler()[0], platform="cpu")
+        _addresses[number] = address

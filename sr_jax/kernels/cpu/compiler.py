@@ -1,0 +1,77 @@
+"""Compiles Python functions of integers to C functions, and keeps the machine code in `~/.cache/sr_jax/kernels`."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+import numba
+from numba import types
+
+from sr_jax.kernels.cpu import vectors
+from sr_jax.runtime import storage
+
+_lock = threading.RLock()
+_shared: dict[str, Callable[..., int]] = {}
+_compiled: list[Any] = []  # XLA may call these for as long as the process lives.
+
+
+def shared(function: Callable[..., int]) -> Any:
+    """The decorator of a function of integers that many kernels call, and that is too long to compile into each."""
+    symbol = f"sr_jax{function.__name__}"
+    _shared[symbol] = function
+    return types.ExternalFunction(symbol, _signature(function))
+
+
+def address_of(function: Callable[..., int]) -> int:
+    """Compiles a function of integers, or loads it from the cache. Each function needs a `__qualname__` of its own."""
+    with _lock:
+        while _shared:
+            symbol, callee = _shared.popitem()
+            llvmlite.binding.add_symbol(symbol, _compile(callee))
+        return _compile(function)
+
+
+def _signature(function: Callable[..., int]) -> Any:
+    return types.int64(*[types.int64] * len(inspect.signature(function).parameters))
+
+
+def _compile(function: Callable[..., int]) -> int:
+    folder = storage.cache_folder("kernels") / _digest()
+    # The kernels are written in vectors already. More optimisation would only compile for longer.
+    with _numba_settings(CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False):
+        compiled = numba.cfunc(_signature(function), cache=_can_write(folder), **vectors.OPTIONS)(function)
+    _compiled.append(compiled)
+    return int(compiled.address)
+
+
+@contextlib.contextmanager
+def _numba_settings(**settings: Any) -> Iterator[None]:
+    """They last only while we compile, because the user's program may have Numba functions of its own."""
+    usual = {name: getattr(numba.config, name) for name in settings}
+    vars(numba.config).update(settings)
+    try:
+        yield
+    finally:
+        vars(numba.config).update(usual)
+
+
+def _can_write(folder: Path) -> bool:
+    """With a read-only home, every process compiles."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
+@functools.cache
+def _digest() -> str:
+    """Names the cache's folder. By itself, Numba would miss an edit to a function that a kernel calls."""
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    settings = numba.__version__, numba.config.CPU_NAME, vectors.FEATURES, numba.config.BOUNDSCHECK
+    return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:16]

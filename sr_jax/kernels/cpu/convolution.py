@@ -1,0 +1,104 @@
+"""A convolution with its offset, shortcut and ReLU as one operation. It chooses the algorithm from the shapes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from sr_jax.kernels import xla_convolution
+from sr_jax.kernels.cpu import activation, direct, winograd
+from sr_jax.kernels.cpu.layout import as_vectors, from_vectors
+from sr_jax.kernels.cpu.operation import Arrays, Operation
+from sr_jax.kernels.cpu.vectors import LANES
+from sr_jax.types import Array, PyTree
+
+_LEAST_TILES = 12  # With fewer, transforming the weights takes longer than Winograd's algorithm saves.
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Operation):
+    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> ReLU(conv(x) · factor + offset + shortcut).
+
+    The last three may be None. The second result is None, or with `gives_moments`, the mean of the first and of its square.
+    """
+
+    stride: int
+    padding: int
+    relu: bool = False
+    gives_moments: bool = False
+
+    def in_xla(self, x: Array, kernel: Array, factor: Any, offset: Any, shortcut: Any) -> PyTree:
+        y = xla_convolution.convolve(x, kernel, self.stride, self.padding)
+        z = xla_convolution.activate(y, factor, offset, shortcut, self.relu)
+        return z, xla_convolution.moments(z) if self.gives_moments else None
+
+    def forward(self, has_backward: bool, x: Array, kernel: Array, factor: Any, offset: Any, shortcut: Any) -> PyTree:
+        geometry, has_mask = self._geometry(x, kernel), self.relu and has_backward
+        without = () if has_mask else ("mask",)
+        terms = {"factor": as_vectors(factor), "offset": as_vectors(offset), "shortcut": activation.as_pixels(shortcut)}
+        if self._is_winograd(x, kernel):
+            z, mask, sums = winograd.forward(as_vectors(x), _padded(kernel), self.padding, self.relu, without, **terms)
+        else:
+            z, mask, sums = direct.forward(x, _matrix(kernel), geometry, self.relu, without, **terms)
+        features = kernel.shape[3]
+        moments = tuple(from_vectors(sum(sums), features) / len(z)) if self.gives_moments else None
+        saved = mask if has_mask else None, z if self.gives_moments else None
+        return (from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features), moments), saved
+
+    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree) -> Arrays:
+        x, kernel, factor, _, _ = inputs
+        wants_x, wants_kernel, wants_factor, wants_offset, wants_shortcut = wanted
+        mask, z = saved
+        d_z = activation.as_pixels(cotangents[0])
+        d_sums = as_vectors(jnp.stack(cotangents[1]) / len(d_z)) if self.gives_moments else None
+
+        d_offset = d_shortcut = None
+        if wants_offset or wants_shortcut:  # Otherwise the convolution's kernels apply the mask as they read.
+            if d_sums is not None:
+                d_z, z, d_sums = d_z + d_sums[0] + 2 * d_sums[1] * z, None, None
+            d_z, _, _, d_offset = activation.pull_back(d_z, mask)
+            mask = None
+            d_offset = from_vectors(d_offset, kernel.shape[3])
+            d_shortcut = from_vectors(d_z, kernel.shape[3]).reshape(cotangents[0].shape)
+
+        # conv(x) · factor is the convolution with kernel · factor.
+        scaled = kernel if factor is None else kernel * factor
+        maps = {"d_z": d_z, "mask": mask, "z": z, "d_sums": d_sums}
+        d_x, d_scaled = self._pull_back(x, scaled, wants_x, wants_kernel or wants_factor, maps)
+        if factor is None or d_scaled is None:
+            return d_x, d_scaled, None, d_offset, d_shortcut
+        return d_x, d_scaled * factor, jnp.sum(d_scaled * kernel, (0, 1, 2)), d_offset, d_shortcut
+
+    def _pull_back(self, x: Array, kernel: Array, wants_x: bool, wants_kernel: bool, maps: dict[str, Any]) -> Arrays:
+        """The gradients of x and the kernel."""
+        channels, features = kernel.shape[2:]
+        if self._is_winograd(x, kernel):
+            d_x, d_kernel = winograd.backward(as_vectors(x), _padded(kernel), self.padding, wants_kernel, **maps)
+            return from_vectors(d_x, channels), from_vectors(d_kernel, features)[:, :, :channels] if wants_kernel else None
+        d_x = d_kernel = None
+        operands = x, _matrix(kernel), self._geometry(x, kernel)
+        if wants_x:
+            d_x = direct.input_gradient(*operands, **maps)
+        if wants_kernel:
+            d_kernel = from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(kernel.shape)
+        return d_x, d_kernel
+
+    def _geometry(self, x: Array, kernel: Array) -> direct.Geometry:
+        return direct.Geometry.of(x, len(kernel), self.stride, self.padding)
+
+    def _is_winograd(self, x: Array, kernel: Array) -> bool:
+        size, stride, padding, rows, columns = self._geometry(x, kernel)
+        if (size, stride) != (3, 1) or padding > 2 or x.shape[3] <= LANES // 2:
+            return False
+        tiles = len(x) * -(-rows // 4) * -(-columns // 4)
+        # A tile takes 36 multiplications, and a pixel alone 9. On a tiny map, most of a tile lies outside.
+        return tiles >= _LEAST_TILES and 36 * tiles < 9 * len(x) * rows * columns
+
+
+def _padded(kernel: Array) -> Array:
+    return as_vectors(jnp.pad(kernel, [(0, 0), (0, 0), (0, -kernel.shape[2] % LANES), (0, 0)]))
+
+
+def _matrix(kernel: Array) -> Array:
+    return as_vectors(kernel.reshape(-1, kernel.shape[3]))
