@@ -21,8 +21,10 @@ test: .venv/.installed-dev
 test-all: .venv/.installed-dev
 	$(BIN)/pytest -n 2 -m ''
 
+# This environment may have the oldest JAX, so the CPU kernels are tested in it too.
 test-torch: .venv-torch/.installed
-	.venv-torch/bin/pytest -n 2 -m '' $$(grep -rl --include='test_*.py' 'importorskip("torch")' tests)
+	.venv-torch/bin/pytest -n 2 -m '' $$(grep -rl --include='test_*.py' 'importorskip("torch")' tests) tests/kernels/test_cpu_*.py \
+		-k 'not avx2 and not for_arm'
 
 # The GPU kernels must also lower on the oldest JAX that gets them.
 test-jax-0.11: .venv/.installed-dev .jax-0.11/.installed

@@ -21,13 +21,13 @@ from tabulate import tabulate
 
 import census_cards
 import census_kernels
+from cases import PAPER
 from census_cards import CARDS
 from sr_jax import config
 from sr_jax.data import Examples, open_source
 from sr_jax.kernels import platforms
 from sr_jax.runs.resolve import resolve
 from sr_jax.training import step
-from tables import MODELS
 
 RESULTS, PAGE = Path(__file__).with_name("census.json"), Path(__file__).parents[2] / "docs/kernels.md"
 BATCH = 64
@@ -38,11 +38,11 @@ Row = dict[str, Any]
 
 
 def measure(card: str, model: str, implementation: str, dtype: str, heaviest: int = 0) -> Row:
-    """The counts for one train step, including augmentation and the optimiser. `model` is in MODELS, or a config."""
+    """The counts for one train step, including augmentation and the optimiser. `model` is in PAPER, or a config."""
     changes = {"train.batch_size": BATCH, "model.implementation": implementation, "model.dtype": dtype}
-    if model in MODELS:
-        changes["model.head"], changes["model.depth"] = MODELS[model]
-    resolved = resolve(config.load("cifar10_sr" if model in MODELS else model, changes))
+    if model in PAPER:
+        changes["model.head"], changes["model.depth"] = PAPER[model].head, PAPER[model].depth
+    resolved = resolve(config.load("cifar10_sr" if model in PAPER else model, changes))
     device, steps = census_cards.device(card), platforms.ACCELERATOR.steps_per_dispatch
     info = open_source(resolved).info
     channels, images = info.shape[2], steps * BATCH
@@ -100,7 +100,7 @@ def store(row: Row) -> None:
 
     def place(x: Row) -> tuple[Any, ...]:
         return (
-            list(MODELS).index(x["model"]),
+            list(PAPER).index(x["model"]),
             x["implementation"],
             DTYPES.index(x["dtype"]),
             list(CARDS).index(x["card"]),
@@ -121,16 +121,16 @@ def _results(steps: list[Row]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The first four options may be repeated.")
     parser.add_argument("--card", action="append", choices=CARDS, help="default: h100")
-    parser.add_argument("--only", action="append", help=f"a config, or one of the default ones: {', '.join(MODELS)}")
+    parser.add_argument("--only", action="append", help=f"a config, or one of the default ones: {', '.join(PAPER)}")
     parser.add_argument("--implementation", action="append", choices=(*IMPLEMENTATIONS, "plain"))
     parser.add_argument("--dtype", action="append", choices=DTYPES)
     parser.add_argument("--heaviest", type=int, default=0, metavar="N", help="list the N operations that move the most")
     parser.add_argument("--json", action="store_true", help="print JSON, which has more about each kernel")
     parser.add_argument("--store", action="store_true", help="update census.json and docs/kernels.md")
     flags, steps = parser.parse_args(), []
-    if flags.store and not set(flags.only or ()) <= set(MODELS):
+    if flags.store and not set(flags.only or ()) <= set(PAPER):
         parser.error("--store takes only the default models")
-    for card, model in itertools.product(flags.card or ["h100"], flags.only or MODELS):
+    for card, model in itertools.product(flags.card or ["h100"], flags.only or PAPER):
         implementations = flags.implementation or (["fast"] if model == "AvgPool" else IMPLEMENTATIONS)
         for form in itertools.product(implementations, flags.dtype or DTYPES):
             # Each row gets a new process, because ptxas reports on a kernel only when a process first compiles it.

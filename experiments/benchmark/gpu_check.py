@@ -117,13 +117,14 @@ def main() -> None:
     check(results, [name for name in names if not has_passed(name)], deadline, options.out)
     steps = 1 if results["machine"]["platform"] == "cpu" else None
     for model in models:
-        if not tables.is_complete(results, model) and time.monotonic() < deadline:
-            results["models"][model] = run.measure(model, results["machine"], options.torch_python, steps, deadline)
+        if not tables.is_complete(results, model, "training") and time.monotonic() < deadline:
+            found = run.measure(model, "training", results["machine"], options.torch_python, steps, deadline)
+            results["models"][model] = {"training": found}
             print(f"{model}: {results['models'][model]}", flush=True)
             run.store(results, options.out)
 
     missing = [name for name in names if not has_passed(name)]
-    missing += [model for model in models if not tables.is_complete(results, model)]
+    missing += [model for model in models if not tables.is_complete(results, model, "training")]
     print(f"\n{tables.full_table(results)}\n" if results["models"] else "")
     print(f"The results are in {options.out}.")
     if missing:

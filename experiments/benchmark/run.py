@@ -1,8 +1,9 @@
-"""Times every model beside compiled PyTorch on this machine, and prints the table of docs/speed.md.
+"""Times training, inference and attacks beside compiled PyTorch on this machine, and prints the
+table of docs/speed.md.
 
     python experiments/benchmark/run.py --torch-python=PYTHON
 
-Each model's result is stored as soon as it is measured. If the command is interrupted, it goes on with the rest.
+Each result is stored as soon as it is measured. If the command is interrupted, it goes on with the rest.
 """
 
 import argparse
@@ -17,13 +18,19 @@ from typing import Any
 
 import tables
 import turns
+from cases import CASES, TASKS
 
 HERE = Path(__file__).resolve().parent
-ROUNDS = 3
-CPU_STEPS = {1: 36, 2: 18}
-"""The steps of an epoch on a CPU, by the model's depth. An accelerator does the 703 of CIFAR-10."""
-# sr_jax sets up glibc's allocator for itself, and these give PyTorch the same advantage.
-TORCH_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+ROUNDS = 5
+CIFAR_STEPS = 703
+"""The steps of an epoch on an accelerator."""
+# sr_jax sets up glibc's allocator and keeps what it has compiled, and these give PyTorch the same advantages.
+TORCH_ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "MALLOC_ARENA_MAX": "1",
+    "TORCHINDUCTOR_CACHE_DIR": str(HERE.parents[1] / "runs/benchmark_torch"),
+}
 JAX_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The two sides share a GPU.
 
 _ASK_JAX = "import jax; print(jax.__version__, jax.default_backend(), jax.devices()[0].device_kind)"
@@ -57,16 +64,25 @@ def _describe_cpu() -> str:
 
 
 def measure(
-    model: str, machine: dict[str, Any], torch_python: str, steps: int | None = None, deadline: float | None = None
+    name: str,
+    task: str,
+    machine: dict[str, Any],
+    torch_python: str,
+    steps: int | None = None,
+    deadline: float | None = None,
 ) -> dict[str, Any]:
-    """The results of `turns.measure` for `sr_jax` and, if there is a baseline, `torch`; and the `steps` of an epoch."""
-    (head, depth), is_cpu = tables.MODELS[model], machine["platform"] == "cpu"
-    steps = steps or (CPU_STEPS[depth] if is_cpu else 703)
-    command = [sys.executable, str(HERE / "jax_side.py"), head, str(depth), str(steps)]
-    jobs = {"sr_jax": turns.Job(command, JAX_ENVIRONMENT)}
-    if machine["torch"]:
-        command = [torch_python, str(HERE / "torch_side.py"), head, str(depth), "cpu" if is_cpu else "cuda"]
-        jobs["torch"] = turns.Job(command, TORCH_ENVIRONMENT)
+    """The results of `turns.measure` for each side that the machine has, and the `steps` of an epoch."""
+    is_cpu = machine["platform"] == "cpu"
+    steps = steps or (CASES[name].steps if is_cpu else CIFAR_STEPS)
+    jobs = {}
+    for side in tables.sides(machine):
+        if side == "torch":
+            command = [torch_python, str(HERE / "torch_side.py"), name, task, "cpu" if is_cpu else "cuda"]
+            jobs[side] = turns.Job(command, TORCH_ENVIRONMENT)
+        else:
+            jobs[side] = turns.Job(
+                [sys.executable, str(HERE / "jax_side.py"), name, task, side, str(steps)], JAX_ENVIRONMENT
+            )
     return {"steps": steps, **turns.measure(jobs, ROUNDS, deadline)}
 
 
@@ -109,18 +125,21 @@ def exit_on_sigterm() -> None:
 
 def main() -> None:
     parser = new_parser(__doc__, Path("runs/benchmark.json"))
-    parser.add_argument("--only", nargs="+", choices=tables.MODELS, default=list(tables.MODELS), help="some models")
-    parser.add_argument("--steps", type=int, help="of an epoch (default: 703, or on a CPU 36 and at depth 2 18)")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="some models")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="some tasks")
+    parser.add_argument("--steps", type=int, help="of an epoch (default: 703, or on a CPU a few seconds' worth)")
     options = parser.parse_args()
     exit_on_sigterm()
     results = results_so_far(options.out, options.torch_python)
-    for model in options.only:
-        if not tables.is_complete(results, model):
-            results["models"][model] = measure(model, results["machine"], options.torch_python, options.steps)
-            print(f"{model}: {results['models'][model]}", file=sys.stderr, flush=True)
+    wanted = [(name, task) for name in options.only for task in CASES[name].tasks if task in options.tasks]
+    for name, task in wanted:
+        if not tables.is_complete(results, name, task):
+            found = measure(name, task, results["machine"], options.torch_python, options.steps)
+            print(f"{name}, {task}: {found}", file=sys.stderr, flush=True)
+            results["models"].setdefault(name, {})[task] = found
             store(results, options.out)
     print(tables.full_table(results))
-    sys.exit(not all(tables.is_complete(results, model) for model in options.only))
+    sys.exit(not all(tables.is_complete(results, name, task) for name, task in wanted))
 
 
 if __name__ == "__main__":

@@ -5,67 +5,65 @@ The stored results are `cpu.json` in this folder, from run.py, and `gpu.json`, f
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-MODELS = {
-    "AvgPool": ("avgpool", 1),
-    "SR-1": ("self", 1),
-    "DR-1": ("dynamic", 1),
-    "EM-1": ("em", 1),
-    "SR-2": ("self", 2),
-    "DR-2": ("dynamic", 2),
-    "EM-2": ("em", 2),
-}
-"""For each model's name in the paper, its head and depth."""
+from cases import CASES, PAPER, TASKS
+
 HERE = Path(__file__).resolve().parent
 STORED = (HERE / "cpu.json", HERE / "gpu.json")
 
 Results = dict[str, Any]
-Rows = dict[str, Callable[[Results], str]]
-"""For each label, a function from one model's results to its cell."""
-
-_SPEED: Rows = {"**speed, sr_jax over PyTorch**": lambda m: f"{m['torch']['step_ms'] / m['sr_jax']['step_ms']:.2f}"}
-_TIMES: Rows = {
-    "sr_jax, ms for a step of a whole epoch": lambda m: f"{m['sr_jax']['step_ms']:,.1f}",
-    "PyTorch, ms for a bare step": lambda m: f"{m['torch']['step_ms']:,.1f}",
-}
-_MEMORY: Rows = {
-    "peak memory of sr_jax, MB": lambda m: f"{m['sr_jax']['peak_mb']:,.0f}",
-    "peak memory of PyTorch, MB": lambda m: f"{m['torch']['peak_mb']:,.0f}",
-}
 
 
-def is_complete(results: Results, model: str) -> bool:
-    """Whether every side that can run on the machine has timed `model`."""
-    sides = ("sr_jax", "torch") if results["machine"]["torch"] else ("sr_jax",)
-    return all("step_ms" in results["models"].get(model, {}).get(side, {}) for side in sides)
+def sides(machine: Results) -> list[str]:
+    """What is timed on a machine. `python` is sr_jax in a process that nothing has set up, which matters on a CPU."""
+    return ["sr_jax", *["python"] * (machine["platform"] == "cpu"), *["torch"] * bool(machine["torch"])]
+
+
+def is_complete(results: Results, name: str, task: str) -> bool:
+    """Whether every side that can run on the machine has timed this."""
+    found = results["models"].get(name, {}).get(task, {})
+    return all("step_ms" in found.get(side, {}) for side in sides(results["machine"]))
+
+
+def _figure(found: Results, side: str, key: str) -> str:
+    """It is empty if that side has failed, or is not there."""
+    value = found.get(side, {}).get(key)
+    return "" if value is None else f"{value:,.{1 if key == 'step_ms' else 0}f}"
+
+
+def _ratio(found: Results, side: str) -> str:
+    ours, theirs = (found.get(name, {}).get("step_ms") for name in (side, "torch"))
+    return f"{theirs / ours:.2f}" if ours and theirs else ""
 
 
 def full_table(results: Results) -> str:
-    """Every figure, and the machine."""
-    return _table(results, {**_TIMES, **_SPEED, "steps in an epoch of sr_jax": lambda m: str(m["steps"])})
+    """A row for each model and task, and the machine."""
+    has_memory = results["machine"]["platform"] == "cpu"  # Elsewhere the host's memory says little.
+    header = ["model", "task", "sr_jax, ms", "PyTorch, ms", "speed over PyTorch", "the same from Python"]
+    rows = []
+    for name in CASES:
+        for task in TASKS:
+            if found := results["models"].get(name, {}).get(task):
+                times = [_figure(found, side, "step_ms") for side in ("sr_jax", "torch")]
+                memory = [_figure(found, side, "peak_mb") if has_memory else "" for side in ("sr_jax", "torch")]
+                rows.append([name, task, *times, _ratio(found, "sr_jax"), _ratio(found, "python"), *memory])
+    return _table([*header, "sr_jax, peak MB", "PyTorch, peak MB"], rows, 2, results["machine"])
 
 
 def short_table(results: Results) -> str:
-    """The ratios, and the machine."""
-    return _table(results, _SPEED)
+    """The ratios for the paper's models, and the machine."""
+    names = [name for name in PAPER if name in results["models"]]
+    rows = [[task, *(_ratio(results["models"][name].get(task, {}), "sr_jax") for name in names)] for task in TASKS]
+    return _table(["speed over PyTorch", *names], [row for row in rows if any(row[1:])], 1, results["machine"])
 
 
-def _table(results: Results, rows: Rows) -> str:
-    machine, models = results["machine"], [name for name in MODELS if name in results["models"]]
-    if machine["platform"] == "cpu":  # Elsewhere the host's memory says little.
-        rows = {**rows, **_MEMORY}
-
-    def cell(value: Callable[[Results], str], model: str) -> str:
-        try:
-            return value(results["models"][model])
-        except KeyError:  # That side has failed, or is not there.
-            return ""
-
-    body = [[label, *(cell(value, model) for model in models)] for label, value in rows.items()]
-    lines = [["", *models], ["---", *["---:"] * len(models)], *(row for row in body if any(row[1:]))]
+def _table(header: list[str], rows: list[list[str]], labels: int, machine: Results) -> str:
+    """The first columns are `labels`. A column with no figure is left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    lines = list(zip(*columns, strict=True))
+    lines.insert(1, ("---",) * labels + ("---:",) * (len(columns) - labels))
     baseline = f"PyTorch {machine['torch']} with `torch.compile`" if machine["torch"] else "no PyTorch"
     commit = f"; commit {machine['commit']}" if machine["commit"] else ""
     caption = f"{machine['hardware']}; JAX {machine['jax']}; {baseline}{commit}."

@@ -1,8 +1,8 @@
-"""Trains the PyTorch baseline on one batch for ever, and prints a line every few seconds with the steps that it did.
+"""Runs the PyTorch baseline on one batch for ever, and prints a line now and then with the steps that it did.
 
-    python experiments/benchmark/torch_side.py HEAD DEPTH DEVICE
+    python experiments/benchmark/torch_side.py CASE TASK DEVICE
 
-These are bare steps: forward, backward and SGD. There is no augmentation, no validation and no checkpoint.
+These are bare steps. In training there is no augmentation, no validation and no checkpoint.
 """
 
 import sys
@@ -11,16 +11,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import torch_models
-
-BATCH, SECONDS_BETWEEN_LINES = 64, 2.0
+from cases import ATTACK_EPS, ATTACK_STEPS, CASES, CLASSES, SECONDS_BETWEEN_LINES
 
 
 def require_the_authors_numbers(head: str) -> None:
     """A baseline that computes something else is no baseline."""
-    files = sorted((Path(__file__).parents[2] / "tests/golden/networks").glob(f"resnet20_{head}_*.npz"))
+    folder = Path(__file__).parents[2] / "tests/golden/networks"
+    files = [*folder.glob(f"resnet20_{head}_*.npz"), folder / "convnet_self_1.npz"]
     error = max(torch_models.check(file) for file in files)
     if not error < 1e-12:
         raise SystemExit(f"The PyTorch baseline differs from the authors' numbers by {error:.1e}.")
@@ -39,23 +40,60 @@ def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-def train(head: str, depth: int, device: str) -> None:
-    """On a GPU, products and convolutions use TF32, as JAX's do by default."""
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    network = torch_models.channels_last(torch_models.Network(head, depth)).to(device)
+def training(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
+    """Forward, backward and SGD. Like the next two, it returns a step, which returns a number that must be finite."""
     optimizer = torch.optim.SGD(network.parameters(), 0.001, momentum=0.9, weight_decay=1e-4, fused=True)
-    images = torch.randn(BATCH, 32, 32, 3, device=device).permute(0, 3, 1, 2)
-    labels, total_loss = torch.arange(BATCH, device=device) % 10, torch.zeros((), device=device)
     loss_of = torch.compile(lambda images, labels: F.nll_loss(network(images), labels), dynamic=False)
 
-    def step() -> None:
+    def step() -> Tensor:
         optimizer.zero_grad()
         loss = loss_of(images, labels)
         loss.backward()
         optimizer.step()
-        total_loss.add_(loss.detach())
+        return loss.detach()
+
+    return step
+
+
+def inference(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
+    compiled = torch.compile(network.eval(), dynamic=False)
+    return torch.no_grad()(lambda: compiled(images).sum())
+
+
+def attack(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
+    """One step of BIM, with no gradient for the weights."""
+    network.eval().requires_grad_(False)
+    loss_of = torch.compile(lambda images, labels: F.nll_loss(network(images), labels), dynamic=False)
+    attacked = images.clone().requires_grad_()
+
+    def step() -> Tensor:
+        loss = loss_of(attacked, labels)
+        (gradient,) = torch.autograd.grad(loss, attacked)
+        with torch.no_grad():
+            attacked.add_(gradient.sign(), alpha=ATTACK_EPS / ATTACK_STEPS).clamp_(
+                images - ATTACK_EPS, images + ATTACK_EPS
+            )
+        return loss.detach()
+
+    return step
+
+
+def main(name: str, task: str, device: str) -> None:
+    """On a GPU, products and convolutions use TF32, as JAX's do by default."""
+    case = CASES[name]
+    if task == "training":
+        require_the_authors_numbers(case.head)
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    torch.set_flush_denormal(True)  # As XLA does. An untrained network has tiny gradients, which would slow a CPU.
+    network = torch_models.channels_last(torch_models.of_case(case)).to(device)
+    images = torch.randn(case.batch, *case.image_shape, device=device).permute(0, 3, 1, 2)
+    labels, total_loss = torch.arange(case.batch, device=device) % CLASSES, torch.zeros((), device=device)
+    one_step = {"training": training, "inference": inference, "attack": attack}[task](network, images, labels)
+
+    def step() -> None:
+        total_loss.add_(one_step())
 
     advance, steps_between_waits = (as_cuda_graph(step), 64) if device == "cuda" else (step, 1)
     while True:
@@ -71,5 +109,4 @@ def train(head: str, depth: int, device: str) -> None:
 
 
 if __name__ == "__main__":
-    require_the_authors_numbers(sys.argv[1])
-    train(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(*sys.argv[1:])

@@ -1,7 +1,7 @@
 """The fast forms of the computations in `routing` and `layers`. Tests hold each one equal to its plain form."""
 
 from sr_jax.kernels.blocks import map_blocks
-from sr_jax.kernels.convolution import Convolution, activate, max_pool
+from sr_jax.kernels.convolution import Convolution, activate, max_pool, subsample_and_pad
 from sr_jax.kernels.random_draws import draw
 from sr_jax.kernels.routing import dynamic_routing, em_routing, self_routing, self_routing_classes
 from sr_jax.kernels.votes import CHILD, ENTRY, PARENT, Votes, plain_sum
@@ -25,5 +25,6 @@ __all__ = [
     "plain_sum",
     "self_routing",
     "self_routing_classes",
+    "subsample_and_pad",
     "why_no_kernels",
 ]

@@ -2,14 +2,20 @@
 
 import dataclasses
 
+import jax.numpy as jnp
+import numpy as np
+
 from sr_jax.kernels import platforms, xla_convolution
+from sr_jax.kernels.cpu_choice import CpuKernels, cpu_kernels
 from sr_jax.kernels.xla_convolution import Moments
 from sr_jax.types import Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """Maps x [B, H, W, C] and a kernel [k, k, C / groups, F] to [B, H', W', F], where H' = (H + 2 padding − k) // stride + 1.
+    """Maps x [B, H, W, C] and a kernel [k, k, C / groups, F] to [B, H', W', F].
+
+    H' = (H + 2 padding − k) // stride + 1.
 
     Attributes:
       plain: use XLA's own operations on every platform. They also have a forward derivative.
@@ -52,9 +58,9 @@ class Convolution:
             y = xla_convolution.convolve(x, kernel, self.stride, self.padding)
         return y if bias is None else y + bias.astype(y.dtype)
 
-    def _cpu_kernels(self, x: Array, kernel: Array, *terms: Array | None) -> platforms.CpuKernels:
+    def _cpu_kernels(self, x: Array, kernel: Array, *terms: Array | None) -> CpuKernels:
         has_groups = kernel.shape[2] < x.shape[-1]
-        return None if self.plain or has_groups else platforms.cpu_kernels(x, kernel, *terms)
+        return None if self.plain or has_groups else cpu_kernels(x, kernel, *terms)
 
 
 def activate(
@@ -67,13 +73,24 @@ def activate(
 ) -> Array:
     """ReLU(y [..., C] · factor [C] + offset [C] + shortcut), without the terms that are None."""
     has_terms = factor is not None and offset is not None
-    if has_terms and not plain and (cpu := platforms.cpu_kernels(y, factor, offset, shortcut)):
+    if has_terms and not plain and (cpu := cpu_kernels(y, factor, offset, shortcut)):
         return cpu.Activation(relu)(y, factor, offset, shortcut)
     return xla_convolution.activate(y, factor, offset, shortcut, relu)
 
 
 def max_pool(x: Array, size: int, stride: int, padding: int, plain: bool = False) -> Array:
     """The largest entry of each window of x [B, H, W, C]."""
-    if not plain and (cpu := platforms.cpu_kernels(x)):
+    if not plain and (cpu := cpu_kernels(x)):
         return cpu.MaxPool(size, stride, padding)(x)
     return xla_convolution.max_pool(x, size, stride, padding)
+
+
+def subsample_and_pad(x: Array, stride: int, features: int, plain: bool = False) -> Array:
+    """Every `stride`-th row and column of x [B, H, W, C], with zeros around its channels to make `features`."""
+    channels = x.shape[-1]
+    before = (features - channels) // 2
+    if stride > 1 and not plain and (cpu := cpu_kernels(x)):
+        # XLA would move one number at a time. A convolution with ones and zeros is faster, and just as exact.
+        kernel = np.eye(channels, features, before, np.float32)[None, None]
+        return cpu.Convolution(stride, 0)(x, kernel, None, None, None)[0]
+    return jnp.pad(x[:, ::stride, ::stride], [(0, 0), (0, 0), (0, 0), (before, features - channels - before)])

@@ -9,7 +9,8 @@ This file chooses the CPU's kernels, and `xla_routing.py` has all the rest.
 
 from typing import Any
 
-from sr_jax.kernels import platforms, xla_routing
+from sr_jax.kernels import xla_routing
+from sr_jax.kernels.cpu_choice import CpuKernels, cpu_kernels
 from sr_jax.types import Array, Capsules
 
 
@@ -53,5 +54,5 @@ def em_routing(
     return xla_routing.em_routing(implementation, *weights, children, iterations, dtype)
 
 
-def _cpu_kernels(implementation: str, dtype: Any, *arrays: Array | None) -> platforms.CpuKernels:
-    return None if implementation == "pallas" else platforms.cpu_kernels(*arrays, dtype=dtype)
+def _cpu_kernels(implementation: str, dtype: Any, *arrays: Array | None) -> CpuKernels:
+    return None if implementation == "pallas" else cpu_kernels(*arrays, dtype=dtype)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from sr_jax.kernels import platforms, xla_routing
+from sr_jax.kernels import xla_routing
 from sr_jax.kernels.blocks import keep
+from sr_jax.kernels.cpu_choice import cpu_kernels
 from sr_jax.numerics import weighted_square
 from sr_jax.types import Array
 
@@ -49,7 +50,7 @@ class Votes(NamedTuple):
         If the equations use the votes in no other way, the compiler drops the array.
         """
         factor, centre = self._factor_and_centre(operands, term)
-        cpu = platforms.cpu_kernels(self.weights, self.pose, self.offsets, factor, centre, dtype=self.dtype)
+        cpu = cpu_kernels(self.weights, self.pose, self.offsets, factor, centre, dtype=self.dtype)
         children, parents, entries, examples = self.array.shape
         pairs, state = (children, parents, 1, examples), (1, parents, entries, examples)
         shape = {CHILD: pairs, ENTRY: state}.get(axis)

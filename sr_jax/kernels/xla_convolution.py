@@ -11,7 +11,7 @@ Moments = tuple[Array, Array]
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    """x [B, H, W, C] and kernel [k, k, C / groups, F] -> [B, H', W', F], where H' = (H + 2 padding − k) // stride + 1."""
+    """x [B, H, W, C] and kernel [k, k, C / groups, F] -> [B, H', W', F]."""
     groups = x.shape[-1] // kernel.shape[2]
     if (len(kernel), groups, padding) == (1, 1, 0):
         return x[:, ::stride, ::stride] @ kernel[0, 0]

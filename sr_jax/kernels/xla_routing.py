@@ -130,7 +130,9 @@ def _run(passes: Callable[[Backend, Layer], Any], implementation: str, layer: La
         return passes(backend, layer)
 
     def route_block(pose: Array, activation: Array | None = None) -> Any:
-        return passes(dataclasses.replace(backend, rows=pose.shape[0]), layer._replace(pose=pose, activation=activation))
+        return passes(
+            dataclasses.replace(backend, rows=pose.shape[0]), layer._replace(pose=pose, activation=activation)
+        )
 
     inputs = jax.tree.leaves((layer.pose, layer.activation))
     return blocks.map_blocks(route_block, inputs, votes, least=max(most_votes // votes, 1))

@@ -146,10 +146,12 @@ def windows(x: Array, kernel: int, stride: int, padding: int) -> Array:
 
 def _normalised(pose: Array, norm: str, axis_name: str | None, train: bool) -> Array:
     """Poses [B, H, W, K, D], after the `norm` that `PrimaryCaps` describes."""
+    # These maps are small, so they take the plain form, which every implementation of the network can use.
+    batch_norm = functools.partial(BatchNorm, axis_name, plain=True, name="norm")
     if norm == "batch":
-        return BatchNorm(axis_name, name="norm")(pose.reshape(*pose.shape[:3], -1), train).reshape(pose.shape)
+        return batch_norm()(pose.reshape(*pose.shape[:3], -1), train).reshape(pose.shape)
     if norm == "capsule":
-        return BatchNorm(axis_name, name="norm")(pose.swapaxes(3, 4), train).swapaxes(3, 4)
+        return batch_norm()(pose.swapaxes(3, 4), train).swapaxes(3, 4)
     return nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose) if norm == "layer" else pose
 
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 
 import flax.linen as nn
-import jax.numpy as jnp
 
+from sr_jax import kernels
 from sr_jax.config import parts
 from sr_jax.layers.convolution import ConvNorm
 from sr_jax.numerics import widen
@@ -24,10 +24,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         y = self.conv(self.features, self.stride, relu=True, name="conv1")(x, train)
-        extra = self.features - x.shape[-1]
-        shortcut = x[:, :: self.stride, :: self.stride]
-        shortcut = jnp.pad(shortcut, [(0, 0), (0, 0), (0, 0), (extra // 2, extra - extra // 2)])
-        return self.conv(self.features, relu=True, name="conv2")(y, train, shortcut)
+        last = self.conv(self.features, relu=True, name="conv2")
+        return last(y, train, kernels.subsample_and_pad(x, self.stride, self.features, last.plain))
 
 
 class ResNet(nn.Module):

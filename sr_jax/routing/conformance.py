@@ -125,7 +125,9 @@ def _finite(tree: PyTree) -> bool:
 
 def _close(actual: PyTree, expected: PyTree) -> bool:
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    return all(np.allclose(a, e, rtol=0, atol=1e-4 * np.abs(e).max(initial=0) + 1e-7) for a, e in pairs)
+    # A gradient that is truly 0, such as that of a bias before a softmax, is all rounding of the other numbers.
+    rounding = np.finfo(np.float32).eps * max(1, *(np.abs(e).max(initial=0) for e in jax.tree.leaves(expected)))
+    return all(np.allclose(a, e, rtol=0, atol=1e-4 * np.abs(e).max(initial=0) + rounding) for a, e in pairs)
 
 
 if __name__ == "__main__":

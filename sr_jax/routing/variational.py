@@ -80,13 +80,21 @@ def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array,
         n = total(CHILD, w)
         k, nu, mu = 1 + n, d + 1 + n, safe_divide(total(CHILD, w, v), n)
         m, s = mu * n / k, 1 + total(CHILD, w, v, mu, term=weighted_square) + jnp.square(mu) * n / k
-        log_precision = jnp.sum(digamma((nu - jnp.arange(d)[:, None]) / 2) + jnp.log(2 / s), ENTRY, keepdims=True)
+        log_precision = _sum_of_digammas(nu, d) + jnp.log(2 / s).sum(ENTRY, keepdims=True)
         log_share = digamma(k) - digamma(k.sum(PARENT, keepdims=True))
         if t < iterations:
             distance = total(ENTRY, nu / s, v, m, term=weighted_square)
             log_p = log_share + (log_precision - d * math.log(2 * math.pi) - d / k - distance) / 2
             r = jnp.exp(log_p - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY)))
     return r, m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2
+
+
+def _sum_of_digammas(nu: Array, d: int) -> Array:
+    """Σ_h ψ((ν − h) / 2) for h = 0 … D − 1. ψ is slow, so all but the last two come from ψ(x + 1) = ψ(x) + 1/x."""
+    h = jnp.arange(d)[:, None]
+    x = (nu - h) / 2
+    last_two = (h[-2:] // 2 + 1) * digamma(x[:, :, -2:])
+    return last_two.sum(ENTRY, keepdims=True) + (h // 2 / x).sum(ENTRY, keepdims=True)
 
 
 class _ParentNorm(nn.BatchNorm):

@@ -14,8 +14,7 @@ __all__ = ["CHILD", "ENTRY", "PARENT", "Sum", "mean_vote", "route_votes"]
 
 Sum = Callable[..., Array]
 """`total(axis, x, y)` is Σ_axis x y, with the axis kept. With `term=f` it is Σ_axis f(x, y), for an elementwise f."""
-import os
-_LEAST_BLOCK = int(os.environ.get("BLOCK", 64))
+_LEAST_BLOCK = 64
 
 
 def route_votes(

@@ -102,7 +102,6 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.mallopt(_M_ARENA_MAX, 1)
 
         def trim_after_compiling(event: str, duration_secs: float, **details: object) -> None:
             if event == "/jax/core/compile/backend_compile_duration":

@@ -29,7 +29,6 @@ LEAST_GAIN = 0.03
 # The list replaces XLA's own, so it repeats the kinds of operation that XLA puts into CUDA graphs by default.
 _IN_CUDA_GRAPHS = "CONVOLUTION,CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"
 COMPILER_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "cpu": ("oneDNN", {"xla_cpu_experimental_onednn_custom_call": True}),
     "gpu": ("CUDA graphs for the convolutions", {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS}),
 }
 """For each platform, the name and the options that are faster on some machines and slower or broken on others."""

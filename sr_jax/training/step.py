@@ -22,6 +22,7 @@ from sr_jax.attacks.projected_gradient import training_images
 from sr_jax.config import Config, parts
 from sr_jax.data import Augmentation, DataInfo, Examples
 from sr_jax.kernels import platforms
+from sr_jax.kernels.cpu_choice import cpu_kernels
 from sr_jax.losses import classification
 from sr_jax.models.classifier import Classifier, initialise, variable_shapes
 from sr_jax.routing.base import LOSSES
@@ -130,7 +131,7 @@ class Task:
         # On a CPU, the gradient of XLA's own convolution is many times slower inside a loop.
         backbone = self.network.backbone
         may_have_others = not isinstance(backbone, str) or parts.is_timm(backbone)
-        has_kernels = name != "plain" and platforms.cpu_kernels(dtype=self.network.dtype)
+        has_kernels = name != "plain" and cpu_kernels(dtype=self.network.dtype)
         unroll = platforms.platform() == "cpu" and (may_have_others or not has_kernels)
         adversary = self.adversary and dataclasses.replace(self.adversary, unroll=unroll)
         return dataclasses.replace(self, network=self.network.clone(implementation=name), adversary=adversary)

@@ -57,7 +57,7 @@ def test_the_stablehlo_file_gives_the_scores_at_batches_1_and_7(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["self", "dynamic", "em"])
 def test_several_blocks_of_a_symbolic_batch(head, monkeypatch, capsys):
-    monkeypatch.setattr(platforms, "CPU", dataclasses.replace(platforms.CPU, block_bytes=9000))
+    monkeypatch.setattr(platforms, "CPU", dataclasses.replace(platforms.CPU, block_bytes=9000, most_votes=2000))
     model = random_model(head, (16, 24, 3), depth=2, first_stride=1, init_scheme="quick")
     assert_gives_the_scores(jax.export.deserialize(bytearray(interop.to_stablehlo(model))), model)
     assert "one image at a time" not in capsys.readouterr().err

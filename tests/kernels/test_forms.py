@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from sr_jax.kernels import fast_routing, platforms
+from sr_jax.kernels import platforms
 from tests.kernels.forms import LAYERS, assert_equals_plain, make, random_case, results, with_gradients
 from tests.support import assert_close
 
@@ -78,8 +78,9 @@ def test_gradients_survive_a_parent_with_one_child():
 def test_a_batch_with_too_many_votes_is_split(monkeypatch):
     layer = make("dynamic", 3, 4, iterations=2)
     case = random_case(layer, 7, 5, 4)
-    monkeypatch.setattr(fast_routing, "_MOST_VOTES", 3 * 5 * 3 * 4)
-    monkeypatch.setattr(platforms, "ACCELERATOR", dataclasses.replace(platforms.ACCELERATOR, block_bytes=1))
+    monkeypatch.setattr(
+        platforms, "ACCELERATOR", dataclasses.replace(platforms.ACCELERATOR, block_bytes=1, most_votes=3 * 5 * 3 * 4)
+    )
     with platforms.tracing_for("gpu"):
         assert "f32[5,3,12]" in str(with_gradients(layer.clone(implementation="fast")).trace(*case).jaxpr)
     assert_equals_plain(layer, case, "fast", "gpu", 1e-5)

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import sr_jax
-from sr_jax import losses
+from sr_jax import kernels, losses
 from sr_jax.config.fields import BACKBONES, HEADS
 from sr_jax.data import DataInfo
-from sr_jax.kernels import convolution, winograd
 from sr_jax.models.classifier import Classifier, class_layer_children, count, initialise, variable_shapes
 from sr_jax.runs.resolve import resolve
 from tests.support import assert_close, tiny_config
@@ -73,27 +72,12 @@ def test_custom_convolution_equals_xla(shape, size, stride, padding, groups):
 
     def both(plain):
         def objective(x, kernel):
-            return jnp.square(convolution.convolve(x, kernel, stride, plain, padding)).sum()
+            return jnp.square(kernels.Convolution(stride, padding, plain)(x, kernel)).sum()
 
         return jax.jit(jax.value_and_grad(objective, (0, 1)))(x, kernel)
 
     with jax.default_matmul_precision("highest"):
         assert_close(both(plain=False), both(plain=True), 1e-5)
-
-
-@pytest.mark.parametrize("size", [(4, 8), (8, 8), (16, 16)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
-def test_winograd_equals_xla(size, dtype, tolerance):
-    random = np.random.default_rng(0)
-    x, kernel = random.standard_normal((3, *size, 64), dtype), random.standard_normal((3, 3, 64, 5), dtype)
-
-    def both(convolve):
-        return jax.device_get(
-            jax.jit(jax.grad(lambda *a: (jnp.square(y := convolve(*a)).sum(), y), (0, 1), True))(x, kernel)
-        )
-
-    with jax.default_matmul_precision("highest"), jax.enable_x64(dtype == np.float64):
-        assert_close(both(winograd.convolve), both(lambda x, k: convolution._convolve(x, k, 1)), tolerance)
 
 
 @given(

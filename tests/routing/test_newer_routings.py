@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sr_jax import kernels, routing
+from sr_jax import routing
 from sr_jax.kernels import platforms
 from sr_jax.routing import conformance
 from sr_jax.types import Capsules
@@ -95,25 +95,13 @@ NEWER = ["variational", "inverted_attention", "self_attention"]
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", NEWER)
 def test_blocks_give_the_plain_forms_values_and_gradients(name, platform, monkeypatch):
-    for tuning in ("CPU", "ACCELERATOR"):  # The 37 examples make three blocks, and the last is not full.
+    for tuning in ("CPU", "ACCELERATOR"):  # The 137 examples make three blocks, and the last is not full.
         monkeypatch.setattr(platforms, tuning, dataclasses.replace(getattr(platforms, tuning), block_bytes=8))
     with jax.enable_x64(True):
         layer = routing.find(name)(3, 4, iterations=2, shared_over=(1, 2))
-        variables, children = forms.random_case(layer, 37, 6, 4, np.float64)
+        variables, children = forms.random_case(layer, 137, 6, 4, np.float64)
         variables["batch_stats"] = jax.tree.map(np.abs, variables.get("batch_stats", {}))
         forms.assert_equals_plain(layer, (variables, children), "fast", platform, 1e-10)
-
-
-@pytest.mark.parametrize("axis", range(3))
-def test_a_fast_sum_has_the_gradient_of_any_term_and_broadcasting(axis):
-    def objective(total, *operands):
-        return jnp.sin(total(axis, *operands, term=lambda x, y, z: x * jnp.tanh(y - z))).sum()
-
-    random = np.random.default_rng(0)
-    operands = [np.float32(random.standard_normal(shape)) for shape in [(34, 1, 1, 2), (34, 3, 4, 2), (1, 3, 4, 1)]]
-    gradient = jax.jit(jax.value_and_grad(objective, (1, 2, 3)), static_argnums=0)
-    with platforms.tracing_for("cpu"):
-        assert_close(gradient(kernels.fast_sum, *operands), gradient(kernels.plain_sum, *operands), 1e-5)
 
 
 @pytest.mark.parametrize("side", [2, 4], ids=["matrices", "vectors"])

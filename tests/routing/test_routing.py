@@ -79,12 +79,11 @@ def test_conformance_names_the_broken_rule(broken, rule):
     side=st.integers(1, 4),
     iterations=st.integers(1, 4),
     is_class_layer=st.booleans(),
-    guide_fusion=st.booleans(),
 )
-def test_fast_equals_plain(name, batch, children, parents, side, iterations, is_class_layer, guide_fusion):
+def test_fast_equals_plain(name, batch, children, parents, side, iterations, is_class_layer):
     pose_size = side * side if name == "em" else side + 2
     layer = routing.find(name)(parents, pose_size, is_class_layer, iterations)
-    small_blocks = dataclasses.replace(platforms.CPU, block_bytes=4096, guide_fusion=guide_fusion)
+    small_blocks = dataclasses.replace(platforms.CPU, block_bytes=4096, most_votes=1024)
     with jax.enable_x64(True), pytest.MonkeyPatch.context() as patch:
         patch.setattr(platforms, "tuning", lambda: small_blocks)
         case = random_case(layer, batch, children, side * side, dtype=np.float64)

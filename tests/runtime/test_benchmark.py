@@ -55,17 +55,20 @@ def test_a_job_that_hangs_ends_at_the_deadline(load, jobs):
 
 def test_a_table_shows_only_what_was_measured(load):
     tables, ours = load("tables"), {"step_ms": 100, "peak_mb": 700}
+    both = {"steps": 9, "sr_jax": ours, "python": {"step_ms": 125}}
     models = {
-        "DR-1": {"steps": 9, "sr_jax": ours, "torch": {"failed": "out of memory"}},
-        "SR-1": {"steps": 9, "sr_jax": ours, "torch": {"step_ms": 150, "peak_mb": 600}},
+        "DR-1": {"training": {**both, "torch": {"failed": "out of memory"}}},
+        "SR-1": {"training": {**both, "torch": {"step_ms": 150, "peak_mb": 600}}},
     }
     results = {"machine": MACHINE, "models": models}
-    assert tables.short_table(results).splitlines()[:3:2] == [
-        "|  | SR-1 | DR-1 |",
-        "| **speed, sr_jax over PyTorch** | 1.50 |  |",
+    assert tables.short_table(results).splitlines()[:4:2] == [
+        "| speed over PyTorch | SR-1 |",
+        "| training | 1.50 |",
     ]
-    assert [tables.is_complete(results, model) for model in ("SR-1", "DR-1", "EM-1")] == [True, False, False]
-    alone = {"machine": {**MACHINE, "platform": "gpu", "torch": None}, "models": {"SR-1": {"steps": 9, "sr_jax": ours}}}
+    assert tables.full_table(results).splitlines()[2] == "| SR-1 | training | 100.0 | 150.0 | 1.50 | 1.20 | 700 | 600 |"
+    assert [tables.is_complete(results, name, "training") for name in ("SR-1", "DR-1", "EM-1")] == [True, False, False]
+    assert not tables.is_complete(results, "SR-1", "attack")
+    alone = {"machine": {**MACHINE, "platform": "gpu", "torch": None}, "models": {"SR-1": {"training": both}}}
     assert "PyTorch," not in tables.full_table(alone)
 
 

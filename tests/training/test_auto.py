@@ -21,7 +21,8 @@ from tests.training.stand_in import TRAINING_ROWS, StandIn
 
 HEAD = "tests.training.stand_in:StandIn"
 SMALL = {"data.limit": 80, "train.batch_size": TRAINING_ROWS}
-ONE_DNN = auto.COMPILER_OPTIONS["cpu"][1]
+OPTION = {"xla_cpu_enable_fast_min_max": True}
+"""It stands in for a GPU's option, since a CPU has none to try."""
 NETWORK = Classifier(3, backbone="convnet", channels=2, capsules=2)
 
 
@@ -30,6 +31,11 @@ def remembered(tmp_path, monkeypatch):
     """The folder of verdicts, which starts empty. Trial processes still share the compiled programs."""
     monkeypatch.setattr(trial_process, "storage", SimpleNamespace(cache_folder=lambda name: tmp_path / "cache" / name))
     return tmp_path / "cache/trials"
+
+
+@pytest.fixture(autouse=True)
+def _offers_an_option(monkeypatch):
+    monkeypatch.setitem(auto.COMPILER_OPTIONS, "cpu", ("an option", OPTION))
 
 
 @pytest.fixture
@@ -133,7 +139,7 @@ def test_a_run_with_compiler_options_resumes_exactly_without_the_remembered_outc
     (file,) = remembered.glob("*.json")
     file.write_text(json.dumps({"failure": "it has broken since"}))
     sr_jax.train(config, tmp_path / "resumed")
-    assert [Run(tmp_path / name).environment()["compiler_options"] for name in ("whole", "resumed")] == [ONE_DNN] * 2
+    assert [Run(tmp_path / name).environment()["compiler_options"] for name in ("whole", "resumed")] == [OPTION] * 2
     assert_close(last_state(tmp_path / "resumed"), last_state(tmp_path / "whole"), 0)
     assert untimed_metrics(tmp_path / "resumed") == untimed_metrics(tmp_path / "whole")
 
@@ -152,7 +158,7 @@ def test_a_kernel_that_is_asked_for_by_name_must_be_right():
 
 def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version(verdicts, monkeypatch):
     verdicts += [Verdict(None, 0.9, 1.0), Verdict(None, 0.99, 1.0), Verdict("it is wrong", 0.1, 1.0)]
-    assert choose() == choose() == Choice("fast", ONE_DNN)
+    assert choose() == choose() == Choice("fast", OPTION)
     assert choose(NETWORK.clone(channels=3)) == Choice("fast", {})
     monkeypatch.setattr(jax, "__version__", "99")
     assert (choose(), verdicts) == (Choice("fast", {}), [])
@@ -160,7 +166,7 @@ def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version
 
 def test_running_out_of_memory_is_not_remembered(verdicts):
     verdicts += [Verdict("it ran out of memory", is_final=False), Verdict(None, 0.5, 1.0)]
-    assert [choose().compiler_options for _ in range(2)] == [{}, ONE_DNN]
+    assert [choose().compiler_options for _ in range(2)] == [{}, OPTION]
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"choice": "gone"}'])
@@ -168,7 +174,7 @@ def test_a_damaged_outcome_costs_only_another_trial(verdicts, remembered, conten
     verdicts += [Verdict(None, 2.0, 1.0), Verdict(None, 0.5, 1.0)]
     choose()
     next(remembered.glob("*.json")).write_text(content)
-    assert choose().compiler_options == ONE_DNN
+    assert choose().compiler_options == OPTION
 
 
 @pytest.mark.usefixtures("verdicts")
@@ -195,15 +201,16 @@ def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_a
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, Choice("pallas", ONE_DNN)),
+        ({}, Choice("pallas", OPTION)),
         ({"device_count": 2}, None),  # The kernels were checked for another share of the batch.
         ({"versions": {"jax": "0.1"}}, None),
         ({"compiler_options": {"xla_dump_to": "elsewhere"}}, None),
+        ({"compiler_options": {"xla_cpu_experimental_onednn_custom_call": True}}, None),  # Earlier releases chose it.
     ],
 )
 def test_a_recorded_choice_counts_only_where_it_was_checked(changes, expected):
     environment = {"device_kind": "cpu", "device_count": 1, "versions": {"jax": jax.__version__}}
-    environment |= {"implementation": "pallas", "compiler_options": ONE_DNN, **changes}
+    environment |= {"implementation": "pallas", "compiler_options": OPTION, **changes}
     run = SimpleNamespace(exists=lambda: True, environment=lambda: environment)
     assert auto.recorded_choice(run, DeviceGroup.of()) == expected
 

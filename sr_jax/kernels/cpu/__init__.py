@@ -9,4 +9,13 @@ from sr_jax.kernels.cpu.self_routing import SelfRouting
 from sr_jax.kernels.cpu.self_routing_classes import SelfRoutingClasses
 from sr_jax.kernels.cpu.sums_of_votes import SumOfVotes
 
-__all__ = ["Activation", "Convolution", "DynamicRouting", "EMRouting", "MaxPool", "SelfRouting", "SelfRoutingClasses", "SumOfVotes"]
+__all__ = [
+    "Activation",
+    "Convolution",
+    "DynamicRouting",
+    "EMRouting",
+    "MaxPool",
+    "SelfRouting",
+    "SelfRoutingClasses",
+    "SumOfVotes",
+]

@@ -170,7 +170,9 @@ class Activation(Operation):
         y, factor, _, _ = inputs
         _, wants_factor, _, wants_shortcut = wanted
         pixels = as_pixels(y) if wants_factor else None
-        d_y, d_shortcut, d_factor, d_offset = pull_back(as_pixels(d_z), mask, pixels, as_vectors(factor), wants_shortcut)
+        d_y, d_shortcut, d_factor, d_offset = pull_back(
+            as_pixels(d_z), mask, pixels, as_vectors(factor), wants_shortcut
+        )
         channels = y.shape[-1]
         return (
             from_vectors(d_y, channels).reshape(y.shape),

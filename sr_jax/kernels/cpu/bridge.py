@@ -19,14 +19,13 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from sr_jax.kernels import cpu_interface
 from sr_jax.kernels.cpu import compiler
-from sr_jax.kernels.cpu.vectors import inlined
+from sr_jax.kernels.cpu.vectors import inlined, intrinsic
 
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUTS = 1, 2, 3, 9, 14
-BUFFER_DATA = 3
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUT_COUNT, FRAME_OUTPUTS = 1, 2, 3, 9, 12, 14
+BUFFER_DATA, BUFFER_RANK, BUFFER_SHAPE = 3, 4, 5
 API_SCHEDULE = 17
 EXTENSION_METADATA = 3
 METADATA_VERSION, METADATA_TRAITS = 3, 4
@@ -37,12 +36,16 @@ _INPUTS, _OUTPUTS, _KERNEL, _PARTS, _PARTS_DONE, _USERS, _SCHEDULE = range(7)
 _TAKEN = _SCHEDULE + SCHEDULE_WORDS
 _WORD = ir.IntType(64)
 
+_IS_LINUX = sys.platform == "linux"
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
 _MOST_KERNELS = 64
 _addresses = np.zeros(_MOST_KERNELS, np.int64)
 """Each compiled kernel, by its number. A program names a kernel by number, because JAX stores programs on disk."""
 
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
+_madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
 
@@ -106,6 +109,22 @@ def _leave(job: int) -> None:
         _free(job)
 
 
+@inlined
+def _ask_for_huge_pages(address: int) -> None:
+    """Does for a large output what NumPy does for a large array.
+
+    XLA gets a program's memory from the system anew in every call. In pages of 4 KB, that takes as long as the kernels.
+    """
+    buffer = _words(address)
+    size = 4
+    for axis in range(buffer[BUFFER_RANK]):
+        size *= _words(buffer[BUFFER_SHAPE])[axis]
+    if size >= _HUGE_PAGE // 4:
+        start = buffer[BUFFER_DATA] // _HUGE_PAGE * _HUGE_PAGE
+        stop = (buffer[BUFFER_DATA] + size + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE
+        _madvise(start, stop - start, _MADV_HUGEPAGE)
+
+
 def _help(job: int) -> int:
     _take_parts(job)
     _leave(job)
@@ -119,6 +138,10 @@ def _handle(address: int) -> int:
         metadata[METADATA_VERSION] = _words(_symbol("sr_jax_version"))[0]
         metadata[METADATA_TRAITS] = 0
         return 0
+
+    if _IS_LINUX:
+        for output in range(frame[FRAME_OUTPUT_COUNT]):
+            _ask_for_huge_pages(_words(frame[FRAME_OUTPUTS])[output])
 
     first_operand = _words(_words(frame[FRAME_INPUTS])[0])
     number_and_parts = _words(first_operand[BUFFER_DATA])[0]  # Two 32-bit integers.
@@ -154,7 +177,7 @@ def _handler() -> tuple[Any, np.ndarray]:
     llvmlite.binding.add_symbol("sr_jax_version", version.ctypes.data)
     llvmlite.binding.add_symbol("sr_jax_kernels", _addresses.ctypes.data)
     libc = ctypes.CDLL(None)
-    core = libc.sched_getcpu if sys.platform == "linux" else libc.getpid  # Elsewhere, any number will do.
+    core = libc.sched_getcpu if _IS_LINUX else libc.getpid  # Elsewhere, any number will do.
     llvmlite.binding.add_symbol("sr_jax_core", ctypes.cast(core, ctypes.c_void_p).value)
     llvmlite.binding.add_symbol("sr_jax_help", compiler.address_of(_help))
     function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiler.address_of(_handle))
@@ -163,7 +186,8 @@ def _handler() -> tuple[Any, np.ndarray]:
 
 def register(name: str, number: int, entry: Callable[[int, int, int, int], int]) -> None:
     """Compiles `entry(inputs, outputs, part, parts)`, and gives it to XLA as the operation `name`."""
-    if not _addresses[number]:
-        address = compiler.address_of(entry)
-        jax.ffi.register_ffi_target(name, _handler()[0], platform="cpu")
-        _addresses[number] = address
+    with compiler.lock:
+        if not _addresses[number]:
+            address = compiler.address_of(entry)
+            jax.ffi.register_ffi_target(name, _handler()[0], platform="cpu")
+            _addresses[number] = address

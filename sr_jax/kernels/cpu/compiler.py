@@ -17,7 +17,8 @@ from numba import types
 from sr_jax.kernels.cpu import vectors
 from sr_jax.runtime import storage
 
-_lock = threading.RLock()
+lock = threading.RLock()
+"""Held while a kernel is compiled, because the runs of a sweep share a process."""
 _shared: dict[str, Callable[..., int]] = {}
 _compiled: list[Any] = []  # XLA may call these for as long as the process lives.
 
@@ -31,10 +32,10 @@ def shared(function: Callable[..., int]) -> Any:
 
 def address_of(function: Callable[..., int]) -> int:
     """Compiles a function of integers, or loads it from the cache. Each function needs a `__qualname__` of its own."""
-    with _lock:
-        while _shared:
-            symbol, callee = _shared.popitem()
-            llvmlite.binding.add_symbol(symbol, _compile(callee))
+    with lock:
+        for symbol in list(_shared):
+            llvmlite.binding.add_symbol(symbol, _compile(_shared[symbol]))
+            del _shared[symbol]  # Only now, so that it is compiled after all if Ctrl-C came in between.
         return _compile(function)
 
 
@@ -72,6 +73,6 @@ def _can_write(folder: Path) -> bool:
 @functools.cache
 def _digest() -> str:
     """Names the cache's folder. By itself, Numba would miss an edit to a function that a kernel calls."""
-    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     settings = numba.__version__, numba.config.CPU_NAME, vectors.FEATURES, numba.config.BOUNDSCHECK
     return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:16]

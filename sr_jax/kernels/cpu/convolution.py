@@ -13,14 +13,17 @@ from sr_jax.kernels.cpu.operation import Arrays, Operation
 from sr_jax.kernels.cpu.vectors import LANES
 from sr_jax.types import Array, PyTree
 
+# A convolution on maps this small, and with fewer products for each tap, would not repay compiling Winograd's kernels.
+_SMALL_MAP, _LEAST_PRODUCTS = 8 * 8, 1 << 21
 _LEAST_TILES = 12  # With fewer, transforming the weights takes longer than Winograd's algorithm saves.
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Operation):
-    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> ReLU(conv(x) · factor + offset + shortcut).
+    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> z and its moments.
 
-    The last three may be None. The second result is None, or with `gives_moments`, the mean of the first and of its square.
+    z = ReLU(conv(x) · factor + offset + shortcut), without the terms that are None. The moments are the mean of z and
+    of z² for each channel, or None without `gives_moments`.
     """
 
     stride: int
@@ -42,7 +45,7 @@ class Convolution(Operation):
         else:
             z, mask, sums = direct.forward(x, _matrix(kernel), geometry, self.relu, without, **terms)
         features = kernel.shape[3]
-        moments = tuple(from_vectors(sum(sums), features) / len(z)) if self.gives_moments else None
+        moments = tuple(from_vectors(sums.sum(axis=0), features) / len(z)) if self.gives_moments else None
         saved = mask if has_mask else None, z if self.gives_moments else None
         return (from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features), moments), saved
 
@@ -75,14 +78,14 @@ class Convolution(Operation):
         channels, features = kernel.shape[2:]
         if self._is_winograd(x, kernel):
             d_x, d_kernel = winograd.backward(as_vectors(x), _padded(kernel), self.padding, wants_kernel, **maps)
-            return from_vectors(d_x, channels), from_vectors(d_kernel, features)[:, :, :channels] if wants_kernel else None
-        d_x = d_kernel = None
+            return from_vectors(d_x, channels), from_vectors(d_kernel, features)[
+                :, :, :channels
+            ] if wants_kernel else None
         operands = x, _matrix(kernel), self._geometry(x, kernel)
-        if wants_x:
-            d_x = direct.input_gradient(*operands, **maps)
-        if wants_kernel:
-            d_kernel = from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(kernel.shape)
-        return d_x, d_kernel
+        d_input = direct.input_gradient(*operands, **maps) if wants_x else None
+        if not wants_kernel:
+            return d_input, None
+        return d_input, from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(kernel.shape)
 
     def _geometry(self, x: Array, kernel: Array) -> direct.Geometry:
         return direct.Geometry.of(x, len(kernel), self.stride, self.padding)
@@ -91,9 +94,12 @@ class Convolution(Operation):
         size, stride, padding, rows, columns = self._geometry(x, kernel)
         if (size, stride) != (3, 1) or padding > 2 or x.shape[3] <= LANES // 2:
             return False
-        tiles = len(x) * -(-rows // 4) * -(-columns // 4)
+        pixels, tiles = len(x) * rows * columns, len(x) * -(-rows // 4) * -(-columns // 4)
+        is_tiny = rows * columns <= _SMALL_MAP and pixels * kernel.shape[2] * kernel.shape[3] < _LEAST_PRODUCTS
+        if is_tiny or tiles < _LEAST_TILES:
+            return False
         # A tile takes 36 multiplications, and a pixel alone 9. On a tiny map, most of a tile lies outside.
-        return tiles >= _LEAST_TILES and 36 * tiles < 9 * len(x) * rows * columns
+        return 36 * tiles < 9 * pixels
 
 
 def _padded(kernel: Array) -> Array:

@@ -1,7 +1,8 @@
 """A convolution of any size, stride and padding, as a matrix product with a block of windows that stays in the cache.
 
 The input is floats [images, height, width, channels], so it may have any number of channels. A window is one row of
-size² · channels floats. A deep window is taken one slab at a time. The output is vectors [pixels, features], whose lanes are features.
+size² · channels floats. A deep window is taken one slab at a time.
+The output is vectors [pixels, features], whose lanes are features.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -11,7 +12,20 @@ from sr_jax.kernels.cpu.elementwise import clear
 from sr_jax.kernels.cpu.kernel import In, Out, Scratch, kernel, parts_for, share
 from sr_jax.kernels.cpu.layout import rows_to_lanes, vectors_in
 from sr_jax.kernels.cpu.matmul import WIDEST, matmul
-from sr_jax.kernels.cpu.vectors import LANES, Floats, Masks, Vectors, fetch, floats, inlined, load, reshaped, splat, store, where
+from sr_jax.kernels.cpu.vectors import (
+    LANES,
+    Floats,
+    Masks,
+    Vectors,
+    fetch,
+    floats,
+    inlined,
+    load,
+    reshaped,
+    splat,
+    store,
+    where,
+)
 from sr_jax.types import Array
 
 _PIXELS_IN_A_BLOCK = 96
@@ -37,40 +51,58 @@ class Geometry(NamedTuple):
 
 
 @inlined
+def _move(picture: Floats, source: int, window: Floats, target: int, count: int, is_backward: bool) -> None:
+    """Copies `count` floats of a picture into a window. Backward, it adds the window's into the picture.
+
+    It moves whole vectors. Past the `count`, it adds zeros, or writes zeros that the window's next line replaces.
+    """
+    at = 0
+    while at < count:
+        lanes = (1 << min(count - at, LANES)) - 1
+        fetch(picture, source + at + _AHEAD)
+        if is_backward:
+            store(picture, source + at, load(picture, source + at) + where(lanes, load(window, target + at), 0))
+        else:
+            store(window, target + at, where(lanes, load(picture, source + at), 0))
+        at += LANES
+
+
+@inlined
 def _move_windows(x: Floats, geometry: Geometry, first: int, slab: slice, windows: Floats, is_backward: bool) -> None:
     """Copies a slab of the windows of the output's pixels from `first` on out of x. Backward, it adds them into x."""
     size, stride, padding, rows, columns = geometry
     images, height, width, channels = x.shape
     pictures = reshaped(x, (images, height * width * channels))
     line, x_line = size * channels, width * channels
-    first_line, last_line = slab.start // line, min((slab.stop + line - 1) // line, size)
-    image, place = divmod(first, rows * columns)
-    row, column = divmod(place, columns)
-    for index in range(len(windows)):
-        window, picture = windows[index], pictures[image]
-        top, left = row * stride - padding, (column * stride - padding) * channels
-        is_whole = 0 <= left <= x_line - line and 0 <= top <= height - size
-        if not is_whole and not is_backward:
-            for at in range(0, len(window), LANES):
-                store(window, at, splat(0))
-        for i in range(max(first_line, -top), min(last_line, height - top)):
-            # `at` counts along a line of x, and is shifted by these to count in the image and in the slab.
-            in_x, in_window = (top + i) * x_line, i * line - left - slab.start
-            start = max(left, 0, -in_window)
-            stop = min(left + line, x_line, slab.stop - slab.start - in_window)
-            for at in range(start, stop, LANES):
-                # Past the end of a line, this adds zeros, or writes zeros that the next line replaces.
-                lanes = (1 << min(stop - at, LANES)) - 1
-                fetch(picture, in_x + at + _AHEAD)
-                if is_backward:
-                    store(picture, in_x + at, load(picture, in_x + at) + where(lanes, load(window, in_window + at), 0))
-                else:
-                    store(window, in_window + at, where(lanes, load(picture, in_x + at), 0))
-        column += 1
-        if column == columns:
-            row, column = row + 1, 0
-        if row == rows:
-            image, row = image + 1, 0
+    done = 0
+    while done < len(windows):  # Each turn takes the windows of one row of the output.
+        image, place = divmod(first + done, rows * columns)
+        row, column = divmod(place, columns)
+        run = windows[done : done + columns - column]
+        for i in range(slab.start // line, min((slab.stop + line - 1) // line, size)):
+            # The slab has `count` floats of line i of a window, of which the first is `skipped` floats into that line.
+            skipped = max(slab.start - i * line, 0)
+            count = min(slab.stop - i * line, line) - skipped
+            target, x_row = i * line + skipped - slab.start, row * stride - padding + i
+            for index in range(len(run)):
+                left = ((column + index) * stride - padding) * channels + skipped
+                if 0 <= x_row < height and 0 <= left <= x_line - count:
+                    _move(pictures[image], x_row * x_line + left, run[index], target, count, is_backward)
+                    continue
+                if not is_backward:
+                    for at in range(target, target + count, LANES):
+                        store(run[index], at, splat(0))
+                start, stop = max(left, 0), min(left + count, x_line)
+                if 0 <= x_row < height:
+                    _move(
+                        pictures[image],
+                        x_row * x_line + start,
+                        run[index],
+                        target + start - left,
+                        stop - start,
+                        is_backward,
+                    )
+        done += len(run)
 
 
 @inlined
@@ -118,7 +150,9 @@ def _forward(
                     own_weights = packed[: len(own_weights), : own_weights.shape[1]]
                 matmul(own_windows, own_weights, z[block, panel], depth > 0)
         y = z[block, own]
-        activate_pixels(y, factor[own], offset[own], shortcut[block, own], relu, y, mask[block, own], sums[part, :, own])
+        activate_pixels(
+            y, factor[own], offset[own], shortcut[block, own], relu, y, mask[block, own], sums[part, :, own]
+        )
 
 
 @kernel
@@ -236,5 +270,7 @@ def input_gradient(x: Array, weights: Array, geometry: Geometry, **cotangents: A
     work, sizes = _plan(x, weights, geometry)
     sizes |= dict(zip(("images", "height", "width", "channels"), x.shape, strict=True))
     parts, turned = parts_for(work, len(x)), rows_to_lanes(weights.reshape(len(weights), -1))
-    (d_x,) = _input_gradient(parts, turned=turned, geometry=geometry, slab_depth=sizes["slab"], sizes=sizes, **cotangents)
+    (d_x,) = _input_gradient(
+        parts, turned=turned, geometry=geometry, slab_depth=sizes["slab"], sizes=sizes, **cotangents
+    )
     return d_x

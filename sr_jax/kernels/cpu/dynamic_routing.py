@@ -43,7 +43,7 @@ class DynamicRouting(Operation):
         return lanes_to_rows(sums, len(pose)), (layer.pose, history)
 
     def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangent: Array) -> Arrays:
-        """The votes' gradient is Σ_t (c_t ⊗ ds_t + dlogits_t ⊗ p_t). Its factors are found first, and it is made last."""
+        """The votes' gradient is Σ_t (c_t ⊗ ds_t + dlogits_t ⊗ p_t). Its factors are found first."""
         (weights, pose), (lanes, history) = inputs, saved
         layer = Layer(lanes, as_rows(weights, False), weights.shape[1])
         d_sums = rows_to_lanes(cotangent)

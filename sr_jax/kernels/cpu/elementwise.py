@@ -60,7 +60,7 @@ def dot(x: Vectors, y: Vectors) -> Vector:
 
 @inlined
 def through_softmax(coefficients: Vectors, activation: Vector, gradients: Vectors) -> Vector:
-    """For w = activation · softmax(logits): replaces the `gradients` of w by the logits', and returns the activation's."""
+    """For w = activation · softmax(logits): turns w's `gradients` into the logits'. Returns the activation's."""
     d_activation = dot(coefficients, gradients)
     for j in range(len(gradients)):
         gradients[j] = activation * coefficients[j] * (gradients[j] - d_activation)

@@ -30,7 +30,7 @@ class _Iteration(NamedTuple):
 
 def _gaussians(t: int, mu: Array, betas: tuple[Array, Array], moments: Moments) -> Gaussians:
     """`gaussians` for each block of examples. What a parent has only one of is [R, M, 1]."""
-    by_parent = tuple(beta[:, None, None] for beta in betas)
+    by_parent = betas[0][:, None, None], betas[1][:, None, None]
     return jax.vmap(lambda mu, moments: gaussians(t, mu, by_parent, moments))(mu, moments)
 
 
@@ -41,7 +41,9 @@ class EMRouting(Operation):
     iterations: int
 
     def in_xla(self, weights: Array, beta_u: Array, beta_a: Array, offsets: Any, *children: Array) -> PyTree:
-        return xla_routing.em_routing("fast", weights, beta_u, beta_a, offsets, Capsules(*children), self.iterations, None)
+        return xla_routing.em_routing(
+            "fast", weights, beta_u, beta_a, offsets, Capsules(*children), self.iterations, None
+        )
 
     def forward(self, has_backward: bool, *inputs: Any) -> PyTree:
         weights, beta_u, beta_a, offsets, pose, activation = inputs

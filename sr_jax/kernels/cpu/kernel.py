@@ -17,10 +17,9 @@ import jax
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from sr_jax.kernels.cpu import bridge, vectors
-from sr_jax.kernels.cpu.vectors import LANES, inlined
+from sr_jax.kernels.cpu.vectors import LANES, inlined, intrinsic
 from sr_jax.types import Array
 
 MOST_IN_A_LIST = 6
@@ -121,7 +120,9 @@ class Kernel:
           given: the inputs and the integers, by name.
         """
         sizes = {"parts": parts, **(sizes or {})}
-        integers, operands, places = [], [], {}
+        integers: list[int] = []
+        operands: list[Any] = []
+        places = {}
         for name, argument in self.inputs.items():
             value = given.pop(name)
             if not isinstance(argument, _Array):
@@ -130,7 +131,9 @@ class Kernel:
             places[name] = 1 + len(operands)
             for array in _filled(value) if isinstance(argument, InList) else [value]:
                 integers += self._shape_of(name, array, sizes)
-                operands.append(np.zeros(0, np.float32) if array is None else array.reshape(argument.in_xla(array.shape)))
+                operands.append(
+                    np.zeros(0, np.float32) if array is None else array.reshape(argument.in_xla(array.shape))
+                )
         assert not given, f"{self.name} does not take {list(given)}"
 
         results = []

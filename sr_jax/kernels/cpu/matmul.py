@@ -7,10 +7,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from sr_jax.kernels.cpu import compiler
-from sr_jax.kernels.cpu.vectors import LANES, REGISTERS, Floats, Vectors, broadcast, inlined
+from sr_jax.kernels.cpu.vectors import LANES, REGISTERS, Floats, Vectors, broadcast, inlined, intrinsic
 
 WIDEST = REGISTERS // 8
 """The most vectors in a row of a tile. Six such rows leave a quarter of the registers for the operands."""
@@ -73,7 +72,9 @@ def _tile(_: Any, rows: Any, columns: Any, depth: Any, a: Any, b: Any, c: Any, a
         a_step = builder.extract_value(a, 2)
         b_start, b_step, b_column_bytes = cgutils.unpack_tuple(builder, b)
         a_rows = [_opaque(builder, start) for start in rows_of(a, rows.literal_value)]
-        b_columns = [builder.add(b_start, builder.mul(b_column_bytes, depth.type(j))) for j in range(columns.literal_value)]
+        b_columns = [
+            builder.add(b_start, builder.mul(b_column_bytes, depth.type(j))) for j in range(columns.literal_value)
+        ]
         c_rows = rows_of(c, rows.literal_value)
         results = {(i, j): at(c_rows[i], depth.type(j), depth.type(_VECTOR_BYTES), _VECTOR) for i, j in places}
 

@@ -21,6 +21,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from sr_jax.kernels.blocks import keep
 from sr_jax.kernels.cpu.kernel import Kernel
 from sr_jax.types import Array, PyTree
 
@@ -90,7 +91,7 @@ def _forward_rule(operation: Operation, *primals: Any) -> tuple[PyTree, PyTree]:
     inputs = [x and x.value for x in primals]
     wanted = _Wanted(x is not None and x.perturbed for x in primals)
     outputs, saved = _bind(_Forward(operation, True), *inputs)
-    return outputs, (wanted, inputs, saved)
+    return outputs, (wanted, inputs, jax.tree.map(keep, saved))
 
 
 def _backward_rule(operation: Operation, residuals: PyTree, cotangents: PyTree) -> PyTree:

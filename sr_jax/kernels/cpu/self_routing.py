@@ -126,7 +126,7 @@ class SelfRouting(Operation):
     def forward(self, has_backward: bool, w1: Array, w2: Array, b2: Array, pose: Array, activation: Array) -> PyTree:
         lanes = {"pose": rows_to_lanes(pose), "activation": rows_to_lanes(activation)}
         shares = _forward(_parts(w1, lanes["pose"]), w1=w1, w2=w2, b2=b2, **lanes)
-        return tuple(lanes_to_rows(sum(x), len(pose)) for x in shares), lanes
+        return tuple(lanes_to_rows(x.sum(axis=0), len(pose)) for x in shares), lanes
 
     def backward(self, wanted: Sequence[bool], inputs: Arrays, lanes: PyTree, cotangents: PyTree) -> Arrays:
         w1, w2, b2, pose, _ = inputs

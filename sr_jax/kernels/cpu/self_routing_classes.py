@@ -17,10 +17,23 @@ from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.elementwise import exp, maximum
 from sr_jax.kernels.cpu.kernel import In, Out, Scratch, kernel, parts_for, share
 from sr_jax.kernels.cpu.layout import as_vectors, from_vectors, lanes_to_rows, rows_to_lanes
-from sr_jax.kernels.cpu.operation import Arrays, Operation
 from sr_jax.kernels.cpu.matmul import matmul
+from sr_jax.kernels.cpu.operation import Arrays, Operation
 from sr_jax.kernels.cpu.self_routing import add_router_gradients, make_logits
-from sr_jax.kernels.cpu.vectors import LANES, Floats, Vector, Vectors, exceeds, fetch, floats, inlined, reshaped, splat, transpose_square, where
+from sr_jax.kernels.cpu.vectors import (
+    LANES,
+    Floats,
+    Vector,
+    Vectors,
+    exceeds,
+    fetch,
+    floats,
+    inlined,
+    reshaped,
+    splat,
+    transpose_square,
+    where,
+)
 from sr_jax.kernels.cpu.votes import visit
 from sr_jax.kernels.passes.skeleton import LEAST
 from sr_jax.numerics import floor, safe_log
@@ -99,7 +112,9 @@ def _forward(
         for parent in range(len(logits)):
             before = top[block, parent]
             after = maximum(logits[parent] + log_activation[block, child], before)
-            mass[block, parent] = mass[block, parent] * exp(before - after) + weight * _capped_exp(logits[parent] - after)
+            mass[block, parent] = mass[block, parent] * exp(before - after) + weight * _capped_exp(
+                logits[parent] - after
+            )
             top[block, parent] = after
 
 

@@ -35,7 +35,9 @@ class SumOfVotes(Operation):
         terms = factor * votes if centre is None else weighted_square(factor, votes, centre)
         return terms.sum(0 if self.over_children else 2, keepdims=True)
 
-    def forward(self, has_backward: bool, weights: Array, pose: Array, offsets: Any, factor: Array, centre: Any) -> PyTree:
+    def forward(
+        self, has_backward: bool, weights: Array, pose: Array, offsets: Any, factor: Array, centre: Any
+    ) -> PyTree:
         layer, centre = self._layer(weights, pose, offsets), _state(centre)
         if not self.over_children:
             return _from_pairs(_over_entries(layer, _state(factor), centre), len(pose)), None

@@ -8,14 +8,14 @@ This file teaches Numba that type, so it is written in LLVM's terms. A kernel ne
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 FEATURES: str = numba.config.CPU_FEATURES
@@ -28,11 +28,16 @@ LANES, REGISTERS = (16, 32) if "+avx512f" in FEATURES.split(",") else (8, 16)
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 """Kernels allocate nothing, so they count no references. As in NumPy, dividing by zero raises no error."""
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+inlined: Callable[..., Any] = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 """The decorator of a function that kernels call."""
+intrinsic: Any = numba.extending.intrinsic
+"""The decorator of a function that emits LLVM's instructions. Its callers leave out the first argument."""
 
 # For type annotations. A mask has one bit for each lane.
-Vector = Vectors = Floats = Mask = Masks = Any
+Vector: TypeAlias = Any
+Vectors: TypeAlias = Any
+Floats: TypeAlias = Any
+Masks: TypeAlias = Any
 
 _INDEX = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -142,7 +147,9 @@ def where(_: Any, chosen: Any, x: Any, y: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         bits = builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), _BITS)
-        return builder.select(bits, _as_vector(context, builder, values[1], x), _as_vector(context, builder, values[2], y))
+        return builder.select(
+            bits, _as_vector(context, builder, values[1], x), _as_vector(context, builder, values[2], y)
+        )
 
     return vector(types.uint32, x, y), generate
 

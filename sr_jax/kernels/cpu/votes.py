@@ -20,7 +20,18 @@ from sr_jax.kernels.cpu.elementwise import clear, dot, softmax, through_softmax
 from sr_jax.kernels.cpu.kernel import MOST_IN_A_LIST, In, InList, Out, Scratch, kernel, parts_for, share
 from sr_jax.kernels.cpu.layout import from_vectors, vectors_in
 from sr_jax.kernels.cpu.matmul import matmul
-from sr_jax.kernels.cpu.vectors import LANES, Floats, Vector, Vectors, floats, inlined, registers, reshaped, splat, transpose_square
+from sr_jax.kernels.cpu.vectors import (
+    LANES,
+    Floats,
+    Vector,
+    Vectors,
+    floats,
+    inlined,
+    registers,
+    reshaped,
+    splat,
+    transpose_square,
+)
 from sr_jax.types import Array
 
 GROUP = 8
@@ -197,7 +208,9 @@ def _votes_gradient(w: Vectors, linear: Vectors, slope: Vectors, centre: Vectors
                 if slope.size:
                     factor, middle = slope[0, parent, entry, term], centre[0, parent, entry, term]
                     for child in range(GROUP):
-                        sums[child] += w[term, parent, child] * (constant + factor * (votes[child, parent, entry] - middle))
+                        sums[child] += w[term, parent, child] * (
+                            constant + factor * (votes[child, parent, entry] - middle)
+                        )
                 else:
                     for child in range(GROUP):
                         sums[child] += w[term, parent, child] * constant
@@ -305,7 +318,9 @@ def sweep(layer: Layer, gives: Collection[str], normalises: bool = False, **oper
     assert (operands["quadratic"] is None) == (operands["centre"] is None)
     assert (operands["origin"] is not None) == ("second" in gives) == ({"first", "second"} <= set(gives))
     without = [name for name in Sums._fields if name not in gives]
-    outputs = _sweep(layer.parts, sizes=layer.sizes, without=without, normalises=normalises, **layer.operands, **operands)
+    outputs = _sweep(
+        layer.parts, sizes=layer.sizes, without=without, normalises=normalises, **layer.operands, **operands
+    )
     pairs, d_activation, *shares = (x if name in gives else None for name, x in zip(Sums._fields, outputs, strict=True))
     return Sums(pairs, d_activation, *(None if x is None else sum(x) for x in shares))
 

@@ -15,8 +15,7 @@ from sr_jax.kernels.cpu.tasks import GROUP, Tasks, task_at, tasks_of
 from sr_jax.kernels.cpu.vectors import LANES, Masks, Vectors, fetch, floats, inlined, reshaped, transpose_square
 from sr_jax.types import Array
 
-import os
-_TILES_IN_A_BLOCK = int(os.environ.get("TILES", 48))
+_TILES_IN_A_BLOCK = 48
 
 
 @inlined

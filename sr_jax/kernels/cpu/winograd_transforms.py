@@ -2,8 +2,9 @@
 
     y = Aᵀ [(G k Gᵀ) ⊙ (Bᵀ x B)] A        for each 6×6 tile x, which gives 4×4 outputs y
 
-A strip is one row of tiles. Its columns are transformed first, because neighbouring tiles share two of them. Transformed
-tiles are vectors [6, 6, tiles, channels], so that the sum over the channels is one matrix product for each of 36 points.
+A strip is one row of tiles. Its columns are transformed first, because neighbouring tiles share two of them.
+Transformed tiles are vectors [6, 6, tiles, channels], so that the sum over the channels is one matrix product for each
+of 36 points.
 """
 
 from typing import Any
@@ -78,7 +79,11 @@ def transform_weights(weights: Vectors, transformed: Vectors) -> None:
     for channel in range(weights.shape[2]):
         for feature in range(weights.shape[3]):
             k = weights[:, :, channel, feature]
-            left, middle, right = _g(k[0, 0], k[1, 0], k[2, 0]), _g(k[0, 1], k[1, 1], k[2, 1]), _g(k[0, 2], k[1, 2], k[2, 2])
+            left, middle, right = (
+                _g(k[0, 0], k[1, 0], k[2, 0]),
+                _g(k[0, 1], k[1, 1], k[2, 1]),
+                _g(k[0, 2], k[1, 2], k[2, 2]),
+            )
             for i in range(6):
                 _put(transformed[i, :, channel, feature], _g(left[i], middle[i], right[i]))
 
