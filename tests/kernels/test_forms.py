@@ -39,7 +39,7 @@ def test_more_parents_than_a_tile_holds(name):
 
 
 @pytest.mark.slow
-@FORMS
+@pytest.mark.parametrize("form", [("fast", "gpu"), ("pallas", "cpu"), ("fast", "cpu")])
 @pytest.mark.parametrize("name", LAYERS)
 def test_empty_examples_stay_finite(form, name):
     layer = make(name, 3, 4, iterations=2)
@@ -50,15 +50,16 @@ def test_empty_examples_stay_finite(form, name):
     assert_close(found[1], plain[1], 1e-5)
 
 
-def test_the_class_kernel_is_exact_where_an_activation_underflows():
+@pytest.mark.parametrize("implementation", ["pallas", "fast"])
+def test_the_class_kernel_is_exact_where_an_activation_underflows(implementation):
     layer = make("self classes", 3)
     variables, children = random_case(layer, 4, 40)
     variables["params"]["b2"][:, 0] -= 300
     assert results(layer, (variables, children), "plain")[1].min() < -250
-    assert_equals_plain(layer, (variables, children), "pallas", "cpu", 1e-4)
+    assert_equals_plain(layer, (variables, children), implementation, "cpu", 1e-4)
 
 
-@FORMS
+@pytest.mark.parametrize("form", [("fast", "gpu"), ("pallas", "cpu"), ("fast", "cpu")])
 def test_a_small_variance_survives_a_large_mean(form):
     """As a difference of moments in float32, this variance would be all rounding error."""
     layer = make("em", 2, 4, iterations=1)
@@ -69,10 +70,11 @@ def test_a_small_variance_survives_a_large_mean(form):
 
 
 @pytest.mark.slow
-def test_gradients_survive_a_parent_with_one_child():
+@pytest.mark.parametrize("implementation", ["pallas", "fast"])
+def test_gradients_survive_a_parent_with_one_child(implementation):
     """Its variance is near 1e-12, and 1 / var magnifies the rounding of its mean."""
     layer = make("em", 17)
-    assert_equals_plain(layer, random_case(layer, 131, 37), "pallas", "cpu", 1e-4)
+    assert_equals_plain(layer, random_case(layer, 131, 37), implementation, "cpu", 1e-4)
 
 
 def test_a_batch_with_too_many_votes_is_split(monkeypatch):

@@ -1,7 +1,7 @@
-"""EM routing. An iteration is two sweeps over the votes: the E step with the mean, and then the variance.
+"""EM routing. An iteration is one sweep over the votes, forward and backward.
 
-A variance can be as small as 1e-12, so it is summed about the mean. `passes/em.py` has the reason for keeping
-Σ w (v − mu), and the equations of one parent, which are used here too. Backward, an iteration is one sweep.
+A variance can be as small as 1e-12, so it is summed about a running mean. `passes/em.py` has the reason for keeping
+Σ w (v − mu), and the equations of one parent, which are used here too.
 """
 
 import dataclasses
@@ -15,10 +15,13 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, Term, as_rows, from_rows, pull_back, sweep
+from sr_jax.kernels.cpu.votes import Layer, Sums, Term, as_rows, from_rows, pull_back, sweep
 from sr_jax.kernels.passes.em import Gaussians, Moments, gaussians
+from sr_jax.kernels.passes.skeleton import add_up
 from sr_jax.numerics import EM_TINY, transpose_poses
 from sr_jax.types import Array, Capsules, PyTree
+
+_MOMENTS = ["mass", "mean", "first", "second"]
 
 
 class _Iteration(NamedTuple):
@@ -26,6 +29,20 @@ class _Iteration(NamedTuple):
     moments: Moments
     mu: Array
     sharpness: Array
+
+
+def _merged(found: Sums) -> tuple[Moments, Array]:
+    """The moments about mu, and mu, from each part's moments about its own mean."""
+    parts = [
+        (found.mass[i][:, :, None], found.mean[i], found.first[i], found.second[i]) for i in range(len(found.mass))
+    ]
+    total = add_up([mass for mass, _, _, _ in parts])
+    mu = add_up([mass * mean + first for mass, mean, first, _ in parts]) / (total + EM_TINY)
+    shares = []
+    for mass, mean, first, second in parts:
+        shift = mean - mu
+        shares.append(Moments(mass, first + mass * shift, second + shift * (2 * first + mass * shift)))
+    return add_up(shares), mu
 
 
 def _gaussians(t: int, mu: Array, betas: tuple[Array, Array], moments: Moments) -> Gaussians:
@@ -50,17 +67,14 @@ class EMRouting(Operation):
         lanes = rows_to_lanes(pose.reshape(*pose.shape[:2], *weights.shape[2:])), rows_to_lanes(activation)
         layer = _layer(weights, offsets, *lanes)
         history: list[_Iteration] = []
-        means = sweep(layer, ["mass", "first"])
+        found = sweep(layer, _MOMENTS)
         for t in range(1, self.iterations + 1):
-            mass = means.mass[:, :, None]
-            mu = means.first / (mass + EM_TINY)
-            spread = sweep(layer, ["first", "second"], given=means.pairs, origin=mu)
-            moments = Moments(mass, spread.first, spread.second)
+            moments, mu = _merged(found)
             _, logit, sharpness, prior = _gaussians(t, mu, (beta_u, beta_a), moments)
-            history.append(_Iteration(means.pairs, moments, mu, sharpness))
+            history.append(_Iteration(found.pairs, moments, mu, sharpness))
             if t < self.iterations:
                 score = {"bias": prior[:, :, 0], "quadratic": -sharpness, "centre": mu}
-                means = sweep(layer, ["pairs", "mass", "first"], normalises=True, **score)
+                found = sweep(layer, [*_MOMENTS, "pairs"] if has_backward else _MOMENTS, normalises=True, **score)
         outputs = transpose_poses(lanes_to_rows(mu, len(pose))), lanes_to_rows(logit[:, :, 0], len(pose))
         return outputs, (lanes, history)
 

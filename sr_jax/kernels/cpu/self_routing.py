@@ -13,7 +13,7 @@ from sr_jax.kernels.cpu.layout import from_vectors, lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.matmul import matmul
 from sr_jax.kernels.cpu.operation import Arrays, Operation
 from sr_jax.kernels.cpu.vectors import LANES, Floats, Vectors, floats, inlined, reshaped, splat
-from sr_jax.kernels.cpu.votes import add_weighted, examples_to_rows, visit
+from sr_jax.kernels.cpu.votes import GROUP, add_weighted, examples_to_rows, visit
 from sr_jax.types import Array, Capsules, PyTree
 
 
@@ -53,7 +53,7 @@ def _forward(
     clear(reshaped(total[part], (blocks * parents, entries)))
     start, stop = share(children, part, parts)
     for step in range((stop - start) * blocks):
-        child, block = visit(step, start, stop, blocks)
+        child, block = visit(step, start, stop, blocks, GROUP)
         u, a = pose[block, child], activation[block, child]
         make_logits(w2[child], b2[child], u, c)
         softmax(c, c)
@@ -93,7 +93,7 @@ def _backward(
     parents, entries = d_votes.shape
     start, stop = share(children, part, parts)
     for step in range((stop - start) * blocks):
-        child, block = visit(step, start, stop, blocks)
+        child, block = visit(step, start, stop, blocks, GROUP)
         u, a = pose[block, child], activation[block, child]
         make_logits(w2[child], b2[child], u, c)
         softmax(c, c)

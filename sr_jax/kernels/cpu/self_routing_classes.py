@@ -40,6 +40,7 @@ from sr_jax.numerics import floor, safe_log
 from sr_jax.types import Array, Capsules, PyTree
 
 _STEPS_AHEAD = 4
+_TOGETHER = 64  # The router's weights are few, and a row of so many poses fills a page of memory.
 _LARGEST_EXPONENT = -math.log(floor(jax.ShapeDtypeStruct((), jnp.float32)))  # type: ignore[arg-type]
 
 
@@ -76,7 +77,7 @@ def _fetch_ahead(pose: Vectors, step: int, start: int, stop: int) -> None:
     """The rows of a block lie far apart, so the processor would not guess which come next."""
     blocks = (len(pose) + LANES - 1) // LANES
     if step + _STEPS_AHEAD < (stop - start) * blocks:
-        child, block = visit(step + _STEPS_AHEAD, start, stop, blocks)
+        child, block = visit(step + _STEPS_AHEAD, start, stop, blocks, _TOGETHER)
         for row in range(block * LANES, min((block + 1) * LANES, len(pose))):
             for column in range(pose.shape[2]):
                 fetch(pose[row, child], column)
@@ -104,7 +105,7 @@ def _forward(
             top[block, parent], mass[block, parent] = splat(LEAST), splat(0)
     start, stop = share(children, part, parts)
     for step in range((stop - start) * blocks):
-        child, block = visit(step, start, stop, blocks)
+        child, block = visit(step, start, stop, blocks, _TOGETHER)
         rows = slice(block * LANES, (block + 1) * LANES)
         _fetch_ahead(pose, step, start, stop)
         _logits_of_rows(w2[child], b2[child], pose[rows, child], u, logits)
@@ -141,7 +142,7 @@ def _backward(
     blocks, children = activation.shape
     start, stop = share(children, part, parts)
     for step in range((stop - start) * blocks):
-        child, block = visit(step, start, stop, blocks)
+        child, block = visit(step, start, stop, blocks, _TOGETHER)
         rows = slice(block * LANES, (block + 1) * LANES)
         _fetch_ahead(pose, step, start, stop)
         _logits_of_rows(w2[child], b2[child], pose[rows, child], u, logits)

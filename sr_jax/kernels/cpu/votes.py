@@ -16,7 +16,8 @@ from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 
-from sr_jax.kernels.cpu.elementwise import clear, dot, softmax, through_softmax
+from sr_jax.kernels.cpu import matrix_poses
+from sr_jax.kernels.cpu.elementwise import clear, dot, maximum, softmax, through_softmax
 from sr_jax.kernels.cpu.kernel import MOST_IN_A_LIST, In, InList, Out, Scratch, kernel, parts_for, share
 from sr_jax.kernels.cpu.layout import from_vectors, vectors_in
 from sr_jax.kernels.cpu.matmul import matmul
@@ -32,26 +33,36 @@ from sr_jax.kernels.cpu.vectors import (
     splat,
     transpose_square,
 )
+from sr_jax.kernels.passes.skeleton import add_up
 from sr_jax.types import Array
 
 GROUP = 8
-"""So many children go through all blocks before the next ones start. So their weights stay in the cache, and a block's
-states are fetched only once for all of them."""
+"""The votes of so many children are made at once, so that a parent's state is read once for all of them."""
+_CACHED_WEIGHTS = 1 << 16
+_LEAST_MASS = 1e-30
 
 
 @inlined
-def visit(step: int, first: int, last: int, blocks: int) -> tuple[int, int]:
-    """The child and the block of one of the (last − first) · blocks steps over some children, group by group."""
-    group, place = divmod(step, GROUP * blocks)
-    start = first + group * GROUP
-    block, child = divmod(place, min(GROUP, last - start))
+def visit(step: int, first: int, last: int, blocks: int, together: int) -> tuple[int, int]:
+    """The child and the block of one of the (last − first) · blocks steps over some children.
+
+    So many children go through all blocks `together`, before the next ones start. So their weights stay in the cache,
+    and a block's states are fetched only once for all of them.
+    """
+    turn, place = divmod(step, together * blocks)
+    start = first + turn * together
+    block, child = divmod(place, min(together, last - start))
     return start + child, block
 
 
 @inlined
 def make_votes(weights: Floats, pose: Vectors, offsets: Floats, votes: Vectors) -> None:
     """One child's weights [K, C], pose [X, C] and offsets [1, D], which may be absent -> votes [M, D]."""
-    matmul(weights, pose.T, reshaped(votes, (len(weights), len(pose))), False)
+    products = reshaped(votes, (len(weights), len(pose)))
+    if pose.shape == (matrix_poses.SIDE, matrix_poses.SIDE):
+        matrix_poses.make_votes(weights, pose, products)
+    else:
+        matmul(weights, pose.T, products, False)
     if offsets.size:
         for parent in range(len(weights) * len(pose) // votes.shape[1]):
             for entry in range(votes.shape[1]):
@@ -103,23 +114,36 @@ def _score(votes: Vectors, linear: Vectors, quadratic: Vectors, centre: Vectors,
 
 @inlined
 def _gather(w: Vectors, votes: Vectors, first: Vectors) -> None:
-    """first [M, D] += Σ_i w v, for w [children, M]."""
-    for parent in range(first.shape[0]):
-        for entry in range(first.shape[1]):
-            first[parent, entry] += dot(w[:, parent], votes[:, parent, entry])
+    """For one parent: first [D] += Σ_i w v, for w [children] and votes [children, D]."""
+    for entry in range(len(first)):
+        first[entry] += dot(w, votes[:, entry])
 
 
 @inlined
 def _gather_moments(w: Vectors, votes: Vectors, origin: Vectors, first: Vectors, second: Vectors) -> None:
-    for parent in range(first.shape[0]):
-        for entry in range(first.shape[1]):
-            offsets = squares = splat(0)
-            for child in range(len(w)):
-                offset = votes[child, parent, entry] - origin[parent, entry]
-                offsets += w[child, parent] * offset
-                squares += w[child, parent] * offset * offset
-            first[parent, entry] += offsets
-            second[parent, entry] += squares
+    for entry in range(len(first)):
+        offsets = squares = splat(0)
+        for child in range(len(w)):
+            offset = votes[child, entry] - origin[entry]
+            offsets += w[child] * offset
+            squares += w[child] * offset * offset
+        first[entry] += offsets
+        second[entry] += squares
+
+
+@inlined
+def _move_mean(
+    w: Vectors, votes: Vectors, masses: tuple[Vector, Vector], mean: Vectors, first: Vectors, second: Vectors
+) -> None:
+    """Moves a running mean to where it will be with these children. The sums so far are then about the new mean."""
+    mass_before, mass_after = masses
+    inverse_mass = 1 / maximum(mass_after, splat(_LEAST_MASS))
+    for entry in range(len(first)):
+        moved = (mass_before * mean[entry] + dot(w, votes[:, entry])) * inverse_mass
+        shift = mean[entry] - moved
+        second[entry] += shift * (2 * first[entry] + mass_before * shift)
+        first[entry] += mass_before * shift
+        mean[entry] = moved
 
 
 @kernel
@@ -141,6 +165,7 @@ def _sweep(
     pairs: Annotated[Vectors, Out("R N M")],
     d_activation: Annotated[Vectors, Out("R N")],
     mass: Annotated[Vectors, Out("parts R M")],
+    mean: Annotated[Vectors, Out("parts R M D")],
     first: Annotated[Vectors, Out("parts R M D")],
     second: Annotated[Vectors, Out("parts R M D")],
     votes: Annotated[Vectors, Scratch("group spaced_M D")],
@@ -150,48 +175,59 @@ def _sweep(
     blocks, parents = len(pose), group_t.shape[1]
     if mass.size:
         clear(mass[part])
-    for sums in (first, second):
+    for sums in (mean, first, second):
         if sums.size:
             clear(reshaped(sums[part], (blocks * parents, votes.shape[2])))
 
     start, stop = share(pose.shape[1], part, parts)
-    for eldest in range(start, stop, len(votes)):
+    groups = (stop - start + GROUP - 1) // GROUP
+    # As many groups go through the blocks together as have room for their weights in the cache.
+    together = max(_CACHED_WEIGHTS // (GROUP * weights.shape[1] * weights.shape[2]), 1)
+    for step in range(groups * blocks):
+        group, block = visit(step, 0, groups, blocks, together)
+        eldest = start + group * GROUP
         t = group_t[: stop - eldest]
-        for block in range(blocks):
-            _make_group(weights, pose[block], offsets, slice(eldest, eldest + len(t)), votes)
-            for index in range(len(t)):
-                for parent in range(parents):
-                    if given.size:
-                        t[index, parent] = given[block, eldest + index, parent]
-                    elif linear.size or quadratic.size:
-                        t[index, parent] = bias[block, parent] if bias.size else splat(0)
-                    else:
-                        t[index, parent] = splat(1)
-            if linear.size or quadratic.size:
-                own = slice(block, block + 1)
-                _score(votes, linear[own], quadratic[own], centre[own], t)
+        _make_group(weights, pose[block], offsets, slice(eldest, eldest + len(t)), votes)
+        for index in range(len(t)):
+            for parent in range(parents):
+                if given.size:
+                    t[index, parent] = given[block, eldest + index, parent]
+                elif linear.size or quadratic.size:
+                    t[index, parent] = bias[block, parent] if bias.size else splat(0)
+                else:
+                    t[index, parent] = splat(1)
+        if linear.size or quadratic.size:
+            own = slice(block, block + 1)
+            _score(votes, linear[own], quadratic[own], centre[own], t)
 
-            for index in range(len(t)):
-                child, row = eldest + index, t[index]
-                a = activation[block, child] if activation.size else splat(1)
-                if normalises:
-                    softmax(row, row)
-                total = through_softmax(coefficients[block, child], a, row) if coefficients.size else splat(0)
-                for parent in range(parents):
-                    if pairs.size:
-                        pairs[block, child, parent] = row[parent]
-                    if not coefficients.size:
-                        total += row[parent]
-                        row[parent] *= a
-                    if mass.size:
-                        mass[part, block, parent] += row[parent]
-                if d_activation.size:
-                    d_activation[block, child] = total
+        for index in range(len(t)):
+            child, row = eldest + index, t[index]
+            a = activation[block, child] if activation.size else splat(1)
+            if normalises:
+                softmax(row, row)
+            total = through_softmax(coefficients[block, child], a, row) if coefficients.size else splat(0)
+            for parent in range(parents):
+                if pairs.size:
+                    pairs[block, child, parent] = row[parent]
+                if not coefficients.size:
+                    total += row[parent]
+                    row[parent] *= a
+            if d_activation.size:
+                d_activation[block, child] = total
 
+        for parent in range(parents if first.size else 0):
+            w, v, place = t[:, parent], votes[:, parent], (part, block, parent)
+            if mass.size:
+                before = mass[place]
+                for index in range(len(w)):
+                    mass[place] += w[index]
+                if mean.size:
+                    _move_mean(w, v, (before, mass[place]), mean[place], first[place], second[place])
             if second.size:
-                _gather_moments(t, votes, origin[block], first[part, block], second[part, block])
-            elif first.size:
-                _gather(t, votes, first[part, block])
+                about = mean[place] if mean.size else origin[block, parent]
+                _gather_moments(w, v, about, first[place], second[place])
+            else:
+                _gather(w, v, first[place])
 
 
 @inlined
@@ -233,12 +269,17 @@ def _pull_back(
     scaled_terms: int,
     d_pose: Annotated[Vectors, Out("R N X C")],
     d_weights: Annotated[Vectors, Out("N K width")],
+    d_matrices: Annotated[Vectors, Out("N flat")],
     votes: Annotated[Vectors, Scratch("group spaced_M D")],
     w: Annotated[Vectors, Scratch("T M group")],
     d_columns: Annotated[Vectors, Scratch("C X")],
     rows: Annotated[Vectors, Scratch("examples width")],
+    by_lane: Annotated[Vectors, Scratch("matrices K C")],
 ) -> None:
-    """See `pull_back`. The first `scaled_terms` terms are multiplied by the activation."""
+    """See `pull_back`. The first `scaled_terms` terms are multiplied by the activation.
+
+    For 4×4 poses, the weights' gradient is `d_matrices`, with a child's in one row. Otherwise it is `d_weights`.
+    """
     blocks, children, columns, _ = pose.shape
     start, stop = share(children, part, parts)
     for eldest in range(start, stop, GROUP):
@@ -264,6 +305,10 @@ def _pull_back(
                 if d_weights.size:
                     examples_to_rows(pose[block, child], rows)
                     matmul(floats(d_matrix), rows, d_weights[child], block > 0)
+                elif d_matrices.size:
+                    matrix_poses.add_weights_gradient(d_matrix, pose[block, child], by_lane[index], block > 0)
+                    if block == blocks - 1:
+                        matrix_poses.add_lanes(by_lane[index], d_matrices[child])
 
 
 class Layer(NamedTuple):
@@ -295,11 +340,15 @@ class Layer(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """The results of `sweep`. Those that were not asked for are None."""
+    """The results of `sweep`. Those that were not asked for are None.
+
+    With a `mean`, each of the last four has a first axis, for the parts.
+    """
 
     pairs: Any
     d_activation: Any
     mass: Any
+    mean: Any
     first: Any
     second: Any
 
@@ -312,17 +361,21 @@ def sweep(layer: Layer, gives: Collection[str], normalises: bool = False, **oper
     2. With `normalises`, t = softmax_j(t). Backward, t is the gradient of w = a · `coefficients`, and becomes that of
        their logits. `pairs` is t, and `d_activation` is the gradient of a. Without `coefficients`, that is Σ_j t.
     3. Gather, with w = a t, or backward with w = t: mass = Σ_i w and first = Σ_i w v. With an `origin`,
-       first = Σ_i w (v − origin) and second = Σ_i w (v − origin)².
+       first = Σ_i w (v − origin) and second = Σ_i w (v − origin)². With `mean`, the origin is each part's own mean.
     """
     operands = dict.fromkeys(("given", "bias", "linear", "quadratic", "centre", "coefficients", "origin")) | operands
     assert (operands["quadratic"] is None) == (operands["centre"] is None)
-    assert (operands["origin"] is not None) == ("second" in gives) == ({"first", "second"} <= set(gives))
+    assert (operands["origin"] is not None or "mean" in gives) == ("second" in gives)
+    assert "first" in gives or not {"mass", "second"} & set(gives)
+    assert "mass" in gives or "mean" not in gives
     without = [name for name in Sums._fields if name not in gives]
     outputs = _sweep(
         layer.parts, sizes=layer.sizes, without=without, normalises=normalises, **layer.operands, **operands
     )
     pairs, d_activation, *shares = (x if name in gives else None for name, x in zip(Sums._fields, outputs, strict=True))
-    return Sums(pairs, d_activation, *(None if x is None else sum(x) for x in shares))
+    if "mean" not in gives:
+        shares = [None if x is None else add_up(list(x)) for x in shares]
+    return Sums(pairs, d_activation, *shares)
 
 
 class Term(NamedTuple):
@@ -342,6 +395,9 @@ def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple
     """The gradients of the pose and the weights, where the votes' gradient is the sum of `terms`."""
     _, _, columns, depth, _ = layer.pose.shape
     sizes = {**layer.sizes, "width": vectors_in(depth), "examples": columns * LANES}
+    are_matrices = (columns, depth) == (matrix_poses.SIDE, matrix_poses.SIDE)
+    sizes |= {"flat": vectors_in(layer.weights[0].size), "matrices": GROUP * are_matrices}
+    without = {"d_weights": are_matrices or not wants_weights, "d_matrices": not (are_matrices and wants_weights)}
     terms = sorted(terms, key=lambda term: not term.is_scaled)
     assert layer.activation is not None or not terms[0].is_scaled
     shares = []
@@ -350,7 +406,7 @@ def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple
         gradients = _pull_back(
             layer.parts,
             sizes={**sizes, "T": len(pairs)},
-            without=() if wants_weights else ("d_weights",),
+            without=[name for name, is_left_out in without.items() if is_left_out],
             pairs=pairs,
             linear=jnp.stack(linear, axis=3),
             slope=None if slope[0] is None else jnp.stack(slope, axis=3),
@@ -359,8 +415,12 @@ def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple
             **layer.operands,
         )
         shares.append(gradients)
-    d_pose, d_weights = (sum(arrays[1:], arrays[0]) for arrays in zip(*shares, strict=True))
-    return d_pose, from_vectors(d_weights, depth) if wants_weights else None
+    d_pose, d_weights, d_matrices = add_up(shares)
+    if not wants_weights:
+        return d_pose, None
+    if are_matrices:
+        return d_pose, from_vectors(d_matrices, layer.weights[0].size).reshape(layer.weights.shape)
+    return d_pose, from_vectors(d_weights, depth)
 
 
 def as_rows(weights: Array, as_matrices: bool) -> Array:
