@@ -26,17 +26,17 @@ class Case(NamedTuple):
 PAPER = {
     "AvgPool": Case("avgpool"),
     "SR-1": Case("self"),
-    "DR-1": Case("dynamic", steps=80),
-    "EM-1": Case("em", steps=80),
-    "SR-2": Case("self", 2, steps=40),
-    "DR-2": Case("dynamic", 2, steps=30),
-    "EM-2": Case("em", 2, steps=30),
+    "DR-1": Case("dynamic", steps=60),
+    "EM-1": Case("em", steps=60),
+    "SR-2": Case("self", 2, steps=24),
+    "DR-2": Case("dynamic", 2, steps=18),
+    "EM-2": Case("em", 2, steps=18),
 }
 """The paper's models for CIFAR-10, by their names there."""
 OTHERS = {
     "smallNORB": Case("self", backbone="convnet", image_shape=(32, 32, 1), steps=240),
-    "CapsNet": Case("dynamic", backbone="capsnet", image_shape=(28, 28, 1), batch=128, steps=10),
-    "ResNet-18": Case("avgpool", backbone="resnet18", image_shape=(224, 224, 3), batch=16, steps=20),
+    "CapsNet": Case("dynamic", backbone="capsnet", image_shape=(28, 28, 1), batch=128, steps=6),
+    "ResNet-18": Case("avgpool", backbone="resnet18", image_shape=(224, 224, 3), batch=16, steps=10),
     "odd sizes": Case("self", image_shape=(37, 45, 3), batch=25),
     "one image": Case("self", batch=1, steps=0),
 }

@@ -21,7 +21,7 @@ import turns
 from cases import CASES, TASKS
 
 HERE = Path(__file__).resolve().parent
-ROUNDS = 5
+ROUNDS = 3
 CIFAR_STEPS = 703
 """The steps of an epoch on an accelerator."""
 # sr_jax sets up glibc's allocator and keeps what it has compiled, and these give PyTorch the same advantages.

@@ -93,7 +93,15 @@ def why_no_kernels(pose_size: int = 16) -> str | None:
 
 def _promoted(layer: Layer) -> Layer:
     dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(layer))
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype), layer)
+    layer = jax.tree.map(lambda x: jnp.asarray(x, dtype), layer)
+    # Under `shard_map`, the weights' gradient varies between the devices as the poses do, so the weights must too.
+    varying = jax.typeof(layer.pose).manual_axis_type.varying
+
+    def as_varying(x: Array) -> Array:
+        axes = tuple(varying - jax.typeof(x).manual_axis_type.varying)
+        return jax.lax.pcast(x, axes, to="varying") if axes else x
+
+    return jax.tree.map(as_varying, layer)
 
 
 def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:

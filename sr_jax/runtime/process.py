@@ -15,7 +15,7 @@ from sr_jax.runtime import storage
 
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def configure() -> None:
@@ -92,10 +92,10 @@ def _has_only_a_cpu() -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """Makes glibc keep freed memory for reuse, in one heap for all threads.
+    """Makes glibc keep freed memory for reuse.
 
     XLA allocates and frees one large buffer in every CPU step. By default glibc returns it to the system each time, and
-    the page faults that follow make the step a third slower. Unused memory is still returned whenever JAX has compiled
+    the page faults that follow slow the step down. Unused memory is still returned whenever JAX has compiled
     a program, because a new program needs buffers of other sizes. Setting any `MALLOC_` variable turns all this off.
     """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):

@@ -163,7 +163,7 @@ def test_large_images_with_many_classes_are_refused_before_they_are_read(tmp_pat
         (tmp_path / f"{label}").mkdir()
         for index in range(2):
             Image.new("RGB", (227, 227), (label, index, 0)).save(tmp_path / f"{label}/{index}.png")
-    monkeypatch.setattr(parallel, "device_memory", lambda device: 16 << 30)
+    monkeypatch.setattr(parallel, "device_memory", lambda device: 4 << 30)  # The weights alone take 1.4 GB.
     monkeypatch.setattr(image_files, "decode", lambda *arguments: pytest.fail("an image was decoded"))
     words = ["--config=custom_sr", f"--config.data.path={tmp_path}", "--config.data.image_size=227"]
     message = refusal(*words, f"--workdir={tmp_path / '.run'}")

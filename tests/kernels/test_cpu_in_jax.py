@@ -1,5 +1,6 @@
 """The CPU kernels under JAX's transformations, on other processors, and where they cannot run."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from sr_jax.kernels import cpu_interface
-from sr_jax.kernels.cpu import bridge
+from sr_jax.kernels.cpu import bridge, compiler
 from sr_jax.models import Classifier
 from tests.support import ROOT, assert_close, finish, start
 
@@ -132,6 +133,17 @@ def test_an_unknown_jax_gets_xlas_form_and_says_so_once(monkeypatch, capsys, req
     assert not calls_kernels(fast, images)
     assert_close(*(jax.jit(jax.grad(loss))(images) for loss in (fast, plain)), 1e-5)
     assert capsys.readouterr().err.count("the CPU kernels do not know the interface") == 1
+
+
+def test_a_damaged_cache_costs_only_another_compilation(tmp_path, monkeypatch):
+    def twice(number):
+        return 2 * number
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiler.address_of(twice)
+    (stored,) = tmp_path.rglob("*twice*.nbc")
+    stored.write_bytes(stored.read_bytes()[:100])
+    assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(compiler.address_of(twice))(21) == 42
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler to read the header")

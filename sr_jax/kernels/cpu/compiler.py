@@ -5,6 +5,8 @@ import functools
 import hashlib
 import inspect
 import os
+import pickle
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,7 +49,12 @@ def _compile(function: Callable[..., int]) -> int:
     folder = storage.cache_folder("kernels") / _digest()
     # The kernels are written in vectors already. More optimisation would only compile for longer.
     with _numba_settings(CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False):
-        compiled = numba.cfunc(_signature(function), cache=_can_write(folder), **vectors.OPTIONS)(function)
+        compile_with = functools.partial(numba.cfunc, _signature(function), **vectors.OPTIONS)
+        try:
+            compiled = compile_with(cache=_can_write(folder))(function)
+        except (OSError, EOFError, pickle.UnpicklingError):  # The disk is full, or the cache is damaged.
+            shutil.rmtree(folder, ignore_errors=True)
+            compiled = compile_with(cache=False)(function)
     _compiled.append(compiled)
     return int(compiled.address)
 

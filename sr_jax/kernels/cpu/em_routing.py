@@ -15,7 +15,9 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, Sums, Term, as_rows, from_rows, pull_back, sweep
+from sr_jax.kernels.cpu.votes import Layer, as_rows, from_rows
+from sr_jax.kernels.cpu.votes_gradient import Term, pull_back
+from sr_jax.kernels.cpu.votes_sweep import Sums, sweep
 from sr_jax.kernels.passes.em import Gaussians, Moments, gaussians
 from sr_jax.kernels.passes.skeleton import add_up
 from sr_jax.numerics import EM_TINY, transpose_poses
@@ -33,9 +35,7 @@ class _Iteration(NamedTuple):
 
 def _merged(found: Sums) -> tuple[Moments, Array]:
     """The moments about mu, and mu, from each part's moments about its own mean."""
-    parts = [
-        (found.mass[i][:, :, None], found.mean[i], found.first[i], found.second[i]) for i in range(len(found.mass))
-    ]
+    parts = list(zip(found.mass[:, :, :, None], found.mean, found.first, found.second, strict=True))
     total = add_up([mass for mass, _, _, _ in parts])
     mu = add_up([mass * mean + first for mass, mean, first, _ in parts]) / (total + EM_TINY)
     shares = []

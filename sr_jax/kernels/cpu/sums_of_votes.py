@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import as_vectors, from_vectors, lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, Term, as_rows, from_rows, pull_back, sweep
+from sr_jax.kernels.cpu.votes import Layer, as_rows, from_rows
+from sr_jax.kernels.cpu.votes_gradient import Term, pull_back
+from sr_jax.kernels.cpu.votes_sweep import sweep
 from sr_jax.numerics import transpose_poses, weighted_square
 from sr_jax.types import Array, PyTree
 
