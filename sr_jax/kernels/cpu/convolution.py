@@ -78,9 +78,8 @@ class Convolution(Operation):
         channels, features = kernel.shape[2:]
         if self._is_winograd(x, kernel):
             d_x, d_kernel = winograd.backward(as_vectors(x), _padded(kernel), self.padding, wants_kernel, **maps)
-            return from_vectors(d_x, channels), from_vectors(d_kernel, features)[
-                :, :, :channels
-            ] if wants_kernel else None
+            d_kernel = from_vectors(d_kernel, features)[:, :, :channels] if wants_kernel else None
+            return from_vectors(d_x, channels), d_kernel
         operands = x, _matrix(kernel), self._geometry(x, kernel)
         d_input = direct.input_gradient(*operands, **maps) if wants_x else None
         if not wants_kernel:

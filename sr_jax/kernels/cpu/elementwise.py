@@ -35,18 +35,28 @@ def clear(rows: Vectors) -> None:
 
 
 @inlined
-def softmax(logits: Vectors, coefficients: Vectors) -> None:
-    """coefficients[j] = softmax_j(logits[j]) in each lane. The two may be one array."""
+def exponentiate(logits: Vectors, powers: Vectors) -> Vector:
+    """Subtracts the largest logit from each, and writes their exponentials. Returns 1 / the sum of those.
+
+    The two may be one array.
+    """
     largest = logits[0]
     for j in range(len(logits)):
         largest = maximum(logits[j], largest)
     total = splat(0)
     for j in range(len(logits)):
-        coefficients[j] = exp(logits[j] - largest)
-        total += coefficients[j]
-    share = 1 / total
+        logits[j] -= largest
+        powers[j] = exp(logits[j])
+        total += powers[j]
+    return 1 / total
+
+
+@inlined
+def softmax(logits: Vectors) -> None:
+    """Replaces the logits by softmax_j(logits[j]) in each lane."""
+    share = exponentiate(logits, logits)
     for j in range(len(logits)):
-        coefficients[j] *= share
+        logits[j] *= share
 
 
 @inlined

@@ -29,10 +29,8 @@ def from_vectors(x: Array, size: int) -> Array:
     return x.reshape(*x.shape[:-2], -1)[..., :size]
 
 
-def rows_to_lanes(x: Any) -> Any:
-    """[B, ...] -> vectors [⌈B / LANES⌉, ...], whose lanes are the rows. None stays None."""
-    if x is None:
-        return None
+def rows_to_lanes(x: Array) -> Array:
+    """[B, ...] -> vectors [⌈B / LANES⌉, ...], whose lanes are the rows."""
     rows, blocks = as_vectors(x.reshape(len(x), -1)), vectors_in(len(x))
     squares = blocks * rows.shape[1]
     parts = parts_for(_WORK_OF_A_SQUARE * squares, squares)

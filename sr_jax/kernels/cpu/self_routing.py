@@ -56,7 +56,7 @@ def _forward(
         child, block = visit(step, start, stop, blocks, GROUP)
         u, a = pose[block, child], activation[block, child]
         make_logits(w2[child], b2[child], u, c)
-        softmax(c, c)
+        softmax(c)
         weights = reshaped(w1[child], (parents * entries, depth))
         matmul(weights, reshaped(u, (depth, 1)), reshaped(votes, (parents * entries, 1)), False)
         add_weighted(c, a, votes, total[part, block])
@@ -96,7 +96,7 @@ def _backward(
         child, block = visit(step, start, stop, blocks, GROUP)
         u, a = pose[block, child], activation[block, child]
         make_logits(w2[child], b2[child], u, c)
-        softmax(c, c)
+        softmax(c)
         for parent in range(parents):
             cotangent = reshaped(d_total[block, parent], (entries, 1))
             matmul(w1[child, parent].T, cotangent, reshaped(pulled[parent], (depth, 1)), False)
@@ -124,7 +124,7 @@ class SelfRouting(Operation):
         return xla_routing.self_routing("fast", w1, w2, b2, None, Capsules(*children))
 
     def forward(self, has_backward: bool, w1: Array, w2: Array, b2: Array, pose: Array, activation: Array) -> PyTree:
-        lanes = {"pose": rows_to_lanes(pose), "activation": rows_to_lanes(activation)}
+        lanes: PyTree = {"pose": rows_to_lanes(pose), "activation": rows_to_lanes(activation)}
         shares = _forward(_parts(w1, lanes["pose"]), w1=w1, w2=w2, b2=b2, **lanes)
         return tuple(lanes_to_rows(x.sum(axis=0), len(pose)) for x in shares), lanes
 

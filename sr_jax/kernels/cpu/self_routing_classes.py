@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from sr_jax.kernels import xla_routing
-from sr_jax.kernels.cpu.elementwise import exp, maximum
+from sr_jax.kernels.cpu.elementwise import exp, exponentiate, maximum
 from sr_jax.kernels.cpu.kernel import In, Out, Scratch, kernel, parts_for, share
 from sr_jax.kernels.cpu.layout import as_vectors, from_vectors, lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.matmul import matmul
@@ -42,20 +42,6 @@ from sr_jax.types import Array, Capsules, PyTree
 _STEPS_AHEAD = 4
 _TOGETHER = 64  # The router's weights are few, and a row of so many poses fills a page of memory.
 _LARGEST_EXPONENT = -math.log(floor(jax.ShapeDtypeStruct((), jnp.float32)))  # type: ignore[arg-type]
-
-
-@inlined
-def _shift(logits: Vectors, powers: Vectors) -> Vector:
-    """Subtracts the largest logit from each, and writes their exponentials. Returns 1 / the sum of those."""
-    largest = logits[0]
-    for parent in range(len(logits)):
-        largest = maximum(logits[parent], largest)
-    total = splat(0)
-    for parent in range(len(logits)):
-        logits[parent] -= largest
-        powers[parent] = exp(logits[parent])
-        total += powers[parent]
-    return 1 / total
 
 
 @inlined
@@ -109,7 +95,7 @@ def _forward(
         rows = slice(block * LANES, (block + 1) * LANES)
         _fetch_ahead(pose, step, start, stop)
         _logits_of_rows(w2[child], b2[child], pose[rows, child], u, logits)
-        weight = activation[block, child] * _shift(logits, powers)
+        weight = activation[block, child] * exponentiate(logits, powers)
         for parent in range(len(logits)):
             before = top[block, parent]
             after = maximum(logits[parent] + log_activation[block, child], before)
@@ -146,7 +132,7 @@ def _backward(
         rows = slice(block * LANES, (block + 1) * LANES)
         _fetch_ahead(pose, step, start, stop)
         _logits_of_rows(w2[child], b2[child], pose[rows, child], u, logits)
-        normaliser = _shift(logits, powers)
+        normaliser = exponentiate(logits, powers)
         total = splat(0)
         for parent in range(len(logits)):
             d_logits[parent] = d_mass[block, parent] * normaliser * _capped_exp(logits[parent] - top[block, parent])

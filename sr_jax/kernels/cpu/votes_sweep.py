@@ -131,7 +131,7 @@ def _sweep(
             child, row = eldest + index, t[index]
             a = activation[block, child] if activation.size else splat(1)
             if normalises:
-                softmax(row, row)
+                softmax(row)
             total = through_softmax(coefficients[block, child], a, row) if coefficients.size else splat(0)
             for parent in range(parents):
                 if pairs.size:
