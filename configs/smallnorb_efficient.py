@@ -1,4 +1,6 @@
-"""Efficient-CapsNet on smallNORB's stereo pairs (Mazzia, Salvetti and Chiaberge, 2021), without its decoder."""
+"""Efficient-CapsNet on smallNORB's stereo pairs (Mazzia, Salvetti and Chiaberge, 2021), without its
+decoder.
+"""
 
 from sr_jax.config import Config, default
 
@@ -8,14 +10,23 @@ def get_config() -> Config:
     config.data.name = "smallnorb"
     config.data.stereo = True
     config.data.image_size = 48
-    config.data.validation_fraction = 0  # All 25 objects are trained on, so the last epoch is reported.
+    # All 25 objects are trained on, so the last epoch is reported.
+    config.data.validation_fraction = 0
     config.data.mean, config.data.std = 0.75, 0.175
     config.data.brightness, config.data.contrast = 0.25, 0.5
     config.model.backbone = "efficient"
     config.model.channels = 32
     config.model.head = "self_attention"
     config.model.layers = [
-        {"capsules": 16, "pose_size": 8, "kernel": 8, "padding": 0, "depthwise": True, "bias": True, "norm": "none"},
+        {
+            "capsules": 16,
+            "pose_size": 8,
+            "kernel": 8,
+            "padding": 0,
+            "depthwise": True,
+            "bias": True,
+            "norm": "none",
+        },
         {"pose_size": 16},
     ]
     config.train.recipe = "paper"

@@ -7,7 +7,8 @@ def get_config() -> Config:
     config = default()
     config.data.name = "smallnorb"
     config.data.stereo = True
-    config.data.validation_fraction = 0  # All 25 objects are trained on, so the last epoch is reported.
+    # All 25 objects are trained on, so the last epoch is reported.
+    config.data.validation_fraction = 0
     config.model.backbone = "one_conv"
     config.model.backbone_args = {"kernel": 5, "stride": 2, "standardise": True}
     config.model.channels = 32
@@ -19,7 +20,8 @@ def get_config() -> Config:
         {"shared": True},
     ]
     config.train.recipe = "quick"
-    config.train.learning_rate = 0.001  # Without BatchNorm, this network does not learn at the recipe's own rates.
+    # Without BatchNorm, this network does not learn at the recipe's own rates.
+    config.train.learning_rate = 0.001
     config.train.class_rate = 1
     config.train.loss = "spread"
     config.train.weight_decay = 0

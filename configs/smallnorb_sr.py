@@ -1,4 +1,7 @@
-"""SR-1 on smallNORB, as in the paper. Set data.viewpoints to azimuth or elevation for its experiments."""
+"""SR-1 on smallNORB, as in the paper.
+
+Set data.viewpoints to azimuth or elevation for its experiments.
+"""
 
 from sr_jax.config import Config, default
 
@@ -6,7 +9,8 @@ from sr_jax.config import Config, default
 def get_config() -> Config:
     config = default()
     config.data.name = "smallnorb"
-    config.data.validation_fraction = 0  # The authors train on all 25 objects, so the last epoch is reported.
+    # The authors train on all 25 objects, so the last epoch is reported.
+    config.data.validation_fraction = 0
     config.model.backbone = "convnet"
     config.train.recipe = "paper"
     config.train.epochs = 100

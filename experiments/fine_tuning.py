@@ -1,4 +1,6 @@
-"""The pretrained SR-1, fine-tuned on a few hundred SVHN images, beside the same network trained on them alone."""
+"""The pretrained SR-1, fine-tuned on a few hundred SVHN images, beside the same network trained on
+them alone.
+"""
 
 from sr_jax.sweep import Runs
 

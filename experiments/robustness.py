@@ -1,4 +1,6 @@
-"""The study of docs/findings.md: how robust each head is on CIFAR-10, at a size that two CPU cores allow."""
+"""The study of docs/findings.md: how robust each head is on CIFAR-10, at a size that two CPU cores
+allow.
+"""
 
 from sr_jax.sweep import Attacks, Audit, Pretrained, Runs, study
 
@@ -22,5 +24,7 @@ def get_sweep() -> list[Runs | Pretrained]:
     ]
     return [
         *trained,
-        Pretrained(["cifar10_avgpool", "cifar10_sr1"], [attacks, Audit(eps=(1 / 255, 2 / 255), limit=256)]),
+        Pretrained(
+            ["cifar10_avgpool", "cifar10_sr1"], [attacks, Audit(eps=(1 / 255, 2 / 255), limit=256)]
+        ),
     ]

@@ -1,4 +1,6 @@
-"""robustness.py with the paper's recipe, rates and seeds, on all test images. It shares runs with attacks.py.
+"""robustness.py with the paper's recipe, rates and seeds, on all test images.
+
+It shares runs with attacks.py.
 
 It adds AutoAttack in both norms, and the least perturbations of 1,000 images.
 """
@@ -14,4 +16,12 @@ def get_sweep() -> list[Runs]:
         Audit(eps=(0.25,), attacks=("autoattack",), norm="l2"),
         Minimum(("linf", "l2"), sample=1000),
     ]
-    return [Runs(["cifar10_sr"], study.robustness_models(), study.SEEDS, study.LEARNING_RATES, evaluations)]
+    return [
+        Runs(
+            ["cifar10_sr"],
+            study.robustness_models(),
+            study.SEEDS,
+            study.LEARNING_RATES,
+            evaluations,
+        )
+    ]

@@ -1,4 +1,6 @@
-"""Every head on MNIST, trained with translations alone on a canvas of 40×40, and tested under every shift."""
+"""Every head on MNIST, trained with translations alone on a canvas of 40×40, and tested under every
+shift.
+"""
 
 from sr_jax.sweep import Runs, Shifts, study
 
@@ -6,5 +8,7 @@ TRANSLATED = {"data.canvas": 40, "data.pad": 6}
 
 
 def get_sweep() -> list[Runs]:
-    models = [{**TRANSLATED, **model} for model in [*study.cnn_heads(), *study.capsule_heads(capsules=16)]]
+    models = [
+        {**TRANSLATED, **model} for model in [*study.cnn_heads(), *study.capsule_heads(capsules=16)]
+    ]
     return [Runs(["mnist_sr"], models, study.SEEDS, evaluations=[Shifts()])]

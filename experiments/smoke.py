@@ -1,4 +1,6 @@
-"""Every head on the digits, attacked, audited and shifted: the whole machinery in a few minutes, with no download."""
+"""Every head on the digits, attacked, audited and shifted: the whole machinery in a few minutes,
+with no download.
+"""
 
 from sr_jax.sweep import Attacks, Audit, Runs, Shifts, study
 
@@ -7,7 +9,9 @@ SMALL = {"model.backbone": "convnet", "model.channels": 8, "model.capsules": 8, 
 
 
 def get_sweep() -> list[Runs]:
-    models = [{**SMALL, **model} for model in [*study.cnn_heads(), *study.capsule_heads(capsules=8)]]
+    models = [
+        {**SMALL, **model} for model in [*study.cnn_heads(), *study.capsule_heads(capsules=8)]
+    ]
     attacks = Attacks(attacks=("fgsm",), eps=(0.1, 0.3), protocols=("corrected",), limit=128)
     thorough = [
         Attacks(attacks=("bim",), eps=(0.1, 0.3), targeted=(False,), limit=128),

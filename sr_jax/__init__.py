@@ -20,8 +20,23 @@ __all__ = ["Capsules", "Model", "UserError", "load", "train"]
 __getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
     submodules=[
-        "attacks", "config", "data", "errors", "evaluation", "initializers", "interop", "layers", "losses", "models",
-        "numerics", "report", "routing", "runs", "runtime", "sweep", "training",
+        "attacks",
+        "config",
+        "data",
+        "errors",
+        "evaluation",
+        "initializers",
+        "interop",
+        "layers",
+        "losses",
+        "models",
+        "numerics",
+        "report",
+        "routing",
+        "runs",
+        "runtime",
+        "sweep",
+        "training",
     ],
     submod_attrs={
         "errors": ["UserError"],
@@ -30,4 +45,4 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "training.loop": ["train"],
         "types": ["Capsules"],
     },
-)  # fmt: skip
+)

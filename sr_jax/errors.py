@@ -2,7 +2,10 @@
 
 
 class UserError(ValueError):
-    """A mistake that the user can fix. The message names the cause and the remedy. The exit code is 2."""
+    """A mistake that the user can fix.
+
+    The message names the cause and the remedy. The exit code is 2.
+    """
 
 
 class RunBusy(UserError):
@@ -14,4 +17,7 @@ class Diverged(FloatingPointError):
 
 
 class NonFiniteGradient(FloatingPointError):
-    """An attack's gradient was not finite, so its failure would say nothing about robustness. The exit code is 1."""
+    """An attack's gradient was not finite, so its failure would say nothing about robustness.
+
+    The exit code is 1.
+    """

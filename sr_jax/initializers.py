@@ -13,7 +13,9 @@ Shape = tuple[int, ...]
 
 
 def he_uniform(key: Array, shape: Shape) -> Array:
-    """For routing weights: U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the first."""
+    """For routing weights: U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the
+    first.
+    """
     return _uniform(key, shape, math.sqrt(6 / math.prod(shape[1:])))
 
 
@@ -24,7 +26,9 @@ def he_kernel(key: Array, shape: Shape, dtype: object = None) -> Array:
 
 def normal(deviation: float) -> Callable[[Array, Shape], Array]:
     """N(0, deviation²)."""
-    return lambda key, shape: kernels.draw(lambda size: deviation * jax.random.normal(key, size, jnp.float32), shape)
+    return lambda key, shape: kernels.draw(
+        lambda size: deviation * jax.random.normal(key, size, jnp.float32), shape
+    )
 
 
 def uniform(bound: float) -> Callable[[Array, Shape], Array]:
@@ -38,4 +42,6 @@ def zeros(key: Array, shape: Shape) -> Array:
 
 
 def _uniform(key: Array, shape: Shape, bound: float) -> Array:
-    return kernels.draw(lambda size: jax.random.uniform(key, size, jnp.float32, -bound, bound), shape)
+    return kernels.draw(
+        lambda size: jax.random.uniform(key, size, jnp.float32, -bound, bound), shape
+    )

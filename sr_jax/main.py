@@ -16,18 +16,21 @@ from sr_jax.runtime import console
 
 
 def run(argv: Sequence[str], owns_process: bool = False) -> int:
-    """Runs a command line, and returns its exit code: 2 for a user's mistake, and 1 for a run that failed.
+    """Runs a command line, and returns its exit code: 2 for a user's mistake, and 1 for a run that
+    failed.
 
     With `owns_process`, it first applies the settings that hold for the whole process.
     """
     try:
         parsed = arguments.parse(argv)
-        from sr_jax.runtime import accelerators, process  # noqa: PLC0415  They load JAX, which --help does not need.
+        # They load JAX, which --help does not need.
+        from sr_jax.runtime import accelerators, process  # noqa: PLC0415
 
         if owns_process:
             if not arguments.needs_accelerator(parsed):
                 process.use_only_the_cpu()
-            if parsed.verb != "status":  # It writes nothing, not even the folder for compiled programs.
+            # It writes nothing, not even the folder for compiled programs.
+            if parsed.verb != "status":
                 process.configure()
         with accelerators.explaining():
             result, text = arguments.ACTIONS[parsed.verb](parsed)
@@ -42,7 +45,9 @@ def run(argv: Sequence[str], owns_process: bool = False) -> int:
 
 
 def _open_closed_streams() -> None:
-    """After `>&-` or `2>&-`, the next file to be opened would take the stream's number and receive its text."""
+    """After `>&-` or `2>&-`, the next file to be opened would take the stream's number and receive
+    its text.
+    """
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)
@@ -50,14 +55,18 @@ def _open_closed_streams() -> None:
 
 
 def _find_own_parts(argv: Sequence[str]) -> None:
-    """Lets `module:Class` name a file in the working directory, unless that directory is a run's folder.
+    """Lets `module:Class` name a file in the working directory, unless that directory is a run's
+    folder.
 
-    A run may come from someone else, so its files are imported only if the command itself names the user's code.
+    A run may come from someone else, so its files are imported only if the command itself names the
+    user's code.
     """
     here = os.getcwd()
     trains = not argv or argv[0].startswith("-") or argv[0] in ("train", "plan", "sweep", "import")
     names_part = any(
-        word.startswith(f"--config.model.{field}") for field in ("head", "backbone", "layers") for word in argv
+        word.startswith(f"--config.model.{field}")
+        for field in ("head", "backbone", "layers")
+        for word in argv
     )
     is_run = all(os.path.exists(name) for name in ("config.json", "data.json", "environment.json"))
     if is_run and not (trains or names_part):
@@ -67,17 +76,27 @@ def _find_own_parts(argv: Sequence[str]) -> None:
 
 
 def _keep_output_clean() -> None:
-    """Keeps standard output for the result, and sends what Python and libraries report through the console."""
+    """Keeps standard output for the result, and sends what Python and libraries report through the
+    console.
+    """
     result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)  # Gloo announces its connections on file descriptor 1.
     sys.stdout, report = result, sys.unraisablehook
-    # Tracebacks and warnings may quote the user's text, whose control characters the console escapes.
-    sys.excepthook = lambda *error: console.say("".join(traceback.format_exception(*error)).rstrip())
-    warnings.showwarning = lambda *warning: console.say(warnings.formatwarning(*warning[:4]).rstrip())
-    # A failed write is reported once, as a `UserError`. Orbax and gcsfs would also log it, with a traceback.
+    # Tracebacks and warnings may quote the user's text, whose control characters the console
+    # escapes.
+    sys.excepthook = lambda *error: console.say(
+        "".join(traceback.format_exception(*error)).rstrip()
+    )
+    warnings.showwarning = lambda *warning: console.say(
+        warnings.formatwarning(*warning[:4]).rstrip()
+    )
+    # A failed write is reported once, as a `UserError`. Orbax and gcsfs would also log it, with a
+    # traceback.
     absl_logging.set_verbosity(absl_logging.FATAL)
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
-    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+    sys.unraisablehook = lambda event: (
+        None if str(event.exc_value) == "Event loop is closed" else report(event)
+    )
 
 
 def main() -> None:
@@ -89,7 +108,8 @@ def main() -> None:
         code = run(sys.argv[1:], owns_process=True)
     finally:
         console.flush()
-    if code == 130:  # Other threads may be busy inside XLA. Every saved file is whole, so there is no need to wait.
+    # Other threads may be busy inside XLA. Every saved file is whole, so there is no need to wait.
+    if code == 130:
         os._exit(code)
     sys.exit(code)
 

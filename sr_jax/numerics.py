@@ -28,13 +28,18 @@ def widen(x: Array) -> Array:
 
 @jax.custom_jvp
 def safe_divide(x: Array, y: Array) -> Array:
-    """x / y for y >= 0, and 0 where y is 0. The derivative never squares y, which could underflow."""
+    """x / y for y >= 0, and 0 where y is 0.
+
+    The derivative never squares y, which could underflow.
+    """
     empty = y < floor(y)
     return jnp.where(empty, 0, x / jnp.where(empty, 1, y))
 
 
 @safe_divide.defjvp
-def _safe_divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _safe_divide_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     (x, y), (dx, dy) = primals, tangents
     quotient = safe_divide(x, y)
     return quotient, (dx - quotient * dy) * safe_divide(jnp.ones_like(y), y)
@@ -59,7 +64,10 @@ def squash(s: Array, axis: int = -1) -> Array:
 
 
 def squashed_length(s: Array, axis: int = -1) -> Array:
-    """|squash(s)| = |s|² / (1 + |s|²), without `axis`. Squaring the squashed pose would underflow sooner."""
+    """|squash(s)| = |s|² / (1 + |s|²), without `axis`.
+
+    Squaring the squashed pose would underflow sooner.
+    """
     squared = jnp.sum(jnp.square(s), axis)
     return squared / (1 + squared)
 
@@ -78,10 +86,14 @@ def weighted_square(weight: Array, x: Array, centre: Array) -> Array:
 
 
 def as_linear_maps(transforms: Array) -> Array:
-    """W [N, M, P, P] -> the block-diagonal [N, M, P², P²], whose product with a flattened u is the flattened u @ W."""
+    """W [N, M, P, P] -> the block-diagonal [N, M, P², P²], whose product with a flattened u is the
+    flattened u @ W.
+    """
     n, m, p, _ = transforms.shape
     diagonal = jnp.eye(p, dtype=bool).reshape(1, 1, p, 1, p, 1)
-    return jnp.where(diagonal, transforms.swapaxes(2, 3).reshape(n, m, 1, p, 1, p), 0).reshape(n, m, p * p, p * p)
+    return jnp.where(diagonal, transforms.swapaxes(2, 3).reshape(n, m, 1, p, 1, p), 0).reshape(
+        n, m, p * p, p * p
+    )
 
 
 def transpose_poses(pose: Array) -> Array:
@@ -91,11 +103,17 @@ def transpose_poses(pose: Array) -> Array:
 
 
 def with_offsets(weights: Array, pose: Array, offsets: Array | None) -> tuple[Array, Array]:
-    """W [N, M, D, C] and u [B, N, C], each with one more entry, so that their product is W u + offsets [N, D]."""
+    """W [N, M, D, C] and u [B, N, C], each with one more entry, so that their product is W u +
+    offsets [N, D].
+    """
     if offsets is None:
         return weights, pose
-    column = jnp.broadcast_to(offsets[:, None, :, None], (*weights.shape[:3], 1)).astype(weights.dtype)
-    return jnp.concatenate([weights, column], axis=-1), jnp.concatenate([pose, jnp.ones_like(pose[..., :1])], axis=-1)
+    column = jnp.broadcast_to(offsets[:, None, :, None], (*weights.shape[:3], 1)).astype(
+        weights.dtype
+    )
+    return jnp.concatenate([weights, column], axis=-1), jnp.concatenate(
+        [pose, jnp.ones_like(pose[..., :1])], axis=-1
+    )
 
 
 def to_unit(pixels: Any) -> Any:
@@ -109,14 +127,19 @@ def em_inverse_temperature(t: Any) -> Any:
 
 
 def log_weighted_mean(log_c: Array, weights: Array) -> Array:
-    """log(Σ_i a[i] c[i,j] / Σ_i a[i]) [M, B], from log c [N, M, B] and a [N, B]; −log M where every a is 0.
+    """log(Σ_i a[i] c[i,j] / Σ_i a[i]) [M, B], from log c [N, M, B] and a [N, B]; −log M where every
+    a is 0.
 
     It is summed under a common factor, so it is exact where the mean itself would underflow.
     """
     a = weights[:, None]
-    top = jax.lax.stop_gradient(jnp.max(jnp.where(a < floor(a), -jnp.inf, log_c + safe_log(a)), axis=0))
+    top = jax.lax.stop_gradient(
+        jnp.max(jnp.where(a < floor(a), -jnp.inf, log_c + safe_log(a)), axis=0)
+    )
     none_active = jnp.isneginf(top)
     top = jnp.where(none_active, 0, top)
     # Only a weight of 0 can reach the cap, which keeps 0 · exp(...) finite.
     mass = jnp.sum(a * jnp.exp(jnp.minimum(log_c - top[None], -math.log(floor(a)))), axis=0)
-    return jnp.where(none_active, -math.log(log_c.shape[1]), top + safe_log(mass) - safe_log(a.sum(axis=0)))
+    return jnp.where(
+        none_active, -math.log(log_c.shape[1]), top + safe_log(mass) - safe_log(a.sum(axis=0))
+    )

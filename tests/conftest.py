@@ -12,13 +12,19 @@ from sr_jax.runtime import process
 # Subprocesses inherit these, and share compiled programs with the tests that start them.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path(__file__).parents[1] / ".pytest_cache"))
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1,localhost"
-# Most tests are tiny, and spend their time compiling. Those marked `optimised` get the compiler that users get.
+# Most tests are tiny, and spend their time compiling. Those marked `optimised` get the compiler
+# that users get.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 process.configure()
 jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=8, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
@@ -100,9 +106,16 @@ def imported(shared, tmp_path_factory):
     root = tmp_path_factory.mktemp("imported")
 
     def get(name):
-        changes = {"model.head": "avgpool" if name == "resnet_avg" else "self", "data.path": shared / "data/cifar10"}
+        changes = {
+            "model.head": "avgpool" if name == "resnet_avg" else "self",
+            "data.path": shared / "data/cifar10",
+        }
         checkpoint = shared / f"golden/checkpoints/{name}_model_best.pth.tar"
-        import_checkpoint(checkpoint, config.load("cifar10_sr", {**changes, "model.precision": "highest"}), root / name)
+        import_checkpoint(
+            checkpoint,
+            config.load("cifar10_sr", {**changes, "model.precision": "highest"}),
+            root / name,
+        )
         return root / name
 
     return get

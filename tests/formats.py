@@ -22,7 +22,9 @@ def write_cifar(folder, form="bin", seed=0):
     for name, x, y in zip(cifar10.BATCHES, np.split(images, 6), np.split(labels, 6), strict=True):
         planes = x.transpose(0, 3, 1, 2).reshape(10, -1)
         if form == "bin":
-            (folder / f"{name}.bin").write_bytes(np.column_stack([y.astype(np.uint8), planes]).tobytes())
+            (folder / f"{name}.bin").write_bytes(
+                np.column_stack([y.astype(np.uint8), planes]).tobytes()
+            )
         else:
             (folder / name).write_bytes(pickle.dumps({b"data": planes, b"labels": y.tolist()}, 2))
     return images, labels
@@ -38,7 +40,10 @@ def pack(folder, archive):
 def write_svhn(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in (("train", 80), ("test", 20)):
-        content = {"X": pixels(32, 32, 3, count, seed=count), "y": (np.arange(count, dtype=np.uint8) % 10 + 1)[:, None]}
+        content = {
+            "X": pixels(32, 32, 3, count, seed=count),
+            "y": (np.arange(count, dtype=np.uint8) % 10 + 1)[:, None],
+        }
         scipy.io.savemat(folder / f"{split}_32x32.mat", content)
     return folder
 
@@ -48,19 +53,33 @@ VIEWS = list(itertools.product(range(9), range(0, 36, 2)))
 
 
 def write_smallnorb(folder, suffix=""):
-    """One pair for each view, of 25 objects in each split. An image's grey level is the index of its view."""
+    """One pair for each view, of 25 objects in each split.
+
+    An image's grey level is the index of its view.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     numbers = np.arange(len(VIEWS))
     arrays = {
-        "dat": np.broadcast_to(numbers.astype(np.uint8)[:, None, None, None], (len(VIEWS), 2, 96, 96)),
+        "dat": np.broadcast_to(
+            numbers.astype(np.uint8)[:, None, None, None], (len(VIEWS), 2, 96, 96)
+        ),
         "cat": (numbers % 5).astype("<i4"),
     }
     for stem, instances in ((smallnorb.TRAIN, (4, 6, 7, 8, 9)), (smallnorb.TEST, (0, 1, 2, 3, 5))):
-        arrays["info"] = np.array([(instances[i // 5 % 5], *view, 1) for i, view in enumerate(VIEWS)], "<i4")
+        arrays["info"] = np.array(
+            [(instances[i // 5 % 5], *view, 1) for i, view in enumerate(VIEWS)], "<i4"
+        )
         for kind, array in arrays.items():
-            header = [0x1E3D4C55 if kind == "dat" else 0x1E3D4C54, array.ndim, *array.shape, *[1] * (3 - array.ndim)]
+            header = [
+                0x1E3D4C55 if kind == "dat" else 0x1E3D4C54,
+                array.ndim,
+                *array.shape,
+                *[1] * (3 - array.ndim),
+            ]
             content = np.array(header, "<i4").tobytes() + array.tobytes()
-            (folder / f"{stem}-{kind}.mat{suffix}").write_bytes(gzip.compress(content) if suffix else content)
+            (folder / f"{stem}-{kind}.mat{suffix}").write_bytes(
+                gzip.compress(content) if suffix else content
+            )
     return folder
 
 

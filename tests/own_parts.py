@@ -19,7 +19,11 @@ class Backbone(nn.Module):
         x = images
         for width in self.widths:
             x = nn.Conv(width, (3, 3), strides=2, use_bias=False)(x)
-            x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.8)(x) if self.normalises else x)
+            x = nn.relu(
+                nn.BatchNorm(use_running_average=not train, momentum=0.8)(x)
+                if self.normalises
+                else x
+            )
         return nn.Dropout(self.dropout, deterministic=not train)(x)
 
 
@@ -29,7 +33,9 @@ class PooledHead(nn.Module):
 
     @nn.compact
     def __call__(self, features, train):
-        x = nn.relu(nn.BatchNorm(not train, momentum=0.8)(nn.Dense(self.width)(features.mean(axis=(1, 2)))))
+        x = nn.relu(
+            nn.BatchNorm(not train, momentum=0.8)(nn.Dense(self.width)(features.mean(axis=(1, 2))))
+        )
         self.sow("losses", "activity", 1e-3 * x)
         return nn.Dense(self.classes)(nn.Dropout(0.1, deterministic=not train)(x))
 
@@ -50,7 +56,9 @@ class Regularised(Routing):
         n, c = self.sizes(children)
         weights = self.param("W", nn.initializers.normal(0.1), (n, self.parents, self.pose_size, c))
         self.sow("losses", "penalty", self.penalty * jnp.square(weights).sum())
-        votes = nn.Dropout(self.dropout, deterministic=not train)(jnp.einsum("nmdc,bnc->bnmd", weights, children.pose))
+        votes = nn.Dropout(self.dropout, deterministic=not train)(
+            jnp.einsum("nmdc,bnc->bnmd", weights, children.pose)
+        )
         pose = nn.BatchNorm(use_running_average=not train, momentum=0.8)(votes.mean(axis=1))
         return Capsules(pose, nn.softmax(pose[..., 0]))
 
@@ -68,11 +76,15 @@ class Annotated(nn.Module):
 
 
 def smoothed_loss(log_scores, labels):
-    return optax.softmax_cross_entropy(log_scores, optax.smooth_labels(nn.one_hot(labels, log_scores.shape[1]), 0.1))
+    return optax.softmax_cross_entropy(
+        log_scores, optax.smooth_labels(nn.one_hot(labels, log_scores.shape[1]), 0.1)
+    )
 
 
 def clipped_adam(learning_rate, largest=1.0):
-    return optax.chain(optax.clip_by_global_norm(largest), optax.scale_by_adam(), optax.scale(-learning_rate))
+    return optax.chain(
+        optax.clip_by_global_norm(largest), optax.scale_by_adam(), optax.scale(-learning_rate)
+    )
 
 
 def halving(learning_rate, steps):

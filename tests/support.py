@@ -64,7 +64,9 @@ def start(*words, devices=1, python=("-m", "sr_jax.main"), **options):
     """Starts the command line as a process with simulated CPU devices."""
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, *python, *map(str, words)]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
 
 
 def finish(process, code=0):
@@ -91,23 +93,34 @@ def last_state(workdir):
 
 
 def untimed_metrics(workdir):
-    return [{key: value for key, value in row.items() if "seconds" not in key} for row in Run(workdir).metrics()]
+    return [
+        {key: value for key, value in row.items() if "seconds" not in key}
+        for row in Run(workdir).metrics()
+    ]
 
 
 def assert_close(actual, expected, tolerance):
     """Each array agrees to `tolerance` of its largest entry."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for (path, a), e in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+    for (path, a), e in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
         assert np.shape(a) == np.shape(e)
         bound = tolerance * np.abs(e).max(initial=0)
-        np.testing.assert_allclose(a, e, rtol=0, atol=bound, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+        np.testing.assert_allclose(
+            a, e, rtol=0, atol=bound, equal_nan=False, err_msg=jax.tree_util.keystr(path)
+        )
 
 
 def golden_network(name, implementation="fast", dtype=np.float64):
     """(the file, its meta, the network, its variables)."""
     file = np.load(GOLDEN / f"networks/{name}.npz")
     meta = json.loads(str(file["meta"]))
-    state = {key.removeprefix("state/"): file[key].astype(dtype) for key in file if key.startswith("state/")}
+    state = {
+        key.removeprefix("state/"): file[key].astype(dtype)
+        for key in file
+        if key.startswith("state/")
+    }
     fields = {key: meta[key] for key in ("backbone", "head", "depth", "capsules", "channels")}
     network = Classifier(
         meta["classes"],

@@ -34,18 +34,25 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (page.name, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                    page.name,
+                    anchor,
+                )
 
 
 def test_every_field_is_described():
-    assert not [name for name in FIELDS if f"`{name}`" not in (ROOT / "docs/configs.md").read_text()]
+    assert not [
+        name for name in FIELDS if f"`{name}`" not in (ROOT / "docs/configs.md").read_text()
+    ]
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_the_first_run_reaches_97_percent_and_every_snippet_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert json.loads(finish(start("--config=configs/digits_sr.py", "--json")).out)["accuracy"] >= 0.97
+    assert (
+        json.loads(finish(start("--config=configs/digits_sr.py", "--json")).out)["accuracy"] >= 0.97
+    )
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).splitlines():
             program, *words = shlex.split(line, comments=True)
@@ -62,14 +69,20 @@ def test_the_docstrings_examples_are_true(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [module.name for module in pkgutil.walk_packages(sr_jax.__path__, "sr_jax.")]
     names.remove("sr_jax.interop.torch_module")  # It imports PyTorch.
-    results = {name: doctest.testmod(importlib.import_module(name), verbose=False) for name in names}
+    results = {
+        name: doctest.testmod(importlib.import_module(name), verbose=False) for name in names
+    }
     assert not [name for name, result in results.items() if result.failed]
     assert sum(result.attempted for result in results.values()) > 50
 
 
 @pytest.mark.slow
 def test_the_wheel_runs_from_any_directory(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
     (wheel,) = tmp_path.glob("*.whl")
     assert wheel.stat().st_size < 30e6
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")

@@ -23,7 +23,9 @@ def test_the_findings_are_the_stored_results(unpacked):
 
     pages, plots = page.render(unpacked)
     for file, text in pages.items():
-        assert file.read_text(encoding="utf-8") == text, f"{file.name} is out of date: run `make findings`"
+        assert file.read_text(encoding="utf-8") == text, (
+            f"{file.name} is out of date: run `make findings`"
+        )
     assert [plot[:4] for plot in plots.values()] == [b"\x89PNG"] * 3
 
 
@@ -33,7 +35,10 @@ def test_the_pretrained_models_figures_are_of_their_weights_and_on_their_cards(u
     for name, score in PretrainedModels(unpacked / "pretrained").scores.items():
         assert score["weights"] == pretrained.original(name).weights()
         for page in (f"sr_jax/runs/pretrained/{name}/README.md", "README.md"):
-            assert f"{score['accuracy']:.2%}" in (ROOT / page).read_text(encoding="utf-8"), (name, page)
+            assert f"{score['accuracy']:.2%}" in (ROOT / page).read_text(encoding="utf-8"), (
+                name,
+                page,
+            )
 
 
 def test_the_robust_models_cards_have_their_stored_figures(unpacked):
@@ -54,9 +59,16 @@ def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
 def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretrained_model(unpacked):
     from smallnorb_figures import SmallNorb
 
-    planned = {run["name"] for run in cli_json("sweep", "viewpoints_smallnorb", "--dry-run")["runs"]}
-    assert {file.parent.name for file in unpacked.glob("viewpoints_smallnorb/*/config.json")} <= planned
-    study, shipped = SmallNorb(unpacked / "viewpoints_smallnorb"), pretrained.original("smallnorb_sr1")
+    planned = {
+        run["name"] for run in cli_json("sweep", "viewpoints_smallnorb", "--dry-run")["runs"]
+    }
+    assert {
+        file.parent.name for file in unpacked.glob("viewpoints_smallnorb/*/config.json")
+    } <= planned
+    study, shipped = (
+        SmallNorb(unpacked / "viewpoints_smallnorb"),
+        pretrained.original("smallnorb_sr1"),
+    )
     assert (len(study.cells), len(study.checks)) == (12, 2)
     assert study.runs["azimuth", "SR-1"][0].weights() == shipped.weights()
     for views, result in shipped.status()["result"]["splits"].items():
@@ -70,9 +82,16 @@ def test_a_difference_between_heads_resamples_objects_in_pairs_and_seeds_apart(u
 
     by_object = np.arange(25.0)[None] % 5
     assert difference(by_object + 1, by_object) == pytest.approx((1, 1, 1))
-    assert difference(by_object, 0 * by_object) == pytest.approx((2, 1.44, 2.56), abs=0.05)  # ± 1.96 · sqrt(2 / 25)
+    # ± 1.96 · sqrt(2 / 25)
+    assert difference(by_object, 0 * by_object) == pytest.approx((2, 1.44, 2.56), abs=0.05)
     assert difference(by_object + np.array([[0], [2]]), by_object) == pytest.approx((1, 0, 2))
-    assert degrees_from_familiar("azimuth", np.array([34, 6, 16, 18, 28])).tolist() == [0, 20, 120, 120, 20]
+    assert degrees_from_familiar("azimuth", np.array([34, 6, 16, 18, 28])).tolist() == [
+        0,
+        20,
+        120,
+        120,
+        20,
+    ]
     assert degrees_from_familiar("elevation", np.array([2, 3, 8])).tolist() == [0, 5, 30]
 
 
@@ -95,7 +114,9 @@ def test_the_same_files_give_the_same_archive(unpacked, tmp_path):
     (unpacked / "report/index.html").write_text("")
     (unpacked / ".lock").write_text("")
     archive.pack(unpacked, tmp_path / "again.tar.xz")
-    assert lzma.decompress((tmp_path / "again.tar.xz").read_bytes()) == lzma.decompress(archive.ARCHIVE.read_bytes())
+    assert lzma.decompress((tmp_path / "again.tar.xz").read_bytes()) == lzma.decompress(
+        archive.ARCHIVE.read_bytes()
+    )
 
 
 def test_unpacking_overwrites_nothing(unpacked):
@@ -106,5 +127,9 @@ def test_unpacking_overwrites_nothing(unpacked):
 
 
 def test_experiments_has_at_most_80_files():
-    files = [file for file in (ROOT / "experiments").rglob("*") if file.is_file() and "__pycache__" not in file.parts]
+    files = [
+        file
+        for file in (ROOT / "experiments").rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
+    ]
     assert len(files) <= 80

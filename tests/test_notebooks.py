@@ -8,18 +8,28 @@ from nbclient import NotebookClient
 
 from tests.support import ROOT
 
-NOTEBOOKS = [ROOT / f"experiments/notebooks/{name}.ipynb" for name in ("attacks", "routing", "decoder")]
+NOTEBOOKS = [
+    ROOT / f"experiments/notebooks/{name}.ipynb" for name in ("attacks", "routing", "decoder")
+]
 
 
 def pictures(notebook):
-    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+    return sum(
+        "image/png" in output.get("data", {})
+        for cell in notebook.cells
+        for output in cell.get("outputs", ())
+    )
 
 
 @pytest.fixture
 def execute(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(Path(os.environ["XDG_CACHE_HOME"], "sr_jax/compiled")))
-    return lambda notebook: NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    monkeypatch.setenv(
+        "JAX_COMPILATION_CACHE_DIR", str(Path(os.environ["XDG_CACHE_HOME"], "sr_jax/compiled"))
+    )
+    return lambda notebook: NotebookClient(
+        notebook, timeout=900, resources={"metadata": {"path": tmp_path}}
+    ).execute()
 
 
 @pytest.mark.slow

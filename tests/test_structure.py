@@ -8,10 +8,28 @@ import pytest
 from tests.support import ROOT, finish, start
 
 ORDER = [
-    "errors", "types", "numerics", "runtime", "config", "kernels", "initializers", "routing", "layers",
-    "losses", "models", "data", "attacks", "runs", "evaluation", "training", "interop", "sweep", "report", "cli",
+    "errors",
+    "types",
+    "numerics",
+    "runtime",
+    "config",
+    "kernels",
+    "initializers",
+    "routing",
+    "layers",
+    "losses",
+    "models",
+    "data",
+    "attacks",
+    "runs",
+    "evaluation",
+    "training",
+    "interop",
+    "sweep",
+    "report",
+    "cli",
     "main",
-]  # fmt: skip
+]
 """A package imports only those before it."""
 PACKAGE = ROOT / "sr_jax"
 MODULES = {
@@ -40,11 +58,17 @@ def test_imports_go_one_way():
     def place(module):
         return ORDER.index(module.split(".")[1])
 
-    assert not [(module, other) for module in GRAPH for other in GRAPH[module] if place(other) > place(module)]
+    assert not [
+        (module, other)
+        for module in GRAPH
+        for other in GRAPH[module]
+        if place(other) > place(module)
+    ]
 
 
 def test_no_modules_import_each_other():
-    assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)  # A cycle raises, and is named.
+    # A cycle raises, and is named.
+    assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)
 
 
 def test_at_most_seven_modules_are_loose():
@@ -59,9 +83,15 @@ def test_a_package_says_what_is_public(name):
 
 
 def test_the_networks_files_do_not_know_their_platform():
-    readable = [module for module in GRAPH if module.split(".")[1] in ("routing", "layers", "models")]
+    readable = [
+        module for module in GRAPH if module.split(".")[1] in ("routing", "layers", "models")
+    ]
     used = set(itertools.chain.from_iterable(GRAPH[module] for module in readable))
-    assert not [module for module in used if module.startswith(("sr_jax.kernels.", "sr_jax.runtime.parallel"))]
+    assert not [
+        module
+        for module in used
+        if module.startswith(("sr_jax.kernels.", "sr_jax.runtime.parallel"))
+    ]
 
 
 def test_file_names_are_plain():
@@ -69,7 +99,10 @@ def test_file_names_are_plain():
 
 
 def test_help_needs_no_jax():
-    script = "import sys, sr_jax.main; sr_jax.cli.arguments.parse(['eval', 'x']); print('jax' in sys.modules)"
+    script = (
+        "import sys, sr_jax.main; sr_jax.cli.arguments.parse(['eval', "
+        "'x']); print('jax' in sys.modules)"
+    )
     assert finish(start(python=("-c", script))).out == "False\n"
 
 

@@ -11,7 +11,9 @@ class Docstrings(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
         if obj.docstring:
             text = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
-            obj.docstring.value = re.sub(r"(?m)^  (\w+(?:, \w+)+):(.*(?:\n {4}.*)*)", _one_each, text)
+            obj.docstring.value = re.sub(
+                r"(?m)^  (\w+(?:, \w+)+):(.*(?:\n {4}.*)*)", _one_each, text
+            )
 
 
 def _one_each(entry: re.Match[str]) -> str:

@@ -1,4 +1,5 @@
-"""A MkDocs hook that brings in what the manual links to outside docs/: the README, cards, notebooks and source files.
+"""A MkDocs hook that brings in what the manual links to outside docs/: the README, cards, notebooks
+and source files.
 
 So a link is written once, and works both in the repository and on the site.
 """
@@ -22,7 +23,11 @@ def place(path: str) -> str:
     """Where a file of the repository lies on the site."""
     if path == "README.md":
         return "index.md"
-    return path.removeprefix("docs/") if path.startswith("docs/") else f"{posixpath.splitext(path)[0]}.md"
+    return (
+        path.removeprefix("docs/")
+        if path.startswith("docs/")
+        else f"{posixpath.splitext(path)[0]}.md"
+    )
 
 
 def _target(origin: str, link: str) -> str:
@@ -34,25 +39,46 @@ def _converted(path: str) -> dict[str, str | bytes]:
     file = ROOT / path
     if file.suffix == ".ipynb":
         text, resources = MarkdownExporter().from_filename(str(file), {"unique_key": file.stem})
-        return {place(path): text, **{_target(path, name): data for name, data in resources["outputs"].items()}}
+        return {
+            place(path): text,
+            **{_target(path, name): data for name, data in resources["outputs"].items()},
+        }
     text = file.read_text(encoding="utf-8")
-    return {place(path): text if file.suffix == ".md" else f"# `{path}`\n\n````{file.suffix[1:]}\n{text}````\n"}
+    return {
+        place(path): text
+        if file.suffix == ".md"
+        else f"# `{path}`\n\n````{file.suffix[1:]}\n{text}````\n"
+    }
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Adds the README, and every file that can be reached from a page. A dead link is left for MkDocs to report."""
+    """Adds the README, and every file that can be reached from a page.
+
+    A dead link is left for MkDocs to report.
+    """
     _origins.clear()
     _origins.update({file.src_uri: f"docs/{file.src_uri}" for file in files.documentation_pages()})
     wanted = ["README.md", *_origins.values()]
     for path in wanted:
         if place(path) not in _origins:
             _origins[place(path)] = path
-            inclusion = InclusionLevel.INCLUDED if path.endswith((".md", ".ipynb")) else InclusionLevel.NOT_IN_NAV
+            inclusion = (
+                InclusionLevel.INCLUDED
+                if path.endswith((".md", ".ipynb"))
+                else InclusionLevel.NOT_IN_NAV
+            )
             for uri, content in _converted(path).items():
                 files.append(File.generated(config, uri, content=content, inclusion=inclusion))
         if path.endswith((".md", ".ipynb")):
-            targets = {_target(path, link) for link in LINK.findall(files.src_uris[place(path)].content_string)}
-            outside = {target for target in targets if not target.startswith("docs/") and (ROOT / target).is_file()}
+            targets = {
+                _target(path, link)
+                for link in LINK.findall(files.src_uris[place(path)].content_string)
+            }
+            outside = {
+                target
+                for target in targets
+                if not target.startswith("docs/") and (ROOT / target).is_file()
+            }
             wanted += sorted(outside - set(wanted))
     return files
 

@@ -9,7 +9,10 @@ SECONDS_BETWEEN_LINES = 0.8
 
 
 class Case(NamedTuple):
-    """A network and its batches. `steps` is the length of an epoch on a CPU, and with 0 the case is not trained."""
+    """A network and its batches.
+
+    `steps` is the length of an epoch on a CPU, and with 0 the case is not trained.
+    """
 
     head: str
     depth: int = 1
@@ -36,7 +39,9 @@ PAPER = {
 OTHERS = {
     "smallNORB": Case("self", backbone="convnet", image_shape=(32, 32, 1), steps=240),
     "CapsNet": Case("dynamic", backbone="capsnet", image_shape=(28, 28, 1), batch=128, steps=6),
-    "ResNet-18": Case("avgpool", backbone="resnet18", image_shape=(224, 224, 3), batch=16, steps=10),
+    "ResNet-18": Case(
+        "avgpool", backbone="resnet18", image_shape=(224, 224, 3), batch=16, steps=10
+    ),
     "odd sizes": Case("self", image_shape=(37, 45, 3), batch=25),
     "one image": Case("self", batch=1, steps=0),
 }

@@ -1,6 +1,8 @@
-"""Compiles a program for a GPU that this machine need not have, and counts what the program would do.
+"""Compiles a program for a GPU that this machine need not have, and counts what the program would
+do.
 
-It needs JAX's CUDA plug-in, which `make census` installs in a folder of its own. Nothing is autotuned and nothing runs.
+It needs JAX's CUDA plug-in, which `make census` installs in a folder of its own. Nothing is
+autotuned and nothing runs.
 """
 
 import collections
@@ -28,26 +30,52 @@ CARDS = {
     "b200": "NVIDIA B200",
     "rtx6000pro": "NVIDIA RTX PRO 6000 Blackwell",
 }
-# These skip optimising the machine code of XLA's own operations, which is not counted. They do not affect Pallas.
+# These skip optimising the machine code of XLA's own operations, which is not counted. They do not
+# affect Pallas.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-_BYTES = {"f64": 8, "s64": 8, "u64": 8, "f32": 4, "s32": 4, "u32": 4, "bf16": 2, "f16": 2, "u8": 1, "s8": 1, "pred": 1}
+_BYTES = {
+    "f64": 8,
+    "s64": 8,
+    "u64": 8,
+    "f32": 4,
+    "s32": 4,
+    "u32": 4,
+    "bf16": 2,
+    "f16": 2,
+    "u8": 1,
+    "s8": 1,
+    "pred": 1,
+}
 _LINE = re.compile(r"\s*(ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)")
-_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "partition-id", "replica-id"}
+_FREE = {
+    "parameter",
+    "constant",
+    "bitcast",
+    "tuple",
+    "get-tuple-element",
+    "partition-id",
+    "replica-id",
+}
 _PARTIAL = {"slice", "dynamic-slice", "gather"}
 Op = collections.namedtuple("Op", "name bytes kind operands rest is_root")
 
 
 @functools.cache
 def device(card: str) -> Any:
-    """One of `CARDS`, as a device that can only compile. Call this before anything starts JAX or imports Pallas.
+    """One of `CARDS`, as a device that can only compile.
+
+    Call this before anything starts JAX or imports Pallas.
 
     A process can compile Pallas kernels for one card only.
     """
     sys.path.append(str(PLUGIN))
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)  # A cached program comes without the assembler's report.
+    # A cached program comes without the assembler's report.
+    jax.config.update("jax_enable_compilation_cache", False)
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
-    found = importlib.util.find_spec("jax_plugins") and importlib.util.find_spec("jax_plugins.xla_cuda13")
+    found = importlib.util.find_spec("jax_plugins") and importlib.util.find_spec(
+        "jax_plugins.xla_cuda13"
+    )
     if not found:
         sys.exit(f"error: JAX's CUDA plug-in is not in {PLUGIN}. `make census` installs it.")
     # The plug-in holds a description of each common card, and offers no other way to it.
@@ -55,15 +83,21 @@ def device(card: str) -> Any:
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         at = data.find(f'device_description_str: "{CARDS[card]}"'.encode())
         description = data[data.rfind(b"\0", 0, at) + 1 : data.find(b"\0", at)].decode()
-    if card == "rtx6000pro":  # Mosaic GPU writes code for sm_120a, and this card's description names plain sm_120.
-        description = description.replace("feature_extension: NONE", "feature_extension: ACCELERATED_FEATURES")
+    # Mosaic GPU writes code for sm_120a, and this card's description names plain sm_120.
+    if card == "rtx6000pro":
+        description = description.replace(
+            "feature_extension: NONE", "feature_extension: ACCELERATED_FEATURES"
+        )
     jax.devices()  # Registers the plug-in.
-    return topologies.get_topology_desc(card, "cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        card, "cuda", target_config=description, topology="1x1x1"
+    ).devices[0]
 
 
 def compile_for(card: str, jitted: Any, *shapes: Any) -> tuple[Any, Any, str]:
     """The jaxpr, the compiled program, and the report of ptxas on its Pallas kernels."""
-    with platforms.tracing_for("gpu"), jax.default_device(device(card)):  # Mosaic GPU compiles for the default device.
+    # Mosaic GPU compiles for the default device.
+    with platforms.tracing_for("gpu"), jax.default_device(device(card)):
         traced = jitted.trace(*shapes)
         lowered = traced.lower()
     saved = os.dup(1)
@@ -76,9 +110,12 @@ def compile_for(card: str, jitted: Any, *shapes: Any) -> tuple[Any, Any, str]:
 
 
 def count(text: str) -> tuple[collections.Counter[str], collections.Counter[str], int]:
-    """Reads compiled HLO. Returns each operation's launches and bytes, and how often the host waits for the device.
+    """Reads compiled HLO.
 
-    The host waits to learn a branch or a loop's length. A loop of unknown length is counted as one iteration.
+    Returns each operation's launches and bytes, and how often the host waits for the device.
+
+    The host waits to learn a branch or a loop's length. A loop of unknown length is counted as one
+    iteration.
     """
     computations, entry = _parse(text)
     launches, moved, waits = collections.Counter(), collections.Counter(), 0
@@ -90,7 +127,9 @@ def count(text: str) -> tuple[collections.Counter[str], collections.Counter[str]
             if op.kind == "while":
                 known = re.search(r'known_trip_count":\{"n":"(\d+)"', op.rest)
                 waits += 0 if known else times
-                visit(re.search(r"body=%([\w.-]+)", op.rest)[1], times * int(known[1] if known else 1))
+                visit(
+                    re.search(r"body=%([\w.-]+)", op.rest)[1], times * int(known[1] if known else 1)
+                )
             elif op.kind in ("call", "async-start"):
                 visit(re.search(r"(?:to_apply|calls)=%([\w.-]+)", op.rest)[1], times)
             elif op.kind not in _FREE and not op.kind.endswith("-done"):
@@ -113,16 +152,26 @@ def _parse(text: str) -> tuple[dict[str, dict[str, Op]], str]:
         elif current is not None and (found := _LINE.match(line)):
             root, name, shape, kind, operands, rest = found.groups()
             arrays = re.findall(r"(\w+)\[([\d,]*)\]", shape)
-            sizes = [_BYTES.get(dtype, 4) * math.prod(map(int, re.findall(r"\d+", dims))) for dtype, dims in arrays]
-            current[name] = Op(name, sum(sizes), kind, re.findall(r"%([\w.#-]+)", operands), rest, bool(root))
+            sizes = [
+                _BYTES.get(dtype, 4) * math.prod(map(int, re.findall(r"\d+", dims)))
+                for dtype, dims in arrays
+            ]
+            current[name] = Op(
+                name, sum(sizes), kind, re.findall(r"%([\w.#-]+)", operands), rest, bool(root)
+            )
             # XLA's dumps write an element as `%tuple#2`.
             for index, size in enumerate(sizes if shape.startswith("(") else ()):
-                current[f"{name}#{index}"] = Op(f"{name}#{index}", size, "get-tuple-element", [], "", False)
+                current[f"{name}#{index}"] = Op(
+                    f"{name}#{index}", size, "get-tuple-element", [], "", False
+                )
     return computations, entry
 
 
 def _moved(op: Op, ops: dict[str, Op], computations: dict[str, dict[str, Op]]) -> int:
-    """The bytes of the operands and results. Where a fusion slices an array or updates a part, only that counts."""
+    """The bytes of the operands and results.
+
+    Where a fusion slices an array or updates a part, only that counts.
+    """
     if op.kind not in ("fusion", "fusion-start"):
         return op.bytes + sum(ops[name].bytes for name in op.operands)
     inner = computations[re.search(r"calls=%([\w.-]+)", op.rest)[1]]
@@ -133,12 +182,15 @@ def _moved(op: Op, ops: dict[str, Op], computations: dict[str, dict[str, Op]]) -
 
     def read(value: Op) -> int:
         parts = [
-            user.bytes if user.kind in _PARTIAL and user.operands[0] == value.name
-            else inner[user.operands[1]].bytes if user.kind == "dynamic-update-slice"
-            else read(user) if user.kind == "bitcast" and not user.is_root
+            user.bytes
+            if user.kind in _PARTIAL and user.operands[0] == value.name
+            else inner[user.operands[1]].bytes
+            if user.kind == "dynamic-update-slice"
+            else read(user)
+            if user.kind == "bitcast" and not user.is_root
             else value.bytes
             for user in users[value.name]
-        ]  # fmt: skip
+        ]
         return min(value.bytes, sum(parts))
 
     updates = [o for o in inner.values() if o.kind == "dynamic-update-slice"]

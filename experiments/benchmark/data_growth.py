@@ -1,4 +1,5 @@
-"""How the CPU time and the memory for reading and splitting one's own images grow with their number.
+"""How the CPU time and the memory for reading and splitting one's own images grow with their
+number.
 
 python experiments/benchmark/data_growth.py [--images=2000] [--repeats=3] [--json]
 """
@@ -22,8 +23,14 @@ from sr_jax.data import disk_images
 
 
 def write(root: Path, count: int) -> dict[str, dict[str, Path]]:
-    """Random 32×32 colour images in ten classes, in each form. Returns the config fields that read each."""
-    images, labels = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8), np.arange(count) % 10
+    """Random 32×32 colour images in ten classes, in each form.
+
+    Returns the config fields that read each.
+    """
+    images, labels = (
+        np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8),
+        np.arange(count) % 10,
+    )
     files = [root / f"images/{label}/{index}.bmp" for index, label in enumerate(labels)]
     for file, image in zip(files, images, strict=True):
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +38,9 @@ def write(root: Path, count: int) -> dict[str, dict[str, Path]]:
     (root / "labels.csv").write_text("".join(f"{file.name},{file.parent.name}\n" for file in files))
     np.savez(root / "all.npz", images=images, labels=labels)
     cells = [{"bytes": file.read_bytes(), "path": file.name} for file in files]
-    pq.write_table(pa.table({"image": cells, "label": labels}), root / "all.parquet", row_group_size=100)
+    pq.write_table(
+        pa.table({"image": cells, "label": labels}), root / "all.parquet", row_group_size=100
+    )
     return {
         "folders": {"data.path": root / "images"},
         "csv": {"data.path": root / "images", "data.labels": root / "labels.csv"},
@@ -41,7 +50,10 @@ def write(root: Path, count: int) -> dict[str, dict[str, Path]]:
 
 
 def measure(fields: dict[str, Path], repeats: int) -> dict[str, float]:
-    """The least CPU seconds of `data.load`, and the peak memory of Python and NumPy. Arrow's memory is not counted."""
+    """The least CPU seconds of `data.load`, and the peak memory of Python and NumPy.
+
+    Arrow's memory is not counted.
+    """
     settings, seconds = config.load("custom_sr", fields), []
     with contextlib.redirect_stderr(io.StringIO()):
         for _ in range(repeats):
@@ -76,10 +88,16 @@ def main() -> None:
     if flags.json:
         print(json.dumps(figures))
         return
-    print(f"| form | CPU seconds, {flags.images:,} → {10 * flags.images:,} images | peak MB |\n|---|---|---|")
+    print(
+        f"| form | CPU seconds, {flags.images:,} → {10 * flags.images:,} images | peak MB |\n"
+        "|---|---|---|"
+    )
     for form, by_count in figures.items():
         few, many = by_count.values()
-        cells = (f"{few[key]:.3g} → {many[key]:.3g} (×{many[key] / few[key]:.1f})" for key in ("seconds", "peak_mb"))
+        cells = (
+            f"{few[key]:.3g} → {many[key]:.3g} (×{many[key] / few[key]:.1f})"
+            for key in ("seconds", "peak_mb")
+        )
         print(f"| {form} | {' | '.join(cells)} |")
 
 

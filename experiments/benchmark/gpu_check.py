@@ -1,12 +1,15 @@
-"""Checks sr_jax on this machine's card within ten minutes, and writes one file of results as it goes.
+"""Checks sr_jax on this machine's card within ten minutes, and writes one file of results as it
+goes.
 
     python experiments/benchmark/gpu_check.py [--torch-python=PYTHON]
 
-It compares every kernel with the plain form, kills and resumes a run, trains each head, and then times the models
-beside PyTorch. Each part has a process of its own, so a part that fails does not stop the rest. The same command goes
-on with what is missing or has failed. On a CPU it rehearses all of this at small sizes.
+It compares every kernel with the plain form, kills and resumes a run, trains each head, and then
+times the models beside PyTorch. Each part has a process of its own, so a part that fails does not
+stop the rest. The same command goes on with what is missing or has failed. On a CPU it rehearses
+all of this at small sizes.
 
-For a machine with no network, run it here with --pack, and copy the checkout there with its folder `.packed`.
+For a machine with no network, run it here with --pack, and copy the checkout there with its folder
+`.packed`.
 """
 
 import json
@@ -29,7 +32,11 @@ CHECKS = (
     *(f"kernels {head} float32" for head in ROUTINGS),
     "resume",
     *(f"train {head}" for head in (*ROUTINGS, "avgpool", "maxpool", "conv", "uniform")),
-    *(f"kernels {head} {arithmetic}" for arithmetic in ("bfloat16", "highest") for head in ROUTINGS),
+    *(
+        f"kernels {head} {arithmetic}"
+        for arithmetic in ("bfloat16", "highest")
+        for head in ROUTINGS
+    ),
 )
 """The arguments of gpu_parts.py, the most valuable first."""
 TIMED = ("SR-2", "SR-1", "DR-1", "EM-1", "DR-2", "EM-2", "AvgPool")
@@ -37,7 +44,10 @@ MOST_AT_ONCE = 6
 
 
 class Checks:
-    """Runs parts of gpu_parts.py. Each has at most half of all the time, so one that hangs leaves some to the rest."""
+    """Runs parts of gpu_parts.py.
+
+    Each has at most half of all the time, so one that hangs leaves some to the rest.
+    """
 
     def __init__(self, size: str, deadline: float) -> None:
         self._size, self._deadline, self._limit = size, deadline, (deadline - time.monotonic()) / 2
@@ -49,14 +59,29 @@ class Checks:
         if started >= self._deadline:
             return {"failed": "the time was up"}
         with tempfile.TemporaryDirectory() as folder:
-            # Trials that share the card with other parts must not be remembered, so each part has an empty cache.
-            environment = {**os.environ, **run.JAX_ENVIRONMENT, "XDG_CACHE_HOME": folder, "TMPDIR": folder}
+            # Trials that share the card with other parts must not be remembered, so each part has
+            # an empty cache.
+            environment = {
+                **os.environ,
+                **run.JAX_ENVIRONMENT,
+                "XDG_CACHE_HOME": folder,
+                "TMPDIR": folder,
+            }
             command = [sys.executable, str(run.HERE / "gpu_parts.py"), self._size, *name.split()]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
-            with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as process:
+            pipes = {
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.PIPE,
+                "text": True,
+                "errors": "replace",
+            }
+            with subprocess.Popen(
+                command, env=environment, start_new_session=True, **pipes
+            ) as process:
                 self._running.add(process.pid)
                 try:
-                    printed, log = process.communicate(timeout=min(self._limit, self._deadline - started))
+                    printed, log = process.communicate(
+                        timeout=min(self._limit, self._deadline - started)
+                    )
                 except subprocess.TimeoutExpired:
                     os.killpg(process.pid, signal.SIGKILL)
                     return {"failed": "the time was up", "log": process.communicate()[1][-4000:]}
@@ -65,7 +90,10 @@ class Checks:
         if process.returncode:
             last_line = log.strip().rpartition("\n")[2]
             return {"failed": f"exit code {process.returncode}: {last_line}", "log": log[-4000:]}
-        return {**json.loads(printed.splitlines()[-1]), "seconds": round(time.monotonic() - started, 1)}
+        return {
+            **json.loads(printed.splitlines()[-1]),
+            "seconds": round(time.monotonic() - started, 1),
+        }
 
     def stop(self) -> None:
         """Ends the parts that run, and lets no other start."""
@@ -75,7 +103,10 @@ class Checks:
 
 
 def check(results: dict[str, Any], names: list[str], deadline: float, out: Path) -> None:
-    """Most of a check's time goes to compiling, so several run at once. Only one process can hold a TPU."""
+    """Most of a check's time goes to compiling, so several run at once.
+
+    Only one process can hold a TPU.
+    """
     platform = results["machine"]["platform"]
     checks = Checks("small" if platform == "cpu" else "full", deadline)
     at_once = 1 if platform == "tpu" else min(os.cpu_count() or 1, MOST_AT_ONCE)
@@ -93,15 +124,29 @@ def check(results: dict[str, Any], names: list[str], deadline: float, out: Path)
 def _verdict(result: dict[str, Any]) -> str:
     if "failed" in result:
         return f"FAILED, {result['failed']}"
-    return f"skipped, because {result['skipped']}" if "skipped" in result else f"passed in {result['seconds']:.0f} s"
+    return (
+        f"skipped, because {result['skipped']}"
+        if "skipped" in result
+        else f"passed in {result['seconds']:.0f} s"
+    )
 
 
 def main() -> None:
     parser = run.new_parser(__doc__, Path("gpu_check.json"))
-    parser.add_argument("--minutes", type=float, default=9.5, help="stop after this long (default: 9.5)")
-    parser.add_argument("--only", default="", help="only the parts whose names contain this, such as kernels or SR-2")
-    parser.add_argument("--pack", action="store_true", help="only copy the pure-Python dependencies into .packed")
-    parser.add_argument("--pack-all", action="store_true", help="as --pack, with the compiled dependencies too")
+    parser.add_argument(
+        "--minutes", type=float, default=9.5, help="stop after this long (default: 9.5)"
+    )
+    parser.add_argument(
+        "--only",
+        default="",
+        help="only the parts whose names contain this, such as kernels or SR-2",
+    )
+    parser.add_argument(
+        "--pack", action="store_true", help="only copy the pure-Python dependencies into .packed"
+    )
+    parser.add_argument(
+        "--pack-all", action="store_true", help="as --pack, with the compiled dependencies too"
+    )
     options = parser.parse_args()
     if options.pack or options.pack_all:
         print(f"{packed.FOLDER} now holds: {', '.join(packed.pack(options.pack_all))}.")
@@ -118,7 +163,9 @@ def main() -> None:
     steps = 1 if results["machine"]["platform"] == "cpu" else None
     for model in models:
         if not tables.is_complete(results, model, "training") and time.monotonic() < deadline:
-            found = run.measure(model, "training", results["machine"], options.torch_python, steps, deadline)
+            found = run.measure(
+                model, "training", results["machine"], options.torch_python, steps, deadline
+            )
             results["models"][model] = {"training": found}
             print(f"{model}: {results['models'][model]}", flush=True)
             run.store(results, options.out)
@@ -128,7 +175,10 @@ def main() -> None:
     print(f"\n{tables.full_table(results)}\n" if results["models"] else "")
     print(f"The results are in {options.out}.")
     if missing:
-        sys.exit(f"These parts failed or were not reached: {', '.join(missing)}. The same command tries them again.")
+        sys.exit(
+            f"These parts failed or were not reached: {', '.join(missing)}. The same command "
+            "tries them again."
+        )
 
 
 if __name__ == "__main__":

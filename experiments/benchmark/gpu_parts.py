@@ -35,10 +35,15 @@ Size = dict[str, int]
 
 
 def check_kernels(size: Size, head: str, arithmetic: str) -> dict[str, Any]:
-    """The kernels of a model of depth 2 against the plain form. In float32, also those of depth 1."""
+    """The kernels of a model of depth 2 against the plain form.
+
+    In float32, also those of depth 1.
+    """
     shape, layers = (size["batch"], 32, 32, 3), []
     for depth in (2, 1) if arithmetic == "float32" else (2,):
-        network = Classifier(CLASSES, head=head, depth=depth, capsules=size["capsules"], **ARITHMETIC[arithmetic])
+        network = Classifier(
+            CLASSES, head=head, depth=depth, capsules=size["capsules"], **ARITHMETIC[arithmetic]
+        )
         layers += trials.layers_with_kernels(network, shape)
     if not layers:
         return {"skipped": kernels.why_no_kernels()}
@@ -48,13 +53,20 @@ def check_kernels(size: Size, head: str, arithmetic: str) -> dict[str, Any]:
         if outcome.failure:
             sys.exit(f"With children of shape {layer.shape}, {outcome.failure}.")
         times.append(
-            {"children": layer.shape, "pallas_ms": 1e3 * outcome.seconds, "fast_ms": 1e3 * outcome.usual_seconds}
+            {
+                "children": layer.shape,
+                "pallas_ms": 1e3 * outcome.seconds,
+                "fast_ms": 1e3 * outcome.usual_seconds,
+            }
         )
     return {"layers": times}
 
 
 def check_training(size: Size, head: str) -> dict[str, Any]:
-    """A head must lower its loss on easy images. A routing does so at depth 2, through its kernels."""
+    """A head must lower its loss on easy images.
+
+    A routing does so at depth 2, through its kernels.
+    """
     changes: dict[str, Any] = {"model.head": head}
     if head in ("self", "dynamic", "em"):
         changes |= {"model.depth": 2, "model.implementation": "pallas"}
@@ -67,7 +79,10 @@ def check_training(size: Size, head: str) -> dict[str, Any]:
 
 
 def check_resuming(size_name: str) -> dict[str, Any]:
-    """A run that is killed and resumed must give the bits of one that is not. This process leaves the device alone."""
+    """A run that is killed and resumed must give the bits of one that is not.
+
+    This process leaves the device alone.
+    """
     with tempfile.TemporaryDirectory() as folder:
 
         def train(name: str, fatal_epoch: int) -> subprocess.CompletedProcess[str]:
@@ -100,7 +115,10 @@ def train_until_killed(size: Size, folder: Path, name: str, fatal_epoch: int) ->
 
 
 def _config(size: Size, folder: Path, changes: dict[str, Any]) -> sr_jax.config.Config:
-    """A short run on images that are each their class's colour plus noise. It writes them into `folder`."""
+    """A short run on images that are each their class's colour plus noise.
+
+    It writes them into `folder`.
+    """
     random, arrays = np.random.default_rng(0), {}
     colours = random.integers(0, 192, (CLASSES, 1, 1, 3))
     for split, count in (("train", STEPS * size["batch"]), ("val", 50), ("test", 50)):
@@ -109,10 +127,15 @@ def _config(size: Size, folder: Path, changes: dict[str, Any]) -> sr_jax.config.
         arrays[f"x_{split}"] = (colours[labels] + noise).astype(np.uint8)
     np.savez(folder / "images.npz", **arrays)
     fields = {
-        "data.path": folder / "images.npz", "data.pad": 2, "data.flip": True, "model.backbone": "convnet",
-        "model.channels": size["channels"], "model.capsules": size["capsules"], "train.batch_size": size["batch"],
+        "data.path": folder / "images.npz",
+        "data.pad": 2,
+        "data.flip": True,
+        "model.backbone": "convnet",
+        "model.channels": size["channels"],
+        "model.capsules": size["capsules"],
+        "train.batch_size": size["batch"],
         "train.epochs": EPOCHS,
-    }  # fmt: skip
+    }
     return sr_jax.config.load("custom_sr", {**fields, **changes})
 
 

@@ -1,8 +1,10 @@
-"""Trains, scores or attacks a model on random images for ever, and now and then prints the steps that it did.
+"""Trains, scores or attacks a model on random images for ever, and now and then prints the steps
+that it did.
 
     python experiments/benchmark/jax_side.py CASE TASK SIDE [STEPS]
 
-The side `sr_jax` sets up its process as the command line does, and `python` leaves it as a notebook has it.
+The side `sr_jax` sets up its process as the command line does, and `python` leaves it as a notebook
+has it.
 """
 
 import sys
@@ -31,7 +33,9 @@ def config_of(case: Case, changes: dict[str, Any]) -> Any:
     """`cifar10_sr` with the case's network, or CapsNet without its decoder."""
     changes = {"train.batch_size": case.batch, "train.learning_rate": 0.001, **changes}
     if case.backbone == "capsnet":
-        return sr_jax.config.load("mnist_capsnet", {**changes, "train.reconstruction": 0, "train.optimizer": "sgd"})
+        return sr_jax.config.load(
+            "mnist_capsnet", {**changes, "train.reconstruction": 0, "train.optimizer": "sgd"}
+        )
     backbone = "sr_jax.models.imagenet:ResNet" if case.backbone == "resnet18" else case.backbone
     network = {"model.head": case.head, "model.depth": case.depth, "model.backbone": backbone}
     return sr_jax.config.load("cifar10_sr", {**changes, **network})
@@ -58,21 +62,26 @@ def train(case: Case, steps: int) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         write_random_images(images := Path(folder, "images.npz"), case, steps)
-        config = config_of(case, {"data.name": "custom", "data.path": images, "data.pad": 4, "data.flip": True})
+        config = config_of(
+            case, {"data.name": "custom", "data.path": images, "data.pad": 4, "data.flip": True}
+        )
         sr_jax.train(config, Path(folder, "run"), jax.devices()[:1], on_epoch=report)
 
 
 def untrained_model(case: Case) -> sr_jax.Model:
     config = resolve(config_of(case, {}))
     info = DataInfo(case.image_shape, tuple(map(str, range(CLASSES))), mean=(0.5,), std=(0.25,))
-    variables = jax.jit(initialise, static_argnums=(0, 2))(network_of(config, info), jax.random.key(0), info.shape)
+    variables = jax.jit(initialise, static_argnums=(0, 2))(
+        network_of(config, info), jax.random.key(0), info.shape
+    )
     return sr_jax.Model(variables, network_of(config, info), info.shape, info.classes, case.batch)
 
 
 def repeat(call: Callable[[], object], steps_in_a_call: int) -> None:
     while True:
         call()
-        steps, started = steps_in_a_call, time.monotonic()  # Only now, since the benchmark pauses us after each line.
+        # Only now, since the benchmark pauses us after each line.
+        steps, started = steps_in_a_call, time.monotonic()
         while time.monotonic() - started < SECONDS_BETWEEN_LINES:
             call()
             steps += steps_in_a_call
@@ -91,7 +100,10 @@ def main(name: str, task: str, side: str, steps: str = "0") -> None:
     images, labels = pixels / np.float32(255), np.arange(case.batch) % CLASSES
     if task == "attack":
         repeat(
-            lambda: np.asarray(sr_jax.attacks.bim(model, images, labels, ATTACK_EPS, steps=ATTACK_STEPS)), ATTACK_STEPS
+            lambda: np.asarray(
+                sr_jax.attacks.bim(model, images, labels, ATTACK_EPS, steps=ATTACK_STEPS)
+            ),
+            ATTACK_STEPS,
         )
     elif side == "sr_jax":  # What `eval` and `predict` call.
         batches = 8 if case.batch > 1 else 1

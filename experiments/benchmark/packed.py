@@ -1,7 +1,8 @@
-"""Lets the scripts here run from a checkout, on a machine that has JAX but no network to install the rest.
+"""Lets the scripts here run from a checkout, on a machine that has JAX but no network to install
+the rest.
 
-Importing this module puts the checkout first on the path, and the folder `.packed` last, so that whatever the
-environment has itself is preferred. `pack` fills that folder.
+Importing this module puts the checkout first on the path, and the folder `.packed` last, so that
+whatever the environment has itself is preferred. `pack` fills that folder.
 """
 
 import importlib.metadata
@@ -12,21 +13,37 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / ".packed"
-_LEFT_OUT = {"jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scipy", "tensorflow-datasets"}
-"""The machine has its own JAX, and with it NumPy and SciPy. Training on arrays does not need TFDS."""
+_LEFT_OUT = {
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "numpy",
+    "scipy",
+    "tensorflow-datasets",
+}
+"""The machine has its own JAX, and with it NumPy and SciPy.
+
+Training on arrays does not need TFDS.
+"""
 
 sys.path.insert(0, str(ROOT))
 sys.path.append(str(FOLDER))
 
 
 def pack(with_compiled: bool = False) -> list[str]:
-    """Copies the package's dependencies from this environment into `FOLDER`, and returns their names.
+    """Copies the package's dependencies from this environment into `FOLDER`, and returns their
+    names.
 
-    Those with compiled code, such as Pillow, are large, and work only with this version of Python on this system.
+    Those with compiled code, such as Pillow, are large, and work only with this version of Python
+    on this system.
     """
     from packaging.requirements import Requirement  # noqa: PLC0415  Only packing needs it.
 
-    waiting = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    waiting = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"][
+        "dependencies"
+    ]
     seen, copied = set(_LEFT_OUT), []
     shutil.rmtree(FOLDER, ignore_errors=True)
     while waiting:

@@ -1,4 +1,5 @@
-"""Profiles a model's train step on the CPU, and prints each kernel's share of the time of all operations.
+"""Profiles a model's train step on the CPU, and prints each kernel's share of the time of all
+operations.
 
     python experiments/benchmark/step_profile.py SR-2 EM-2
 
@@ -32,11 +33,21 @@ def part_of(operation: str) -> str:
 
 
 def milliseconds_by_part(model: str) -> collections.Counter[str]:
-    changes = {"model.head": PAPER[model].head, "model.depth": PAPER[model].depth, "model.implementation": "fast"}
-    info = DataInfo((32, 32, 3), tuple("0123456789"), (0.5,) * 3, (0.25,) * 3, examples={"train": 45_000})
-    task, random = step.Task.of(resolve(sr_jax.config.load("cifar10_sr", changes)), info), np.random.default_rng(0)
+    changes = {
+        "model.head": PAPER[model].head,
+        "model.depth": PAPER[model].depth,
+        "model.implementation": "fast",
+    }
+    info = DataInfo(
+        (32, 32, 3), tuple("0123456789"), (0.5,) * 3, (0.25,) * 3, examples={"train": 45_000}
+    )
+    task, random = (
+        step.Task.of(resolve(sr_jax.config.load("cifar10_sr", changes)), info),
+        np.random.default_rng(0),
+    )
     inputs = jax.tree.map(
-        lambda x: jax.device_put(random.uniform(0, 2, x.shape).astype(x.dtype)), task.input_shapes(64)
+        lambda x: jax.device_put(random.uniform(0, 2, x.shape).astype(x.dtype)),
+        task.input_shapes(64),
     )
     compiled = step.on_one_device(task.step, jax.devices()[0]).lower(*inputs).compile()
     jax.block_until_ready(compiled(*inputs))
@@ -46,7 +57,9 @@ def milliseconds_by_part(model: str) -> collections.Counter[str]:
         with jax.profiler.trace(folder):
             for _ in range(STEPS):
                 jax.block_until_ready(compiled(*inputs))
-        for plane in jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb")))).planes:
+        for plane in jax.profiler.ProfileData.from_file(
+            str(next(Path(folder).rglob("*.xplane.pb")))
+        ).planes:
             for event in (event for line in plane.lines for event in line.events):
                 times[event.name].append(event.duration_ns / 1e6)
 

@@ -1,4 +1,5 @@
-"""Trains on more images than the process may hold, and compares the speed with that of images in memory.
+"""Trains on more images than the process may hold, and compares the speed with that of images in
+memory.
 
 python experiments/benchmark/streaming.py [--gigabytes=12] [--steps=300] [--folder=DIR]
 
@@ -44,7 +45,9 @@ class Patches(nn.Module):
 
 def write(root: Path, count: int) -> None:
     """Random 8×8 colour images in two classes. They become large when they are decoded."""
-    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (count, 8, 8, 3), np.uint8)):
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(0, 256, (count, 8, 8, 3), np.uint8)
+    ):
         (root / str(index % 2)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / f"{index % 2}/{index}.bmp")
 
@@ -83,30 +86,54 @@ def measure(root: Path, gigabytes: float, steps: int) -> dict[str, Any]:
     where = {"data.path": root / "images", "data.cache": root / "cache", "data.image_size": SIDE}
     settings = resolve(config.load("custom_sr", {**MODEL, **where}))
     group = parallel.DeviceGroup.of()
-    info = data.DataInfo((SIDE, SIDE, 3), ("0", "1"), (0.5,) * 3, (0.2,) * 3, examples={"train": count})
+    info = data.DataInfo(
+        (SIDE, SIDE, 3), ("0", "1"), (0.5,) * 3, (0.2,) * 3, examples={"train": count}
+    )
     task = dataclasses.replace(Task.of(settings, info), steps_per_epoch=steps // ROUNDS)
     state = jax.device_get(jax.jit(task.first_state)(0))
     size = BATCH * task.steps_per_epoch
     blank = data.Examples(np.zeros((size, *info.shape), np.uint8), np.zeros(size, np.int32))
-    print("compiling and warming up", timed(Trainer(task, group, state, blank, 0, True).epoch, 1)[1], flush=True)
+    print(
+        "compiling and warming up",
+        timed(Trainer(task, group, state, blank, 0, True).epoch, 1)[1],
+        flush=True,
+    )
 
     write(root / "images", count)
-    figures: dict[str, Any] = {"images": count, "decoded_gb": count * 3 * SIDE**2 / 1e9, "steps": steps}
+    figures: dict[str, Any] = {
+        "images": count,
+        "decoded_gb": count * 3 * SIDE**2 / 1e9,
+        "steps": steps,
+    }
     for name, seed in (("first_load", 0), ("second_load", 0), ("load_with_another_seed", 1)):
-        figures[name] = timed(data.load, config.with_values(settings, {"seed": seed}))[1].round(2).tolist()
+        figures[name] = (
+            timed(data.load, config.with_values(settings, {"seed": seed}))[1].round(2).tolist()
+        )
         print(name, figures[name], flush=True)
     evict(root / "cache")  # No dataset is open now. Pages that are still mapped would stay.
 
     whole = data.load(settings).splits["train"]
     subset = data.Examples(*(column[:size] for column in whole))
-    trainers = {name: Trainer(task, group, state, x, 0, True) for name, x in (("disk", whole), ("memory", subset))}
+    trainers = {
+        name: Trainer(task, group, state, x, 0, True)
+        for name, x in (("disk", whole), ("memory", subset))
+    }
     rounds = {name: [] for name in trainers}
     for epoch in range(2, 2 + ROUNDS):
         for name in sorted(trainers, reverse=epoch % 2 == 0):
             rounds[name].append(timed(trainers[name].epoch, epoch)[1])
-    figures |= {f"steps_from_{name}": np.sum(times, axis=0).round(2).tolist() for name, times in rounds.items()}
-    figures["disk_over_memory_by_round"] = np.divide(rounds["disk"], rounds["memory"]).T.round(3).tolist()
-    return {**figures, "peak_anonymous_gb": round(peak[0] / 1e9, 2), "load_average": os.getloadavg()[0]}
+    figures |= {
+        f"steps_from_{name}": np.sum(times, axis=0).round(2).tolist()
+        for name, times in rounds.items()
+    }
+    figures["disk_over_memory_by_round"] = (
+        np.divide(rounds["disk"], rounds["memory"]).T.round(3).tolist()
+    )
+    return {
+        **figures,
+        "peak_anonymous_gb": round(peak[0] / 1e9, 2),
+        "load_average": os.getloadavg()[0],
+    }
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
-"""The PyTorch baseline: the paper's networks and two more, channels-last, with each layer's votes from one einsum.
+"""The PyTorch baseline: the paper's networks and two more, channels-last, with each layer's votes
+from one einsum.
 
 The parameters of the paper's networks have the names and shapes of the authors' checkpoints,
 so that `check` can load their numbers.
@@ -39,7 +40,10 @@ class SelfRouting(nn.Module):
     def __init__(self, n: int, m: int, is_last: bool) -> None:
         super().__init__()
         self.W1 = None if is_last else he(n, m * POSE, POSE)
-        self.W2, self.b2 = nn.Parameter(torch.zeros(n, m, POSE)), nn.Parameter(torch.zeros(1, 1, n, m))
+        self.W2, self.b2 = (
+            nn.Parameter(torch.zeros(n, m, POSE)),
+            nn.Parameter(torch.zeros(1, 1, n, m)),
+        )
 
     def forward(self, u: Tensor, a: Tensor) -> tuple[Tensor | None, Tensor]:
         w = (torch.einsum("nmc,bnc->bnm", self.W2, u) + self.b2[0]).softmax(2) * a[..., None]
@@ -69,7 +73,10 @@ class EMRouting(nn.Module):
     def __init__(self, n: int, m: int, is_last: bool) -> None:
         super().__init__()
         self.W = he(n, m, 4, 4)
-        self.beta_u, self.beta_a = nn.Parameter(torch.zeros(1, 1, m, 1)), nn.Parameter(torch.zeros(1, 1, m))
+        self.beta_u, self.beta_a = (
+            nn.Parameter(torch.zeros(1, 1, m, 1)),
+            nn.Parameter(torch.zeros(1, 1, m)),
+        )
 
     def forward(self, u: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         votes = torch.einsum("bnpk,nmkq->bnmpq", u.unflatten(2, (4, 4)), self.W).flatten(3)
@@ -81,7 +88,9 @@ class EMRouting(nn.Module):
             squares = (votes - mu) ** 2
             var = (share * squares).sum(1, keepdim=True) + TINY
             log_deviation = 0.5 * var.log()
-            logit = 0.01 * (1 - 0.95**t) * (self.beta_a - mass * (self.beta_u + log_deviation).sum(3))
+            logit = (
+                0.01 * (1 - 0.95**t) * (self.beta_a - mass * (self.beta_u + log_deviation).sum(3))
+            )
             if t < ITERATIONS:
                 log_density = -log_deviation.sum(3) - (squares * (0.5 / var)).sum(3)
                 w = a[..., None] * (F.logsigmoid(logit) + log_density).softmax(2)
@@ -99,7 +108,9 @@ class Block(nn.Module):
         self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
+        shortcut = (
+            F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
+        )
         return F.relu(shortcut + self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
 
 
@@ -110,7 +121,10 @@ def windows(x: Tensor, stride: int) -> Tensor:
 
 
 class Network(nn.Module):
-    """Standardised images [B, C, H, W] -> log-probabilities [B, classes]. The backbone is `resnet20` or `convnet`."""
+    """Standardised images [B, C, H, W] -> log-probabilities [B, classes].
+
+    The backbone is `resnet20` or `convnet`.
+    """
 
     def __init__(
         self,
@@ -129,28 +143,47 @@ class Network(nn.Module):
             self.conv1, self.bn1 = conv(colours, channels), nn.BatchNorm2d(channels)
             self.layer1, self.layer2, self.layer3 = (
                 nn.Sequential(Block(before, after), Block(after, after), Block(after, after))
-                for before, after in ((channels, channels), (channels, 2 * channels), (2 * channels, 4 * channels))
+                for before, after in (
+                    (channels, channels),
+                    (channels, 2 * channels),
+                    (2 * channels, 4 * channels),
+                )
             )
             features, stride = 4 * channels, 4
         else:
             self.layers = nn.Sequential()
             widths = [colours, *(factor * channels for factor in (1, 2, 2, 4, 4, 8))]
             for index, (before, after) in enumerate(itertools.pairwise(widths)):
-                self.layers.extend([conv(before, after, 1 + index % 2), nn.BatchNorm2d(after), nn.ReLU()])
+                self.layers.extend(
+                    [conv(before, after, 1 + index % 2), nn.BatchNorm2d(after), nn.ReLU()]
+                )
             features, stride = 8 * channels, 8
         if head == "avgpool":
             self.fc = nn.Linear(features, classes)
             return
-        self.conv_pose, self.bn_pose = conv(features, capsules * POSE), nn.BatchNorm2d(capsules * POSE)
+        self.conv_pose, self.bn_pose = (
+            conv(features, capsules * POSE),
+            nn.BatchNorm2d(capsules * POSE),
+        )
         if head != "dynamic":
             self.conv_a, self.bn_a = conv(features, capsules), nn.BatchNorm2d(capsules)
-            self.norm_layers = nn.ModuleList(nn.BatchNorm2d(capsules * POSE) for _ in range(depth - 1))
-        self.conv_layers = nn.ModuleList(ROUTINGS[head](9 * capsules, capsules, False) for _ in range(depth - 1))
+            self.norm_layers = nn.ModuleList(
+                nn.BatchNorm2d(capsules * POSE) for _ in range(depth - 1)
+            )
+        self.conv_layers = nn.ModuleList(
+            ROUTINGS[head](9 * capsules, capsules, False) for _ in range(depth - 1)
+        )
         stride *= 1 if depth == 1 else 2
-        self.fc = ROUTINGS[head](math.ceil(height / stride) * math.ceil(width / stride) * capsules, classes, True)
+        self.fc = ROUTINGS[head](
+            math.ceil(height / stride) * math.ceil(width / stride) * capsules, classes, True
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x)))))) if self.is_resnet else self.layers(x)
+        x = (
+            self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x))))))
+            if self.is_resnet
+            else self.layers(x)
+        )
         if self.head == "avgpool":
             return self.fc(x.mean((2, 3))).log_softmax(1)
         batch, pose = len(x), self.bn_pose(self.conv_pose(x)).permute(0, 2, 3, 1)
@@ -162,7 +195,10 @@ class Network(nn.Module):
         for index, layer in enumerate(self.conv_layers):
             cut_pose, cut_a = (windows(v, 2 if index == 0 else 1).flatten(1) for v in (pose, a))
             side = math.isqrt(len(cut_a) // batch)
-            pose, a = (v.reshape(batch, side, side, -1) for v in layer(cut_pose.unflatten(1, (-1, POSE)), cut_a))
+            pose, a = (
+                v.reshape(batch, side, side, -1)
+                for v in layer(cut_pose.unflatten(1, (-1, POSE)), cut_a)
+            )
             if self.head != "dynamic":
                 pose = self.norm_layers[index](pose.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         _, scores = self.fc(pose.reshape(batch, -1, POSE), a.reshape(batch, -1))
@@ -196,10 +232,23 @@ class ProjectingBlock(Block):
 
 
 def resnet18() -> nn.Module:
-    stem = [nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    blocks = [ProjectingBlock(*widths) for widths in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))]
+    stem = [
+        nn.Conv2d(3, 64, 7, 2, 3, bias=False),
+        nn.BatchNorm2d(64),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+    ]
+    blocks = [
+        ProjectingBlock(*widths)
+        for widths in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
+    ]
     return nn.Sequential(
-        *stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES), nn.LogSoftmax(1)
+        *stem,
+        *blocks,
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(512, CLASSES),
+        nn.LogSoftmax(1),
     )
 
 
@@ -207,7 +256,9 @@ def of_case(case: Case) -> nn.Module:
     if case.backbone == "capsnet":
         return CapsNet()
     return (
-        resnet18() if case.backbone == "resnet18" else Network(case.backbone, case.head, case.depth, case.image_shape)
+        resnet18()
+        if case.backbone == "resnet18"
+        else Network(case.backbone, case.head, case.depth, case.image_shape)
     )
 
 
@@ -219,13 +270,19 @@ def channels_last(network: nn.Module) -> nn.Module:
 
 
 def check(file: Path) -> float:
-    """The largest relative error, in float64, against the outputs and training losses of the authors' code."""
+    """The largest relative error, in float64, against the outputs and training losses of the
+    authors' code.
+    """
     golden = np.load(file)
     meta = json.loads(str(golden["meta"]))
     sizes = {key: meta[key] for key in ("capsules", "channels", "classes")}
-    network = Network(meta["backbone"], meta["head"], meta["depth"], golden["images"].shape[1:], **sizes).double()
+    network = Network(
+        meta["backbone"], meta["head"], meta["depth"], golden["images"].shape[1:], **sizes
+    ).double()
     wanted = [name for name in network.state_dict() if not name.endswith("num_batches_tracked")]
-    network.load_state_dict({name: torch.tensor(golden[f"state/{name}"]) for name in wanted}, strict=False)
+    network.load_state_dict(
+        {name: torch.tensor(golden[f"state/{name}"]) for name in wanted}, strict=False
+    )
     images = torch.tensor((golden["images"] / 255 - meta["mean"]) / meta["std"]).permute(0, 3, 1, 2)
     log_probs, losses = network.eval()(images).detach().numpy(), []
     optimizer = torch.optim.SGD(network.train().parameters(), 0.01, momentum=0.9, weight_decay=0.01)

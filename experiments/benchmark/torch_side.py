@@ -1,4 +1,5 @@
-"""Runs the PyTorch baseline on one batch for ever, and prints a line now and then with the steps that it did.
+"""Runs the PyTorch baseline on one batch for ever, and prints a line now and then with the steps
+that it did.
 
     python experiments/benchmark/torch_side.py CASE TASK DEVICE
 
@@ -31,7 +32,8 @@ def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
     """`step` as one launch. It must read and write only tensors that outlive it."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # Compiling and autotuning cannot be captured, so they come first.
+    # Compiling and autotuning cannot be captured, so they come first.
+    with torch.cuda.stream(side):
         for _ in range(3):
             step()
     torch.cuda.current_stream().wait_stream(side)
@@ -41,9 +43,16 @@ def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
 
 
 def training(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
-    """Forward, backward and SGD. Like the next two, it returns a step, which returns a number that must be finite."""
-    optimizer = torch.optim.SGD(network.parameters(), 0.001, momentum=0.9, weight_decay=1e-4, fused=True)
-    loss_of = torch.compile(lambda images, labels: F.nll_loss(network(images), labels), dynamic=False)
+    """Forward, backward and SGD.
+
+    Like the next two, it returns a step, which returns a number that must be finite.
+    """
+    optimizer = torch.optim.SGD(
+        network.parameters(), 0.001, momentum=0.9, weight_decay=1e-4, fused=True
+    )
+    loss_of = torch.compile(
+        lambda images, labels: F.nll_loss(network(images), labels), dynamic=False
+    )
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -63,7 +72,9 @@ def inference(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[]
 def attack(network: nn.Module, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
     """One step of BIM, with no gradient for the weights."""
     network.eval().requires_grad_(False)
-    loss_of = torch.compile(lambda images, labels: F.nll_loss(network(images), labels), dynamic=False)
+    loss_of = torch.compile(
+        lambda images, labels: F.nll_loss(network(images), labels), dynamic=False
+    )
     attacked = images.clone().requires_grad_()
 
     def step() -> Tensor:
@@ -86,11 +97,17 @@ def main(name: str, task: str, device: str) -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    torch.set_flush_denormal(True)  # As XLA does. An untrained network has tiny gradients, which would slow a CPU.
+    # As XLA does. An untrained network has tiny gradients, which would slow a CPU.
+    torch.set_flush_denormal(True)
     network = torch_models.channels_last(torch_models.of_case(case)).to(device)
     images = torch.randn(case.batch, *case.image_shape, device=device).permute(0, 3, 1, 2)
-    labels, total_loss = torch.arange(case.batch, device=device) % CLASSES, torch.zeros((), device=device)
-    one_step = {"training": training, "inference": inference, "attack": attack}[task](network, images, labels)
+    labels, total_loss = (
+        torch.arange(case.batch, device=device) % CLASSES,
+        torch.zeros((), device=device),
+    )
+    one_step = {"training": training, "inference": inference, "attack": attack}[task](
+        network, images, labels
+    )
 
     def step() -> None:
         total_loss.add_(one_step())
@@ -104,7 +121,8 @@ def main(name: str, task: str, device: str) -> None:
             if not total_loss.isfinite():  # This also waits for a GPU.
                 raise SystemExit("The PyTorch baseline diverged.")
             steps += steps_between_waits
-            started = started or time.monotonic()  # Only now, since the benchmark pauses this process after each line.
+            # Only now, since the benchmark pauses this process after each line.
+            started = started or time.monotonic()
         print(f"epoch of {steps} steps", flush=True)
 
 

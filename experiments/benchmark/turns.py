@@ -1,7 +1,10 @@
-"""Times training processes from outside. They take turns, so that a drift in the machine's speed affects all alike.
+"""Times training processes from outside.
 
-A process prints `epoch of N steps` again and again. It is paused after each such line, and its next turn is timed from
-the moment that it may go on until the next line. So everything that it does counts, and it measures nothing itself.
+They take turns, so that a drift in the machine's speed affects all alike.
+
+A process prints `epoch of N steps` again and again. It is paused after each such line, and its next
+turn is timed from the moment that it may go on until the next line. So everything that it does
+counts, and it measures nothing itself.
 """
 
 import contextlib
@@ -34,12 +37,19 @@ class Process:
         self._log = folder / "log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                job.command, env={**os.environ, "TMPDIR": str(folder), **job.environment},
-                stdout=subprocess.PIPE, stderr=log, bufsize=0, start_new_session=True,
-            )  # fmt: skip
+                job.command,
+                env={**os.environ, "TMPDIR": str(folder), **job.environment},
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+                start_new_session=True,
+            )
 
     def take_turn(self, deadline: float | None) -> float | None:
-        """Lets it run until its next line, and returns its seconds for a step. Returns None if it has failed."""
+        """Lets it run until its next line, and returns its seconds for a step.
+
+        Returns None if it has failed.
+        """
         started = time.monotonic()
         self._signal(signal.SIGCONT)
         while not self.failure:
@@ -47,7 +57,10 @@ class Process:
             if not select.select([self._process.stdout], [], [], seconds_left)[0]:
                 self.failure = "the time was up"
             elif not (line := self._process.stdout.readline()):
-                self.failure = self._log.read_text(errors="replace").strip().rpartition("\n")[2] or "it ended early"
+                self.failure = (
+                    self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+                    or "it ended early"
+                )
             elif found := re.fullmatch(rb"epoch of (\d+) steps\n", line):
                 self._signal(signal.SIGSTOP)
                 return (time.monotonic() - started) / int(found[1])
@@ -75,10 +88,15 @@ def _running(job: Job, result: dict[str, Any]) -> Iterator[Process]:
             result["peak_mb"] = process.end()
 
 
-def measure(jobs: Mapping[str, Job], rounds: int, deadline: float | None = None) -> dict[str, dict[str, Any]]:
-    """For each job: `step_ms`, the median of its `turns_ms`; and `peak_mb`. A job that has no timed turn has `failed`.
+def measure(
+    jobs: Mapping[str, Job], rounds: int, deadline: float | None = None
+) -> dict[str, dict[str, Any]]:
+    """For each job: `step_ms`, the median of its `turns_ms`; and `peak_mb`.
 
-    The first turn of each job compiles, and does not count. `deadline` is a value of `time.monotonic`.
+    A job that has no timed turn has `failed`.
+
+    The first turn of each job compiles, and does not count. `deadline` is a value of
+    `time.monotonic`.
     """
     results: dict[str, dict[str, Any]] = {name: {"turns_ms": []} for name in jobs}
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,8 @@
-"""Packs a folder of results as results.tar.xz, or unpacks that: `python archive.py pack|unpack FOLDER`.
+"""Packs a folder of results as results.tar.xz, or unpacks that: `python archive.py pack|unpack
+FOLDER`.
 
-The archive holds only the files' names and bytes, in sorted order, so the same files always give the same archive.
+The archive holds only the files' names and bytes, in sorted order, so the same files always give
+the same archive.
 """
 
 import argparse
@@ -13,8 +15,13 @@ ARCHIVE = Path(__file__).resolve().parent / "results.tar.xz"
 
 
 def pack(folder: Path, archive: Path = ARCHIVE) -> int:
-    """Replaces `archive` with the files of `folder`, less hidden ones and a report. Returns their number."""
-    names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    """Replaces `archive` with the files of `folder`, less hidden ones and a report.
+
+    Returns their number.
+    """
+    names = sorted(
+        file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
+    )
     names = [name for name in names if not name.startswith("report/") and "/." not in f"/{name}"]
     if not any(name.endswith("config.json") for name in names):
         sys.exit(f"There are no runs in {folder}.")
@@ -29,7 +36,10 @@ def pack(folder: Path, archive: Path = ARCHIVE) -> int:
 
 
 def unpack(folder: Path, archive: Path = ARCHIVE) -> int:
-    """Writes the files of `archive` to `folder`, which must be new or empty. Returns their number."""
+    """Writes the files of `archive` to `folder`, which must be new or empty.
+
+    Returns their number.
+    """
     if folder.exists() and any(folder.iterdir()):
         sys.exit(f"{folder} is not empty. Give a new folder.")
     with tarfile.open(archive) as tar:

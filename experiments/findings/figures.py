@@ -20,7 +20,8 @@ EPS = 0.1
 class Study:
     """A folder of results. A model is known by its name and epochs, as in `SR-1/6`.
 
-    `whole_test_set` has the scores of the models that have one on all test images, by the digest of their weights.
+    `whole_test_set` has the scores of the models that have one on all test images, by the digest of
+    their weights.
     """
 
     def __init__(self, folder: Path, whole_test_set: dict[str, Json]) -> None:
@@ -30,7 +31,10 @@ class Study:
         self.by_label = {variant.label: variant for variant in self.variants}
         self.searches = SweepFolder(folder).searches()
         self.attacks = [row for row in tables.attacks(self.variants).rows if "label" in row]
-        self.audits, self.pairs = tables.of_summary(Audit.summary, self.variants).rows, pairs.pairs(self.variants).rows
+        self.audits, self.pairs = (
+            tables.of_summary(Audit.summary, self.variants).rows,
+            pairs.pairs(self.variants).rows,
+        )
 
     def quotable(self) -> dict[str, dict[str, str]]:
         """Figures for the prose, such as `success["SR-1/30 bim untargeted corrected 0.1"]`."""
@@ -39,16 +43,29 @@ class Study:
             return f"{self.by_label[label].model}/{self.by_label[label].config.train.epochs}"
 
         def trial(row: Json) -> str:
-            what = ("attack", "eps") if row["attack"] == "audit" else ("attack", "aim", "protocol", "eps")
+            what = (
+                ("attack", "eps")
+                if row["attack"] == "audit"
+                else ("attack", "aim", "protocol", "eps")
+            )
             return " ".join(str(row[part]) for part in what)
 
         return {
             "clean": {
-                key(label): f"{self._result(variant)['accuracy']:.1%}" for label, variant in self.by_label.items()
+                key(label): f"{self._result(variant)['accuracy']:.1%}"
+                for label, variant in self.by_label.items()
             },
-            "success": {f"{key(r['label'])} {trial(r)}": f"{r['success_percent'].mean:.0f}%" for r in self.attacks},
-            "robust": {f"{key(r['label'])} {r['eps']}": f"{r['robust_percent'].mean:.1f}%" for r in self.audits},
-            "gap": {f"{key(r['model'])} {key(r['against'])} {trial(r)}": _gap(r) for r in self.pairs},
+            "success": {
+                f"{key(r['label'])} {trial(r)}": f"{r['success_percent'].mean:.0f}%"
+                for r in self.attacks
+            },
+            "robust": {
+                f"{key(r['label'])} {r['eps']}": f"{r['robust_percent'].mean:.1f}%"
+                for r in self.audits
+            },
+            "gap": {
+                f"{key(r['model'])} {key(r['against'])} {trial(r)}": _gap(r) for r in self.pairs
+            },
         }
 
     def models_table(self) -> str:
@@ -56,25 +73,51 @@ class Study:
         rows = []
         for variant in self.variants:
             result, start = self._result(variant), variant.entries[0].name.partition("_lr")[0]
-            error = 100 * math.sqrt(result["accuracy"] * (1 - result["accuracy"]) / result["examples"])
-            trials = [t for name, s in self.searches.items() if name.startswith(f"{start}_") for t in s["trials"]]
+            error = 100 * math.sqrt(
+                result["accuracy"] * (1 - result["accuracy"]) / result["examples"]
+            )
+            trials = [
+                t
+                for name, s in self.searches.items()
+                if name.startswith(f"{start}_")
+                for t in s["trials"]
+            ]
             tried = ", ".join(
                 f"{t['learning_rate']:g}: "
                 + (f"{t['validation_accuracy']:.1%}" if t["validation_accuracy"] else "diverged")
                 for t in sorted(trials, key=lambda t: t["learning_rate"])
             )
-            rows.append([
-                variant.model, str(variant.config.train.epochs), str(variant.optimiser),
-                f"{result['validation_accuracy']:.1%}", f"{result['accuracy']:.1%} ± {error:.1f}", tried or "none",
-            ])  # fmt: skip
+            rows.append(
+                [
+                    variant.model,
+                    str(variant.config.train.epochs),
+                    str(variant.optimiser),
+                    f"{result['validation_accuracy']:.1%}",
+                    f"{result['accuracy']:.1%} ± {error:.1f}",
+                    tried or "none",
+                ]
+            )
         return table(
-            ["model", "epochs", "optimiser", "validation", "test ± standard error", "learning rates tried"], rows
+            [
+                "model",
+                "epochs",
+                "optimiser",
+                "validation",
+                "test ± standard error",
+                "learning rates tried",
+            ],
+            rows,
         )
 
     def pairs_table(self, aim: str) -> str:
         """Differences in success at the paper's smallest ε and, if untargeted, in the audit."""
         columns = {
-            f"{attack.upper()}, {protocol}": {"attack": attack, "protocol": protocol, "aim": aim, "eps": EPS}
+            f"{attack.upper()}, {protocol}": {
+                "attack": attack,
+                "protocol": protocol,
+                "aim": aim,
+                "eps": EPS,
+            }
             for protocol in PROTOCOLS
             for attack in ATTACKS
         }
@@ -82,7 +125,10 @@ class Study:
             columns["audit, 2/255"] = {"attack": "audit", "eps": "2/255"}
         rows = []
         for (ours, theirs), found in tables.sections(self.pairs, ["model", "against"]).items():
-            cells = [" ".join(_gap(row, bold=True) for row in _where(found, **c)) for c in columns.values()]
+            cells = [
+                " ".join(_gap(row, bold=True) for row in _where(found, **c))
+                for c in columns.values()
+            ]
             names = [self._caption(self.by_label[label]) for label in (ours, theirs)]
             rows.append([str(self.by_label[ours].config.train.epochs), *names, *cells])
         return table(["epochs", "model", "against", *columns], rows)
@@ -92,14 +138,27 @@ class Study:
         rows = []
         for row in self.audits:
             variant = self.by_label[row["label"]]
-            (result,) = _where(variant.entries[0].results("audit").values(), eps=row["eps_levels"] / 255)
-            left = [result["clean_accuracy"], *(result["attacks"][name] for name in ("fgsm", "pgd"))]
-            rows.append([
-                str(variant.config.train.epochs), self._caption(variant), row["eps"],
-                *(f"{share:.1%}" for share in left),
-                f"**{result['robust_accuracy']:.1%}** ({row['interval']})", " ".join(result["warnings"]) or "none",
-            ])  # fmt: skip
-        return table(["epochs", "model", "ε", "clean", "after FGSM", "after PGD", "after all", "warnings"], rows)
+            (result,) = _where(
+                variant.entries[0].results("audit").values(), eps=row["eps_levels"] / 255
+            )
+            left = [
+                result["clean_accuracy"],
+                *(result["attacks"][name] for name in ("fgsm", "pgd")),
+            ]
+            rows.append(
+                [
+                    str(variant.config.train.epochs),
+                    self._caption(variant),
+                    row["eps"],
+                    *(f"{share:.1%}" for share in left),
+                    f"**{result['robust_accuracy']:.1%}** ({row['interval']})",
+                    " ".join(result["warnings"]) or "none",
+                ]
+            )
+        return table(
+            ["epochs", "model", "ε", "clean", "after FGSM", "after PGD", "after all", "warnings"],
+            rows,
+        )
 
     def plot(self) -> bytes:
         """Success against ε, as a PNG, with a row for each protocol."""
@@ -108,22 +167,38 @@ class Study:
         models = list(dict.fromkeys(variant.model for variant in self.variants))
         for row, protocol in zip(grid, PROTOCOLS, strict=True):
             row[0].set_ylabel(f"{protocol} protocol\nsuccess, %")
-            for axes, (aim, attack) in zip(row, [(aim, attack) for aim in AIMS for attack in ATTACKS], strict=True):
+            for axes, (aim, attack) in zip(
+                row, [(aim, attack) for aim in AIMS for attack in ATTACKS], strict=True
+            ):
                 for label, variant in self.by_label.items():
-                    found = _where(self.attacks, label=label, attack=attack, aim=aim, protocol=protocol)
+                    found = _where(
+                        self.attacks, label=label, attack=attack, aim=aim, protocol=protocol
+                    )
                     style, epochs = models.index(variant.model), variant.config.train.epochs
                     is_long = epochs > self.variants[0].config.train.epochs
                     axes.plot(
-                        [r["eps"] for r in found], [r["success_percent"].mean for r in found],
-                        "--" if is_long else "-", color=pictures.COLOURS[style], marker=pictures.MARKERS[style],
-                        mfc="white" if is_long else None, ms=5, lw=1.3,
+                        [r["eps"] for r in found],
+                        [r["success_percent"].mean for r in found],
+                        "--" if is_long else "-",
+                        color=pictures.COLOURS[style],
+                        marker=pictures.MARKERS[style],
+                        mfc="white" if is_long else None,
+                        ms=5,
+                        lw=1.3,
                         label=f"{self._caption(variant)}, {epochs} epochs",
-                    )  # fmt: skip
-                axes.set(title=f"{attack.upper()}, {aim}", xticks=(0, 0.1, 0.2, 0.3), ylim=(-3, 103))
+                    )
+                axes.set(
+                    title=f"{attack.upper()}, {aim}", xticks=(0, 0.1, 0.2, 0.3), ylim=(-3, 103)
+                )
                 axes.grid(alpha=0.25)
         for axes in grid[-1]:
             axes.set_xlabel("ε, standardised")
-        figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(
+            *grid[0, 0].get_legend_handles_labels(),
+            loc="outside lower center",
+            ncols=3,
+            frameon=False,
+        )
         return pictures.render(figure)
 
     def _result(self, variant: Variant) -> Json:

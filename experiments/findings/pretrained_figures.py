@@ -14,10 +14,17 @@ ROBUST = ("cifar10_sr1_robust", "cifar10_avgpool_robust")
 
 
 class PretrainedModels:
-    """A folder of results. `scores` has each model's float32 result on the whole test set, by its name."""
+    """A folder of results.
+
+    `scores` has each model's float32 result on the whole test set, by its name.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.runs = {name: Run.open(folder / f"shipped_{name}") for name in PRETRAINED_MODELS if "cifar10" in name}
+        self.runs = {
+            name: Run.open(folder / f"shipped_{name}")
+            for name in PRETRAINED_MODELS
+            if "cifar10" in name
+        }
         self.scores = {name: _on_all_images(run) for name, run in self.runs.items()}
 
     def table(self) -> str:
@@ -26,23 +33,33 @@ class PretrainedModels:
         for name, run in self.runs.items():
             config, score = run.config(), self.scores[name]
             training = f"{config.train.epochs} epochs of `{config.train.recipe}`"
-            training += f", adversarial, from `{config.train.init_from}`" if config.adversary.eps else ""
-            rows.append([
-                f"[`{name}`](../sr_jax/runs/pretrained/{name}/README.md)",
-                model_name(config.model), training,
-                _with_interval(score["accuracy"], score["examples"], decimals=2),
-            ])  # fmt: skip
+            training += (
+                f", adversarial, from `{config.train.init_from}`" if config.adversary.eps else ""
+            )
+            rows.append(
+                [
+                    f"[`{name}`](../sr_jax/runs/pretrained/{name}/README.md)",
+                    model_name(config.model),
+                    training,
+                    _with_interval(score["accuracy"], score["examples"], decimals=2),
+                ]
+            )
         return table(["name", "head", "training", "accuracy (95% interval)"], rows)
 
     def attacked(self, name: str) -> dict[str, tuple[float, int]]:
-        """A robust model's accuracy and the number of images, for each attack at 8/255 that applies to its head."""
+        """A robust model's accuracy and the number of images, for each attack at 8/255 that applies
+        to its head.
+        """
         (pgd,), (audit,) = (self.runs[name].results(kind).values() for kind in ("pgd20", "audit"))
         figures = {
             PGD: (pgd["robust_accuracy"], pgd["examples"]),
             "AutoAttack": (audit["autoattack_accuracy"], audit["examples"]),
         }
         if "vote" in audit["attacks"]:
-            figures["AutoAttack, then the vote attack"] = (audit["robust_accuracy"], audit["examples"])
+            figures["AutoAttack, then the vote attack"] = (
+                audit["robust_accuracy"],
+                audit["examples"],
+            )
         return figures
 
     def quotable(self) -> dict[str, dict[str, str]]:
@@ -56,12 +73,18 @@ class PretrainedModels:
             for name in ROBUST
             for attack, (share, count) in self.attacked(name).items()
         ]
-        return table(["name", "attack at 8/255 in L∞", "first test images", "accuracy (95% interval)"], rows)
+        return table(
+            ["name", "attack at 8/255 in L∞", "first test images", "accuracy (95% interval)"], rows
+        )
 
 
 def _on_all_images(run: Run) -> Json:
     results = run.results("eval").values()
-    (result,) = (result for result in results if (result["examples"], result["dtype"]) == (TEST_IMAGES, "float32"))
+    (result,) = (
+        result
+        for result in results
+        if (result["examples"], result["dtype"]) == (TEST_IMAGES, "float32")
+    )
     return result
 
 

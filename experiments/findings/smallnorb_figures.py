@@ -1,4 +1,6 @@
-"""The smallNORB tables and plot of docs/findings.md, from the results of the sweep `viewpoints_smallnorb`."""
+"""The smallNORB tables and plot of docs/findings.md, from the results of the sweep
+`viewpoints_smallnorb`.
+"""
 
 import collections
 import itertools
@@ -49,15 +51,23 @@ class Cell(NamedTuple):
 
         Each run's last epoch is moved to that level along the line that fits its kept epochs best.
         """
-        familiar, novel = (self.errors(views).mean(axis=-1) for views in (self.degrees == 0, self.degrees > 0))
+        familiar, novel = (
+            self.errors(views).mean(axis=-1) for views in (self.degrees == 0, self.degrees > 0)
+        )
         slopes = np.array([np.polyfit(x, y, 1)[0] for x, y in zip(familiar, novel, strict=True)])
         return self.final(is_novel=True) + slopes[:, None] * (level - self.final(is_novel=False))
 
 
 def degrees_from_familiar(experiment: str, views: np.ndarray) -> np.ndarray:
-    """The files give azimuths in tens of degrees, around a circle, and elevations in steps of five degrees."""
+    """The files give azimuths in tens of degrees, around a circle, and elevations in steps of five
+    degrees.
+    """
     steps = np.abs(views[:, None] - np.array(FAMILIAR[experiment]))
-    return 10 * np.minimum(steps, 36 - steps).min(axis=1) if experiment == "azimuth" else 5 * steps.min(axis=1)
+    return (
+        10 * np.minimum(steps, 36 - steps).min(axis=1)
+        if experiment == "azimuth"
+        else 5 * steps.min(axis=1)
+    )
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, float]:
@@ -69,14 +79,17 @@ def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, flo
     within = random.randint(OBJECTS_OF_A_CLASS, size=(DRAWS, CLASSES, OBJECTS_OF_A_CLASS))
     objects = (within + OBJECTS_OF_A_CLASS * np.arange(CLASSES)[:, None]).reshape(DRAWS, 1, -1)
     one, other = (
-        x[random.randint(len(x), size=(DRAWS, len(x), 1)), objects].mean(axis=(1, 2)) for x in (first, second)
+        x[random.randint(len(x), size=(DRAWS, len(x), 1)), objects].mean(axis=(1, 2))
+        for x in (first, second)
     )
     low, high = np.percentile(one - other, [2.5, 97.5])
     return float(first.mean() - second.mean()), float(low), float(high)
 
 
 class SmallNorb:
-    """A folder of results. A cell is known by its experiment and its head's name, as in ("azimuth", "SR-1").
+    """A folder of results.
+
+    A cell is known by its experiment and its head's name, as in ("azimuth", "SR-1").
 
     Attributes:
       checks: the runs with another learning rate or number of epochs, which belong to no cell.
@@ -85,7 +98,9 @@ class SmallNorb:
     def __init__(self, folder: Path) -> None:
         self.runs: dict[tuple[str, str], list[Run]] = collections.defaultdict(list)
         self.checks: list[Run] = []
-        for run in sorted(SweepFolder(folder).named_runs().values(), key=lambda run: run.config().seed):
+        for run in sorted(
+            SweepFolder(folder).named_runs().values(), key=lambda run: run.config().seed
+        ):
             config = run.config()
             if (config.train.learning_rate, config.train.epochs) == (LEARNING_RATE, EPOCHS):
                 self.runs[config.data.viewpoints, model_name(config.model)].append(run)
@@ -95,7 +110,9 @@ class SmallNorb:
         for (experiment, head), runs in self.runs.items():
             arrays = [run.arrays("errors_by_view") for run in runs]
             counts = (np.stack([some[name] for some in arrays]) for name in ("wrong", "examples"))
-            self.cells[experiment, head] = Cell(*counts, degrees_from_familiar(experiment, arrays[0]["views"]))
+            self.cells[experiment, head] = Cell(
+                *counts, degrees_from_familiar(experiment, arrays[0]["views"])
+            )
 
     def table(self) -> str:
         """Our errors beside the paper's: each is a mean, with the standard deviation over seeds."""
@@ -120,9 +137,13 @@ class SmallNorb:
         return table(columns, rows)
 
     def gaps(self) -> dict[tuple[str, str], dict[str, str]]:
-        """SR-1's error minus that of each other head, on familiar views, on novel ones, and at matched accuracy."""
+        """SR-1's error minus that of each other head, on familiar views, on novel ones, and at
+        matched accuracy.
+        """
         found = {}
-        for experiment, head in ((experiment, head) for experiment in EXPERIMENTS for head in HEADS if head != "SR-1"):
+        for experiment, head in (
+            (experiment, head) for experiment in EXPERIMENTS for head in HEADS if head != "SR-1"
+        ):
             pair = [self.cells.get((experiment, name)) for name in ("SR-1", head)]
             if all(pair):
                 level = max(cell.final(is_novel=False).mean() for cell in pair)
@@ -131,13 +152,21 @@ class SmallNorb:
                     "novel": [cell.final(is_novel=True) for cell in pair],
                     "matched": [cell.matched(level) for cell in pair],
                 }
-                found[experiment, head] = {name: _with_interval(*difference(*both)) for name, both in errors.items()}
+                found[experiment, head] = {
+                    name: _with_interval(*difference(*both)) for name, both in errors.items()
+                }
         return found
 
     def gaps_table(self) -> str:
         """`gaps` as a table."""
         rows = [[*cell, *gaps.values()] for cell, gaps in self.gaps().items()]
-        columns = ["new views in", "SR-1 minus", "familiar", "novel", "novel, at matched familiar error"]
+        columns = [
+            "new views in",
+            "SR-1 minus",
+            "familiar",
+            "novel",
+            "novel, at matched familiar error",
+        ]
         return table(columns, rows)
 
     def picking_table(self) -> str:
@@ -147,8 +176,17 @@ class SmallNorb:
             for run in self.runs.get(("elevation", head), ()):
                 if picked := run.result("picked_on_novel_views"):
                     errors = [*_last_errors(run), picked["familiar_error"], picked["novel_error"]]
-                    rows.append([head, *(f"{100 * error:.2f}" for error in errors), str(picked["epoch"])])
-        columns = ["head", "last: familiar", "last: novel", "picked: familiar", "picked: novel", "picked epoch"]
+                    rows.append(
+                        [head, *(f"{100 * error:.2f}" for error in errors), str(picked["epoch"])]
+                    )
+        columns = [
+            "head",
+            "last: familiar",
+            "last: novel",
+            "picked: familiar",
+            "picked: novel",
+            "picked epoch",
+        ]
         return table(columns, rows)
 
     def checks_table(self) -> str:
@@ -161,7 +199,9 @@ class SmallNorb:
         return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
-        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`, and how ours compare with the paper's."""
+        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`, and how ours compare
+        with the paper's.
+        """
         excess = [
             self.cells[experiment, head].final(views == "novel").mean() - error
             for (experiment, views, head), (error, _) in _published().items()
@@ -170,23 +210,49 @@ class SmallNorb:
             "norb_close": int(np.sum(np.abs(excess) <= 2)),
             "norb_excess": f"{np.mean(excess):.1f}",
             "norb_gap": {
-                " ".join([*cell, name]): gap for cell, gaps in self.gaps().items() for name, gap in gaps.items()
+                " ".join([*cell, name]): gap
+                for cell, gaps in self.gaps().items()
+                for name, gap in gaps.items()
             },
         }
 
     def plot(self) -> bytes:
         """The error against the angle from the nearest familiar view, as a PNG."""
-        experiments = [name for name in EXPERIMENTS if any(name == experiment for experiment, _ in self.cells)]
+        experiments = [
+            name for name in EXPERIMENTS if any(name == experiment for experiment, _ in self.cells)
+        ]
         figure = Figure((5.5 * len(experiments), 4), layout="constrained")
-        for experiment, axes in zip(experiments, figure.subplots(1, len(experiments), squeeze=False)[0], strict=True):
+        for experiment, axes in zip(
+            experiments, figure.subplots(1, len(experiments), squeeze=False)[0], strict=True
+        ):
             for index, head in enumerate(HEADS):
                 if cell := self.cells.get((experiment, head)):
                     angles = np.unique(cell.degrees)
-                    curves = np.array([cell.errors(cell.degrees == angle)[:, -1].mean(axis=1) for angle in angles])
+                    curves = np.array(
+                        [cell.errors(cell.degrees == angle)[:, -1].mean(axis=1) for angle in angles]
+                    )
                     colour = pictures.COLOURS[index]
-                    axes.plot(angles, curves.mean(axis=1), color=colour, marker=pictures.MARKERS[index], label=head)
-                    axes.fill_between(angles, curves.min(axis=1), curves.max(axis=1), color=colour, alpha=0.15, lw=0)
-            axes.set(title=f"smallNORB, new views in {experiment}", ylabel="test error, %", xticks=angles, ylim=0)
+                    axes.plot(
+                        angles,
+                        curves.mean(axis=1),
+                        color=colour,
+                        marker=pictures.MARKERS[index],
+                        label=head,
+                    )
+                    axes.fill_between(
+                        angles,
+                        curves.min(axis=1),
+                        curves.max(axis=1),
+                        color=colour,
+                        alpha=0.15,
+                        lw=0,
+                    )
+            axes.set(
+                title=f"smallNORB, new views in {experiment}",
+                ylabel="test error, %",
+                xticks=angles,
+                ylim=0,
+            )
             axes.set_xlabel("degrees from the nearest familiar view")
             axes.grid(alpha=0.25)
             axes.legend(frameon=False)
@@ -196,7 +262,11 @@ class SmallNorb:
 def _published() -> dict[tuple[str, str, str], Stat]:
     """The paper's errors, by experiment, views and head."""
     return {
-        (cell["data"].removeprefix("smallnorb "), cell["split"].removeprefix("test_"), cell["model"]): figure
+        (
+            cell["data"].removeprefix("smallnorb "),
+            cell["split"].removeprefix("test_"),
+            cell["model"],
+        ): figure
         for cell, figure, _ in paper.errors()
         if cell["data"].startswith("smallnorb ")
     }

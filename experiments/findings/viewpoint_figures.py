@@ -1,4 +1,6 @@
-"""The viewpoint table and plot of docs/findings.md, from the results of the sweep `viewpoints_mnist`."""
+"""The viewpoint table and plot of docs/findings.md, from the results of the sweep
+`viewpoints_mnist`.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -24,20 +26,30 @@ class Head(NamedTuple):
 
     def rotated(self, *angles: int) -> np.ndarray:
         """The mean accuracy over `angles`."""
-        return np.mean([_figure(self.full, f"shift_rotate{angle}_test2000") for angle in angles], axis=0)
+        return np.mean(
+            [_figure(self.full, f"shift_rotate{angle}_test2000") for angle in angles], axis=0
+        )
 
     def matched(self, level: float) -> np.ndarray:
-        """Affine accuracy at a familiar accuracy of `level`, between each seed's short run and its full one."""
+        """Affine accuracy at a familiar accuracy of `level`, between each seed's short run and its
+        full one.
+        """
         ends = [(_familiar(variant), _affine(variant)) for variant in (self.short, self.full)]
         return interpolated(level, *np.transpose(ends, (1, 0, 2)))
 
 
 def interpolated(level: float, familiar: np.ndarray, novel: np.ndarray) -> np.ndarray:
-    """`novel` [2, seeds] where `familiar` [2, seeds] is `level`, on the straight line between their probits."""
+    """`novel` [2, seeds] where `familiar` [2, seeds] is `level`, on the straight line between their
+    probits.
+    """
     if not np.all((familiar[0] <= level) & (level <= familiar[1])):
-        raise ValueError(f"{level} is not between {familiar[0]} and {familiar[1]}, so it would be extrapolated.")
+        raise ValueError(
+            f"{level} is not between {familiar[0]} and {familiar[1]}, so it would be extrapolated."
+        )
     x, y = scipy.stats.norm.ppf(familiar), scipy.stats.norm.ppf(novel)
-    return scipy.stats.norm.cdf(y[0] + (y[1] - y[0]) * (scipy.stats.norm.ppf(level) - x[0]) / (x[1] - x[0]))
+    return scipy.stats.norm.cdf(
+        y[0] + (y[1] - y[0]) * (scipy.stats.norm.ppf(level) - x[0]) / (x[1] - x[0])
+    )
 
 
 class Viewpoints:
@@ -64,16 +76,33 @@ class Viewpoints:
         """Means over the seeds, each with half the width of its 95% interval."""
         rows = []
         for name, head in self.heads.items():
-            accuracies = _familiar(head.full), _affine(head.full), head.matched(self.level), head.rotated(-40, 40)
-            following = [_affine(head.full, f"{vector}_equivariance") for vector in ("pose", "feature")]
-            rows.append([
-                name, f"{head.full.size['parameters']:,}", *(_with_interval(100 * x, 1) for x in accuracies),
-                *("no pose" if None in x else _with_interval(x, 2) for x in following),
-            ])  # fmt: skip
+            accuracies = (
+                _familiar(head.full),
+                _affine(head.full),
+                head.matched(self.level),
+                head.rotated(-40, 40),
+            )
+            following = [
+                _affine(head.full, f"{vector}_equivariance") for vector in ("pose", "feature")
+            ]
+            rows.append(
+                [
+                    name,
+                    f"{head.full.size['parameters']:,}",
+                    *(_with_interval(100 * x, 1) for x in accuracies),
+                    *("no pose" if None in x else _with_interval(x, 2) for x in following),
+                ]
+            )
         columns = [
-            "head", "parameters", "familiar, %", "affine, %", "affine at matched accuracy, %", "turned ±40°, %",
-            "equivariance of the pose", "of the features",
-        ]  # fmt: skip
+            "head",
+            "parameters",
+            "familiar, %",
+            "affine, %",
+            "affine at matched accuracy, %",
+            "turned ±40°, %",
+            "equivariance of the pose",
+            "of the features",
+        ]
         return table(columns, rows)
 
     def plot(self) -> bytes:
@@ -84,21 +113,38 @@ class Viewpoints:
             style = {"color": pictures.COLOURS[index], "marker": pictures.MARKERS[index], "ms": 5}
             curves = 100 * np.array([head.rotated(angle) for angle in ANGLES])
             turned.plot(ANGLES, curves.mean(axis=1), lw=1.3, label=name, **style)
-            turned.fill_between(ANGLES, curves.min(axis=1), curves.max(axis=1), color=style["color"], alpha=0.15, lw=0)
-            familiar, novel = (100 * np.array([of(head.short), of(head.full)]) for of in (_familiar, _affine))
+            turned.fill_between(
+                ANGLES,
+                curves.min(axis=1),
+                curves.max(axis=1),
+                color=style["color"],
+                alpha=0.15,
+                lw=0,
+            )
+            familiar, novel = (
+                100 * np.array([of(head.short), of(head.full)]) for of in (_familiar, _affine)
+            )
             paired.plot(familiar, novel, ls="", alpha=0.3, **style)
             paired.plot(familiar.mean(axis=1), novel.mean(axis=1), lw=1.3, **style)
-        probit = (lambda percent: scipy.stats.norm.ppf(percent / 100), lambda z: 100 * scipy.stats.norm.cdf(z))
+        probit = (
+            lambda percent: scipy.stats.norm.ppf(percent / 100),
+            lambda z: 100 * scipy.stats.norm.cdf(z),
+        )
         paired.set(xlim=(70, 99.2), ylim=(50, 96.5))
         paired.set_xscale("function", functions=probit)
         paired.set_yscale("function", functions=probit)
         paired.set(xticks=(70, 80, 90, 95, 98, 99), yticks=(50, 60, 70, 80, 90, 95))
         paired.axvline(100 * self.level, color="grey", ls=":", lw=1)
-        turned.set(title="Rotation: the mean and range of the seeds", xlabel="degrees", ylabel="accuracy, %")
+        turned.set(
+            title="Rotation: the mean and range of the seeds",
+            xlabel="degrees",
+            ylabel="accuracy, %",
+        )
         paired.set(
             title="Affine maps: short and full runs, on probit axes",
-            xlabel="familiar accuracy, %; dotted where it is matched", ylabel="affine accuracy, %",
-        )  # fmt: skip
+            xlabel="familiar accuracy, %; dotted where it is matched",
+            ylabel="affine accuracy, %",
+        )
         for axes in (turned, paired):
             axes.grid(alpha=0.25)
         figure.legend(loc="outside lower center", ncols=len(self.heads), frameon=False)
@@ -126,7 +172,14 @@ def _gaps(accuracies: dict[str, np.ndarray]) -> dict[str, str]:
     """The difference of each pair in points, with Welch's 95% interval."""
 
     def gap(first: np.ndarray, second: np.ndarray) -> str:
-        low, high = 100 * np.array(scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval())
+        low, high = 100 * np.array(
+            scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+        )
         return f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})".replace("-", "−")
 
-    return {f"{a} {b}": gap(accuracies[a], accuracies[b]) for a in accuracies for b in accuracies if a != b}
+    return {
+        f"{a} {b}": gap(accuracies[a], accuracies[b])
+        for a in accuracies
+        for b in accuracies
+        if a != b
+    }

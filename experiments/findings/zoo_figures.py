@@ -27,12 +27,27 @@ def networks_table(folder: Path) -> str:
             continue
         result, train = run.status()["result"], run.config().train
         minutes = sum(epoch["train_seconds"] for epoch in run.metrics()) / 60
-        rows.append([
-            f"[`{name}`](../configs/{name}.py)", paper, f"{result['parameters']:,}", error,
-            _percent(1 - result["accuracy"], result["examples"]), f"{result['examples']:,}",
-            f"{train.epochs} × {run.data_info().examples['train']:,}", f"{minutes:.0f}",
-        ])  # fmt: skip
-    columns = ["config", "paper", "parameters", "its error, %", "our error, %", "test images", "epochs × images"]
+        rows.append(
+            [
+                f"[`{name}`](../configs/{name}.py)",
+                paper,
+                f"{result['parameters']:,}",
+                error,
+                _percent(1 - result["accuracy"], result["examples"]),
+                f"{result['examples']:,}",
+                f"{train.epochs} × {run.data_info().examples['train']:,}",
+                f"{minutes:.0f}",
+            ]
+        )
+    columns = [
+        "config",
+        "paper",
+        "parameters",
+        "its error, %",
+        "our error, %",
+        "test images",
+        "epochs × images",
+    ]
     return table([*columns, "minutes"], rows)
 
 
@@ -42,12 +57,23 @@ def routings_table(folder: Path) -> str:
     for head in routing.BUILT_IN:
         result, (audit,) = runs[head].status()["result"], runs[head].results("audit").values()
         seconds = statistics.median(epoch["train_seconds"] for epoch in runs[head].metrics())
-        rows.append([
-            f"`{head}`", f"{result['parameters']:,}", f"{seconds:.1f}",
-            _percent(result["accuracy"], result["examples"]), _percent(audit["robust_accuracy"], audit["examples"]),
-            "yes" if audit["warnings"] else "no",
-        ])  # fmt: skip
-    columns = ["`model.head`", "parameters", "seconds an epoch", "accuracy, %", "under the audit, %"]
+        rows.append(
+            [
+                f"`{head}`",
+                f"{result['parameters']:,}",
+                f"{seconds:.1f}",
+                _percent(result["accuracy"], result["examples"]),
+                _percent(audit["robust_accuracy"], audit["examples"]),
+                "yes" if audit["warnings"] else "no",
+            ]
+        )
+    columns = [
+        "`model.head`",
+        "parameters",
+        "seconds an epoch",
+        "accuracy, %",
+        "under the audit, %",
+    ]
     return table([*columns, "signs of masked gradients"], rows)
 
 

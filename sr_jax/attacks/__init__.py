@@ -9,12 +9,14 @@ Every attack takes the same first arguments, and returns the adversarial images:
     norm:      "linf" or "l2"
     key:       for attacks that use random numbers: one key, or one for each image. The default is `jax.random.key(0)`
 
-No image leaves [0, 1] or moves by more than `eps`. In the equations, P is the projection that ensures this. `minimum`
-takes no `eps`, and also returns each image's distance. Images in half precision are attacked and returned in float32.
+No image leaves [0, 1] or moves by more than `eps`. In the equations, P is the projection that
+ensures this. `minimum` takes no `eps`, and also returns each image's distance. Images in half
+precision are attacked and returned in float32.
 
-An attack sees the weights that the model has when the attack is called. Another `eps` or other weights compile nothing.
-A model that is random, depends on its batch or returns probabilities raises a `UserError`. An attack that meets a NaN
-and then fails raises `NonFiniteGradient`. Under `jit` neither can be raised, so those images come back as all NaN.
+An attack sees the weights that the model has when the attack is called. Another `eps` or other
+weights compile nothing. A model that is random, depends on its batch or returns probabilities
+raises a `UserError`. An attack that meets a NaN and then fails raises `NonFiniteGradient`. Under
+`jit` neither can be raised, so those images come back as all NaN.
 """
 
 from sr_jax.attacks.auto_pgd import apgd_ce, apgd_t
@@ -27,5 +29,15 @@ from sr_jax.attacks.surrogate_attacks import transfer, vote
 from sr_jax.errors import NonFiniteGradient
 
 __all__ = [
-    "NonFiniteGradient", "apgd_ce", "apgd_t", "bim", "fab", "fgsm", "minimum", "pgd", "square", "transfer", "vote",
-]  # fmt: skip
+    "NonFiniteGradient",
+    "apgd_ce",
+    "apgd_t",
+    "bim",
+    "fab",
+    "fgsm",
+    "minimum",
+    "pgd",
+    "square",
+    "transfer",
+    "vote",
+]

@@ -18,13 +18,21 @@ MOST_TARGETS = 9
 
 
 def apgd_ce(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, steps: int = 100, targeted: bool = False,
-    key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 100,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
     """Auto-PGD on the cross-entropy, from a random start.
 
-    With q = P(x + η · direction(gradient)), a step goes to P(x + 0.75 (q − x) + 0.25 (x − the point before)).
-    η starts at 2ε. Where an image's loss has stalled, its η is halved and it goes back to its best point.
+    With q = P(x + η · direction(gradient)), a step goes to P(x + 0.75 (q − x) + 0.25 (x − the point
+    before)). η starts at 2ε. Where an image's loss has stalled, its η is halved and it goes back to
+    its best point.
 
     Args:
       model, images, labels, eps, targeted, key, norm: as for every attack; see `sr_jax.attacks`.
@@ -40,21 +48,32 @@ def apgd_ce(
       [1]
 
     Reference:
-      Croce and Hein, Reliable evaluation of adversarial robustness with an ensemble of diverse parameter-free
-      attacks, 2020.
+      Croce and Hein, Reliable evaluation of adversarial robustness with an ensemble of diverse
+      parameter-free attacks, 2020.
     """
     check_counts(steps=steps)
-    return solve(Problem.of(model, images, labels, eps, targeted, key, norm), [_search(None, steps)])
+    return solve(
+        Problem.of(model, images, labels, eps, targeted, key, norm), [_search(None, steps)]
+    )
 
 
 def apgd_t(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, steps: int = 100, most_targets: int = MOST_TARGETS,
-    targeted: bool = False, key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 100,
+    most_targets: int = MOST_TARGETS,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
     """Auto-PGD on the targeted DLR loss, towards each of the likeliest wrong classes t in turn.
 
-    The loss is (z[t] − z[y]) / (z(1) − (z(3) + z(4)) / 2), where z(1) is the largest score. With under 4 classes
-    it is z[t] − z[y]. Any mistake is a success. With `targeted=True` it runs once, towards `labels`.
+    The loss is (z[t] − z[y]) / (z(1) − (z(3) + z(4)) / 2), where z(1) is the largest score. With
+    under 4 classes it is z[t] − z[y]. Any mistake is a success. With `targeted=True` it runs once,
+    towards `labels`.
 
     Args:
       model, images, labels, eps, targeted, key, norm: as for every attack; see `sr_jax.attacks`.
@@ -89,11 +108,15 @@ def searches_t(classes: int, steps: int = 100, most_targets: int = MOST_TARGETS)
 
 
 def check_intervals(steps: int) -> np.ndarray:
-    """For each step, the number of steps since the last check of progress if a check is due, and otherwise 0.
+    """For each step, the number of steps since the last check of progress if a check is due, and
+    otherwise 0.
 
     Of 100 steps, checks follow 22, 41, 57, 70, 80, 87, 93 and 99.
     """
-    marks = [0, *sorted({-(-percent * steps // 100) for percent in (22, 41, 57, 70, 80, 87, 93, 99)})]
+    marks = [
+        0,
+        *sorted({-(-percent * steps // 100) for percent in (22, 41, 57, 70, 80, 87, 93, 99)}),
+    ]
     intervals = np.zeros(steps + 1, np.int32)
     for earlier, mark in itertools.pairwise(marks):
         intervals[mark] = mark - earlier
@@ -117,16 +140,24 @@ class _State(NamedTuple):
 
 def _search(rank: int | None, steps: int) -> Search:
     def start(problem: Problem) -> Any:
-        return _start(problem, None) if rank is None else _start(problem.reseeded(rank + 1), problem.rivals(rank))
+        return (
+            _start(problem, None)
+            if rank is None
+            else _start(problem.reseeded(rank + 1), problem.rivals(rank))
+        )
 
-    return Search(start, functools.partial(_step, intervals=jnp.asarray(check_intervals(steps))), steps + 1)
+    return Search(
+        start, functools.partial(_step, intervals=jnp.asarray(check_intervals(steps))), steps + 1
+    )
 
 
 def _dlr(scores: Array, problem: Problem, rivals: Array) -> Array:
     if scores.shape[1] < 4:
         return gap(scores, problem, rivals)
     top = jax.lax.top_k(scores, 4)[0]
-    return gap(scores, problem, rivals) / jnp.maximum(top[:, 0] - (top[:, 2] + top[:, 3]) / 2, 1e-12)
+    return gap(scores, problem, rivals) / jnp.maximum(
+        top[:, 0] - (top[:, 2] + top[:, 3]) / 2, 1e-12
+    )
 
 
 @compiled
@@ -134,18 +165,34 @@ def _start(problem: Problem, rivals: Array | None) -> _State:
     x, zero = problem.random_start(), jnp.zeros(len(problem.labels), problem.clean.dtype)
     lowest = zero - jnp.inf
     return _State(
-        x, x, lowest, x, lowest, jnp.zeros_like(x), zero + 2, zero, lowest, zero > 0, rivals, problem.untouched()
+        x,
+        x,
+        lowest,
+        x,
+        lowest,
+        jnp.zeros_like(x),
+        zero + 2,
+        zero,
+        lowest,
+        zero > 0,
+        rivals,
+        problem.untouched(),
     )
 
 
 @compiled
 def _step(index: Array, state: _State, problem: Problem, intervals: Array) -> _State:
-    """Judges the point that `index` steps have reached, makes any check that is due, and takes the next step."""
+    """Judges the point that `index` steps have reached, makes any check that is due, and takes the
+    next step.
+    """
     objective = log_odds if state.rivals is None else functools.partial(_dlr, rivals=state.rivals)
     seen = probe(problem.model, objective, state.x, problem)
     value, first = seen.value.astype(state.value.dtype), index == 0
     improved = (value > state.best_value) | first
-    best, best_direction = select(improved, state.x, state.best), select(improved, seen.direction, state.best_direction)
+    best, best_direction = (
+        select(improved, state.x, state.best),
+        select(improved, seen.direction, state.best_direction),
+    )
     best_value = jnp.where(improved, value, state.best_value)
     raised = state.raised + ((value > state.value) & ~first)
 
@@ -156,7 +203,9 @@ def _step(index: Array, state: _State, problem: Problem, intervals: Array) -> _S
     x, direction = select(halve, best, state.x), select(halve, best_direction, seen.direction)
 
     q = problem.project(x + per_image(scale, x) * problem.eps * direction)
-    following = jnp.where(first, q, problem.project(x + 0.75 * (q - x) + 0.25 * (x - state.previous)))
+    following = jnp.where(
+        first, q, problem.project(x + 0.75 * (q - x) + 0.25 * (x - state.previous))
+    )
     return _State(
         x=following,
         previous=x,

@@ -1,4 +1,7 @@
-"""What every attack and the audit require of their arguments. Values that are traced under `jit` are not checked."""
+"""What every attack and the audit require of their arguments.
+
+Values that are traced under `jit` are not checked.
+"""
 
 import numbers
 from collections.abc import Sequence
@@ -19,12 +22,15 @@ _LARGEST = float(np.finfo(np.float32).max)
 def check_images(images: Any, model: Any = None) -> None:
     """Requires a batch of float pixels in [0, 1], with the channels last."""
     if images.ndim < 2 or not images.size:
-        raise UserError(f"Give a batch of at least one image, [B, H, W, C], not {list(images.shape)}.")
+        raise UserError(
+            f"Give a batch of at least one image, [B, H, W, C], not {list(images.shape)}."
+        )
     is_models_own = images.shape[1:] == getattr(model, "image_shape", None)
     if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] > 4 and not is_models_own:
         raise UserError(
-            f"The images must have their channels last, [B, H, W, C], but {list(images.shape)} has them first. "
-            "Give images.transpose(0, 2, 3, 1), and let the model transpose them back if it needs to."
+            f"The images must have their channels last, [B, H, W, C], but {list(images.shape)} "
+            "has them first. Give images.transpose(0, 2, 3, 1), and let the model transpose them "
+            "back if it needs to."
         )
     wanted = "The images must be float pixels in [0, 1], not standardised"
     if not jnp.issubdtype(images.dtype, jnp.floating):
@@ -33,9 +39,15 @@ def check_images(images: Any, model: Any = None) -> None:
         return
     low, high = float(np.asarray(images).min()), float(np.asarray(images).max())
     if not 0 <= low <= high <= 1:
-        raise UserError(f"{wanted}, but they have values from {low:.4g} to {high:.4g}. Divide uint8 images by 255.")
+        raise UserError(
+            f"{wanted}, but they have values from {low:.4g} to {high:.4g}. Divide uint8 images by "
+            "255."
+        )
     if 0 < high < 1.5 / 255:
-        raise UserError(f"{wanted}, but the brightest is only {high:.2g}. Give them as floats in which white is 1.")
+        raise UserError(
+            f"{wanted}, but the brightest is only {high:.2g}. Give them as floats in which white "
+            "is 1."
+        )
 
 
 def check_labels(labels: Any, count: int, classes: int) -> None:
@@ -43,12 +55,20 @@ def check_labels(labels: Any, count: int, classes: int) -> None:
     if labels.shape != (count,) or not jnp.issubdtype(labels.dtype, jnp.integer):
         advice = ""
         if labels.ndim == 2 and len(labels) == count:
-            advice = " Give labels[:, 0]." if labels.shape[1] == 1 else " If they are one-hot, give labels.argmax(1)."
+            advice = (
+                " Give labels[:, 0]."
+                if labels.shape[1] == 1
+                else " If they are one-hot, give labels.argmax(1)."
+            )
         raise UserError(
-            f"labels must be one integer for each of {count} images, not {labels.dtype} {labels.shape}.{advice}"
+            f"labels must be one integer for each of {count} images, not {labels.dtype} "
+            f"{labels.shape}.{advice}"
         )
     if not is_traced(labels) and not _within(labels, 0, classes - 1):
-        raise UserError(f"labels must be from 0 to {classes - 1}, but they go from {labels.min()} to {labels.max()}.")
+        raise UserError(
+            f"labels must be from 0 to {classes - 1}, but they go from {labels.min()} to "
+            f"{labels.max()}."
+        )
 
 
 def count_classes(model: LogProbFn, batch: Any) -> int:
@@ -60,9 +80,17 @@ def count_classes(model: LogProbFn, batch: Any) -> int:
             "The model has one output, but it needs one for each class, so at least two. "
             "For a binary classifier with logit z [B], return jnp.stack([0 * z, z], axis=1)."
         )
-    if shape is None or len(shape) != 2 or shape[0] != count or not jnp.issubdtype(outputs.dtype, jnp.floating):
+    if (
+        shape is None
+        or len(shape) != 2
+        or shape[0] != count
+        or not jnp.issubdtype(outputs.dtype, jnp.floating)
+    ):
         found = f"a {type(outputs).__name__}" if shape is None else f"{outputs.dtype} {list(shape)}"
-        raise UserError(f"The model must return logits or log-probabilities, float [{count}, classes], not {found}.")
+        raise UserError(
+            f"The model must return logits or log-probabilities, float [{count}, classes], not "
+            f"{found}."
+        )
     return int(shape[1])
 
 
@@ -72,41 +100,51 @@ _output_shapes = jax.jit(lambda model, images: model(images))
 def check_behaviour(model: LogProbFn, present: LogProbFn, images: Array) -> Array:
     """Refuses a model that is random, depends on its batch or returns probabilities.
 
-    `present` is the model `with_present_weights`. Its scores must stay the same when the model is traced again, when
-    half of the batch is replaced, and when the images change places. Under `jit` nothing can be raised, so this
-    returns whether the model passed.
+    `present` is the model `with_present_weights`. Its scores must stay the same when the model is
+    traced again, when half of the batch is replaced, and when the images change places. Under `jit`
+    nothing can be raised, so this returns whether the model passed.
     """
     again = with_present_weights(model, images)
     mixed, moved = _other_batches(images)
-    varies, has_probabilities = _faults(predict(present, images), predict(again, mixed), predict(again, moved))
+    varies, has_probabilities = _faults(
+        predict(present, images), predict(again, mixed), predict(again, moved)
+    )
     if not is_traced(varies) and varies:
         raise UserError(
-            "The model's scores for an image change from call to call, or with the other images in its batch. An "
-            "attack on it would give a wrong figure. Put the model in inference mode: turn off dropout and noise, and "
-            "let batch normalisation use its running statistics."
+            "The model's scores for an image change from call to call, or with the other images "
+            "in its batch. An attack on it would give a wrong figure. Put the model in inference "
+            "mode: turn off dropout and noise, and let batch normalisation use its running "
+            "statistics."
         )
     if not is_traced(has_probabilities) and has_probabilities:
         raise UserError(
-            "The model returns probabilities, whose gradient vanishes where the model is confident. "
-            "Leave out its last softmax, so that it returns logits."
+            "The model returns probabilities, whose gradient vanishes where the model is "
+            "confident. Leave out its last softmax, so that it returns logits."
         )
     return ~(varies | has_probabilities)
 
 
 @jax.jit
 def _other_batches(images: Array) -> tuple[Array, Array]:
-    """The batch with dark noise in its even rows, and the batch with every image moved down by one row."""
+    """The batch with dark noise in its even rows, and the batch with every image moved down by one
+    row.
+    """
     noise = jax.random.uniform(jax.random.key(0), images.shape, images.dtype, maxval=0.25)
-    return jnp.where(per_image(jnp.arange(len(images)) % 2 == 0, images), noise, images), jnp.roll(images, 1, axis=0)
+    return jnp.where(per_image(jnp.arange(len(images)) % 2 == 0, images), noise, images), jnp.roll(
+        images, 1, axis=0
+    )
 
 
 @jax.jit
 def _faults(scores: Array, of_mixed: Array, of_moved: Array) -> tuple[Array, Array]:
     finite = jnp.isfinite(scores)
     spread = scores.max(where=finite, initial=-jnp.inf) - scores.min(where=finite, initial=jnp.inf)
-    # In another row an image may be rounded differently, which in bfloat16 changes a score by about 1%.
+    # In another row an image may be rounded differently, which in bfloat16 changes a score by about
+    # 1%.
     varies = (jnp.abs(of_mixed - scores)[1::2] > 1e-3 * spread + 1e-5 * jnp.abs(scores[1::2])).any()
-    varies |= (jnp.abs(jnp.roll(of_moved, -1, axis=0) - scores) > 2e-2 * spread + 1e-5 * jnp.abs(scores)).any()
+    varies |= (
+        jnp.abs(jnp.roll(of_moved, -1, axis=0) - scores) > 2e-2 * spread + 1e-5 * jnp.abs(scores)
+    ).any()
     both = jnp.concatenate([scores, of_mixed])
     return varies, (both >= 0).all() & (jnp.abs(both.sum(axis=1) - 1) < 0.01).all()
 
@@ -114,17 +152,26 @@ def _faults(scores: Array, of_mixed: Array, of_moved: Array) -> tuple[Array, Arr
 def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0) -> None:
     """Requires a bound in pixel units for a batch of `shape`.
 
-    A bound of more than `diameters` times the distance from black to white was probably meant in levels of 255.
+    A bound of more than `diameters` times the distance from black to white was probably meant in
+    levels of 255.
     """
     try:
         values = jnp.asarray(eps) if is_traced(eps) else np.asarray(eps, np.float64)
     except (TypeError, ValueError):
         raise UserError(f"eps must be a number, such as 8 / 255, not {eps!r}.") from None
     own = values.shape
-    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
-        raise UserError(f"eps must be one number, or one for each channel of {tuple(shape)}, not of shape {own}.")
+    if len(own) > len(shape) or any(
+        a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
+    ):
+        raise UserError(
+            f"eps must be one number, or one for each channel of {tuple(shape)}, not of shape "
+            f"{own}."
+        )
     if not norm.bounds_each_pixel and any(size > 1 for size in own[::-1][: len(shape) - 1]):
-        raise UserError(f"In {norm.symbol}, eps bounds a whole image, so it must be one number, not of shape {own}.")
+        raise UserError(
+            f"In {norm.symbol}, eps bounds a whole image, so it must be one number, not of shape "
+            f"{own}."
+        )
     if is_traced(values):
         return
     if not _within(values, 0, _LARGEST):
@@ -136,7 +183,9 @@ def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0
         )
 
 
-def checked_radii(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0) -> list[float]:
+def checked_radii(
+    eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0
+) -> list[float]:
     """One bound or several, as a list. Each is checked by `check_eps`."""
     if np.ndim(eps) > 1 or not np.size(eps):
         raise UserError(f"eps must be a number or a list of numbers, not {eps!r}.")

@@ -1,4 +1,6 @@
-"""What all attacks share: the problem that they solve, the losses that they raise, and the loop over their steps."""
+"""What all attacks share: the problem that they solve, the losses that they raise, and the loop
+over their steps.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -18,28 +20,38 @@ State = TypeVar("State")
 Objective = Callable[[Array, "Problem"], Array]
 """(scores [B, classes], the problem) -> the value [B] that an attack raises."""
 
-_MOST_DIAMETERS = 1.5  # An ε a little larger than black to white is allowed, as a way to ask for no bound.
+# An ε a little larger than black to white is allowed, as a way to ask for no bound.
+_MOST_DIAMETERS = 1.5
 
 
 def log_odds(scores: Array, problem: "Problem") -> Array:
-    """log Σ_{j≠y} exp z[j] − z[y], or its negative when y is a target. Attacks raise this for the cross-entropy.
+    """log Σ_{j≠y} exp z[j] − z[y], or its negative when y is a target.
 
-    The cross-entropy is the softplus of this value, so both rank points alike and their gradients have one direction.
-    But the gradient of the cross-entropy underflows to 0 where the model is confident, and this one does not.
+    Attacks raise this for the cross-entropy.
+
+    The cross-entropy is the softplus of this value, so both rank points alike and their gradients
+    have one direction. But the gradient of the cross-entropy underflows to 0 where the model is
+    confident, and this one does not.
     """
     own, others = _own_and_others(scores, problem.labels)
     return problem.goal.sign * (jax.nn.logsumexp(others, axis=1) - own)
 
 
 def margin(scores: Array, problem: "Problem") -> Array:
-    """z[y] − the largest other z, or its negative when y is a target. It is below 0 once the attack has succeeded."""
+    """z[y] − the largest other z, or its negative when y is a target.
+
+    It is below 0 once the attack has succeeded.
+    """
     own, others = _own_and_others(scores, problem.labels)
     return problem.goal.sign * (own - others.max(axis=1))
 
 
 def gap(scores: Array, problem: "Problem", rivals: Array) -> Array:
     """z[rival] − z[y], or its negative when y is a target."""
-    own, rival = (jnp.take_along_axis(scores, index[:, None], axis=1)[:, 0] for index in (problem.labels, rivals))
+    own, rival = (
+        jnp.take_along_axis(scores, index[:, None], axis=1)[:, 0]
+        for index in (problem.labels, rivals)
+    )
     return problem.goal.sign * (rival - own)
 
 
@@ -99,9 +111,15 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: LogProbFn, images: Any, labels: Any, eps: Any, targeted: bool = False, key: Array | None = None,
+        cls,
+        model: LogProbFn,
+        images: Any,
+        labels: Any,
+        eps: Any,
+        targeted: bool = False,
+        key: Array | None = None,
         norm: str = "linf",
-    ) -> "Problem":  # fmt: skip
+    ) -> "Problem":
         """Checks and converts the arguments that every attack takes."""
         images, goal = jnp.asarray(images), Goal(bool(targeted), norms.named(norm))
         labels = jnp.asarray(labels) if is_traced(labels) else np.asarray(labels)
@@ -109,13 +127,18 @@ class Problem(NamedTuple):
         checks.check_eps(eps, goal.norm, images.shape, _MOST_DIAMETERS)
         images = widen(images)  # In half precision, rounding would move a pixel by more than ε.
         key = jax.random.key(0) if key is None else key
-        key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+        key = (
+            key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+        )
         if key.shape not in ((), images.shape[:1]):
-            raise UserError(f"key must be one key, or one for each of {len(images)} images, not {key.shape}.")
+            raise UserError(
+                f"key must be one key, or one for each of {len(images)} images, not {key.shape}."
+            )
         keys = key if key.ndim else keys_for(key, jnp.arange(len(images)))
         present = with_present_weights(model, images)
         checks.check_labels(labels, len(images), checks.count_classes(present, images))
-        if not is_trained_model(model):  # A trained model is in inference mode, and returns log-probabilities.
+        # A trained model is in inference mode, and returns log-probabilities.
+        if not is_trained_model(model):
             images = jnp.where(checks.check_behaviour(model, present, images), images, jnp.nan)
         eps = jnp.broadcast_to(jnp.asarray(eps, images.dtype), images.shape)
         return cls(present, images, jnp.asarray(labels, jnp.int32), eps, keys, goal)
@@ -138,7 +161,10 @@ class Problem(NamedTuple):
         return self._replace(keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, number))
 
     def rivals(self, rank: int) -> Array:
-        """For each clean image, the likeliest class other than its label. With rank 1 the next likeliest, and so on."""
+        """For each clean image, the likeliest class other than its label.
+
+        With rank 1 the next likeliest, and so on.
+        """
         return _ranked(predict(self.model, self.clean), self.labels, rank)
 
     def reached(self, scores: Array) -> Array:
@@ -150,18 +176,28 @@ class Problem(NamedTuple):
         nothing = jnp.zeros(len(self.labels), bool)
         return Outcome(self.clean, nothing, nothing)
 
-    def visit(self, found: Outcome, x: Array, scores: Array, met_nan: Array | bool = False) -> Outcome:
-        """Moves each image to `x`, unless it has succeeded already. So an attack keeps its first success."""
+    def visit(
+        self, found: Outcome, x: Array, scores: Array, met_nan: Array | bool = False
+    ) -> Outcome:
+        """Moves each image to `x`, unless it has succeeded already.
+
+        So an attack keeps its first success.
+        """
         return merge(found, Outcome(x, self.reached(scores), has_nan(scores) | met_nan))
 
 
 @jax.jit
 def _ranked(scores: Array, labels: Array, rank: Array | int) -> Array:
-    return jnp.lexsort((-scores, labels[:, None] == jnp.arange(scores.shape[1])[None]), axis=1)[:, rank]
+    return jnp.lexsort((-scores, labels[:, None] == jnp.arange(scores.shape[1])[None]), axis=1)[
+        :, rank
+    ]
 
 
 class Probe(NamedTuple):
-    """What one evaluation of the gradient gives. `direction` is the norm's step of length 1. A NaN becomes 0."""
+    """What one evaluation of the gradient gives.
+
+    `direction` is the norm's step of length 1. A NaN becomes 0.
+    """
 
     value: Array
     gradient: Array
@@ -180,13 +216,16 @@ def probe(model: LogProbFn, objective: Objective, x: Array, problem: Problem) ->
 
     gradient, (value, scores) = jax.grad(total, has_aux=True)(x)
     met_nan = has_nan(gradient) | has_nan(scores)
-    return Probe(value, jnp.nan_to_num(gradient), problem.goal.norm.direction(gradient), scores, met_nan)
+    return Probe(
+        value, jnp.nan_to_num(gradient), problem.goal.norm.direction(gradient), scores, met_nan
+    )
 
 
 class Search(NamedTuple):
     """One run of an attack, such as one restart or one target.
 
-    Its state is a named tuple of arrays with one row for each image. The field `found` holds the `Outcome` so far.
+    Its state is a named tuple of arrays with one row for each image. The field `found` holds the
+    `Outcome` so far.
 
     Attributes:
       start: problem -> state.
@@ -205,23 +244,30 @@ def solve(problem: Problem, searches: Iterable[Search]) -> Array:
     for search in searches:
         state = search.start(problem)
         state = state._replace(found=merge(found, state.found))
-        found = repeat(search.step, search.steps, state, problem, done=lambda state: state.found.succeeded).found
+        found = repeat(
+            search.step, search.steps, state, problem, done=lambda state: state.found.succeeded
+        ).found
     return finished(found)
 
 
 def repeat(
-    step: Callable[..., State], count: int, state: State, *shared: Any, done: Callable[[State], Array] | None = None
+    step: Callable[..., State],
+    count: int,
+    state: State,
+    *shared: Any,
+    done: Callable[[State], Array] | None = None,
 ) -> State:
     """Repeats state = step(index, state, *shared), `count` times or until every image is `done`.
 
-    This is a Python loop, because on a CPU the gradient of most networks is many times slower inside a compiled loop.
-    Under `jit` or `vmap` it is a compiled loop.
+    This is a Python loop, because on a CPU the gradient of most networks is many times slower
+    inside a compiled loop. Under `jit` or `vmap` it is a compiled loop.
     """
     if is_traced((state, shared)) or is_traced(jnp.zeros(()) + 0):
         return jax.lax.fori_loop(0, count, lambda index, state: step(index, state, *shared), state)
     for index in range(count):
         previous, state = state, step(index, state, *shared)
-        if done and np.all(done(previous)):  # The previous step is checked, so that the device stays busy.
+        # The previous step is checked, so that the device stays busy.
+        if done and np.all(done(previous)):
             break
     return state
 
@@ -233,8 +279,8 @@ def finished(outcome: Outcome) -> Array:
         return select(spoiled, jnp.nan, outcome.images)
     if len(rows := np.flatnonzero(spoiled)):
         raise NonFiniteGradient(
-            f"The model's output or gradient is NaN for {len(rows)} image(s), the first in row {rows[0]}. "
-            "The attack failed there, but that does not show that the model is robust."
+            f"The model's output or gradient is NaN for {len(rows)} image(s), the first in row "
+            f"{rows[0]}. The attack failed there, but that does not show that the model is robust."
         )
     return outcome.images
 
@@ -242,7 +288,11 @@ def finished(outcome: Outcome) -> Array:
 def merge(first: Outcome, second: Outcome) -> Outcome:
     """`first` where it succeeded, and `second` elsewhere."""
     met_nan = first.met_nan | (second.met_nan & ~first.succeeded)
-    return Outcome(select(first.succeeded, first.images, second.images), first.succeeded | second.succeeded, met_nan)
+    return Outcome(
+        select(first.succeeded, first.images, second.images),
+        first.succeeded | second.succeeded,
+        met_nan,
+    )
 
 
 def keys_for(key: Array, numbers: Array) -> Array:

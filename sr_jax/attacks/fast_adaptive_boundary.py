@@ -1,4 +1,6 @@
-"""FAB (Croce and Hein, 2020): steps to the nearest point of a linear estimate of the decision boundary."""
+"""FAB (Croce and Hein, 2020): steps to the nearest point of a linear estimate of the decision
+boundary.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,7 +8,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from sr_jax.attacks.checks import check_counts
-from sr_jax.attacks.core import Outcome, Problem, Search, gap, has_nan, margin, merge, probe, select, solve
+from sr_jax.attacks.core import (
+    Outcome,
+    Problem,
+    Search,
+    gap,
+    has_nan,
+    margin,
+    merge,
+    probe,
+    select,
+    solve,
+)
 from sr_jax.attacks.norms import per_image
 from sr_jax.attacks.tracing import compiled, predict
 from sr_jax.types import Array, LogProbFn
@@ -17,14 +30,24 @@ _RETREAT = 0.9  # β
 
 
 def fab(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, steps: int = 100, most_targets: int = 9,
-    targeted: bool = False, key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
-    """The fast adaptive boundary attack, towards each of the likeliest wrong classes t in turn: AutoAttack's FAB-T.
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 100,
+    most_targets: int = 9,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
+    """The fast adaptive boundary attack, towards each of the likeliest wrong classes t in turn:
+    AutoAttack's FAB-T.
 
-    Let δ and δ₀ be the shortest steps within [0, 1], from x and from the clean image x₀, to the plane on which the
-    linear estimate of z[t] − z[y] at x is 0. Then x ← (1 − α)(x + 1.05 δ) + α (x₀ + 1.05 δ₀), with
-    α = min(‖δ‖ / (‖δ‖ + ‖δ₀‖), 0.1). A point that fools the model is moved a tenth of the way back to x₀.
+    Let δ and δ₀ be the shortest steps within [0, 1], from x and from the clean image x₀, to the
+    plane on which the linear estimate of z[t] − z[y] at x is 0. Then x ← (1 − α)(x + 1.05 δ) + α
+    (x₀ + 1.05 δ₀), with α = min(‖δ‖ / (‖δ‖ + ‖δ₀‖), 0.1). A point that fools the model is moved a
+    tenth of the way back to x₀.
 
     Args:
       model, images, labels, eps, targeted, norm: as for every attack; see `sr_jax.attacks`.
@@ -33,8 +56,8 @@ def fab(
       key: has no effect, since FAB starts at the clean image and uses no random numbers.
 
     Returns:
-      The first point within ε that succeeds, or else the clean image: float [B, H, W, C]. For the nearest point
-      however far it is, use `minimum`.
+      The first point within ε that succeeds, or else the clean image: float [B, H, W, C]. For the
+      nearest point however far it is, use `minimum`.
 
     Example:
       >>> brightest = lambda x: x.reshape(len(x), -1)
@@ -43,7 +66,8 @@ def fab(
       [0.4875, 0.5125]
 
     Reference:
-      Croce and Hein, Minimally distorted adversarial examples with a fast adaptive boundary attack, 2020.
+      Croce and Hein, Minimally distorted adversarial examples with a fast adaptive boundary attack,
+      2020.
     """
     check_counts(steps=steps, most_targets=most_targets)
     problem = Problem.of(model, images, labels, eps, targeted, key, norm)
@@ -52,11 +76,16 @@ def fab(
 
 def searches(classes: int, steps: int = 100, most_targets: int = 9) -> list[Search]:
     """One search for each target."""
-    return [Search(functools.partial(_start, rank), _step, steps) for rank in range(min(most_targets, classes - 1))]
+    return [
+        Search(functools.partial(_start, rank), _step, steps)
+        for rank in range(min(most_targets, classes - 1))
+    ]
 
 
 class Move(NamedTuple):
-    """One step: the point that it reached, the model's scores there, and where the next step starts."""
+    """One step: the point that it reached, the model's scores there, and where the next step
+    starts.
+    """
 
     point: Array
     scores: Array
@@ -79,7 +108,9 @@ def move(x: Array, problem: Problem, rivals: Array) -> Move:
     from_clean = norm.step_to_plane(clean, seen.gradient, rise_from_clean)
     near, far = (jnp.maximum(norm.length(step), 1e-8) for step in (from_here, from_clean))
     pull = per_image(jnp.minimum(near / (near + far), _MOST_PULL), x)
-    point = jnp.clip((1 - pull) * (x + _OVERSHOOT * from_here) + pull * (clean + _OVERSHOOT * from_clean), 0, 1)
+    point = jnp.clip(
+        (1 - pull) * (x + _OVERSHOOT * from_here) + pull * (clean + _OVERSHOOT * from_clean), 0, 1
+    )
     scores = predict(problem.model, point)
     following = select(problem.reached(scores), clean + _RETREAT * (point - clean), point)
     return Move(point, scores, seen.met_nan | has_nan(scores), following)

@@ -8,8 +8,17 @@ from sr_jax.attacks.tracing import compiled, predict
 from sr_jax.types import Array, LogProbFn
 
 
-def fgsm(model: LogProbFn, images: Any, labels: Any, eps: Any, *, targeted: bool = False, norm: str = "linf") -> Array:
-    """One step: x + ε · direction(∇ₓ cross-entropy), where the direction is the sign in L∞ and g / ‖g‖ in L2.
+def fgsm(
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    targeted: bool = False,
+    norm: str = "linf",
+) -> Array:
+    """One step: x + ε · direction(∇ₓ cross-entropy), where the direction is the sign in L∞ and g /
+    ‖g‖ in L2.
 
     Args:
       model, images, labels, eps, targeted, norm: as for every attack; see `sr_jax.attacks`.
@@ -30,9 +39,16 @@ def fgsm(model: LogProbFn, images: Any, labels: Any, eps: Any, *, targeted: bool
 
 
 def bim(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, steps: int = 10, step_size: float | None = None,
-    targeted: bool = False, norm: str = "linf",
-) -> Array:  # fmt: skip
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 10,
+    step_size: float | None = None,
+    targeted: bool = False,
+    norm: str = "linf",
+) -> Array:
     """FGSM's step, repeated from the clean image: x ← P(x + η · direction(∇ₓ cross-entropy)).
 
     Args:
@@ -54,25 +70,40 @@ def bim(
     """
     check_counts(steps=steps)
     check_step_size(step_size)
-    return finished(iterate(Problem.of(model, images, labels, eps, targeted, norm=norm), steps, step_size))
+    return finished(
+        iterate(Problem.of(model, images, labels, eps, targeted, norm=norm), steps, step_size)
+    )
 
 
-def iterate(problem: Problem, steps: int, step_size: float | None = None, valid_pixels: bool = True) -> Outcome:
-    """BIM's last point, which is not judged. Without `valid_pixels`, a pixel stays within ε but may leave [0, 1]."""
+def iterate(
+    problem: Problem, steps: int, step_size: float | None = None, valid_pixels: bool = True
+) -> Outcome:
+    """BIM's last point, which is not judged.
+
+    Without `valid_pixels`, a pixel stays within ε but may leave [0, 1].
+    """
     size = problem.eps / steps if step_size is None else step_size
-    return repeat(_step if valid_pixels else _unclipped_step, steps, problem.untouched(), problem, size)
+    return repeat(
+        _step if valid_pixels else _unclipped_step, steps, problem.untouched(), problem, size
+    )
 
 
 @compiled
 def _step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
     seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    return Outcome(problem.project(found.images + size * seen.direction), found.succeeded, found.met_nan | seen.met_nan)
+    return Outcome(
+        problem.project(found.images + size * seen.direction),
+        found.succeeded,
+        found.met_nan | seen.met_nan,
+    )
 
 
 @compiled
 def _unclipped_step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
     seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    x = (found.images + size * seen.direction).clip(problem.clean - problem.eps, problem.clean + problem.eps)
+    x = (found.images + size * seen.direction).clip(
+        problem.clean - problem.eps, problem.clean + problem.eps
+    )
     return Outcome(x, found.succeeded, found.met_nan | seen.met_nan)
 
 

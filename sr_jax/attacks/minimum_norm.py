@@ -1,4 +1,6 @@
-"""Each image's least perturbation: FAB towards each likely class, and then descent in a ball that shrinks."""
+"""Each image's least perturbation: FAB towards each likely class, and then descent in a ball that
+shrinks.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,14 +17,21 @@ _BISECTIONS = 12
 
 
 def minimum(
-    model: LogProbFn, images: Any, labels: Any, *, norm: str = "linf", steps: int = 100, most_targets: int = 9,
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    *,
+    norm: str = "linf",
+    steps: int = 100,
+    most_targets: int = 9,
     targeted: bool = False,
-) -> tuple[Array, Array]:  # fmt: skip
+) -> tuple[Array, Array]:
     """Searches for argmin ‖x − x₀‖ over the x in [0, 1] that the model misclassifies.
 
-    FAB runs towards each of the likeliest wrong classes. From the nearest point that it finds, steps down the margin
-    follow, in a ball that shrinks while the model is fooled and grows while it is not. Bisection ends the search.
-    Every point returned does fool the model, so a distance is never below the true one. Nothing is random.
+    FAB runs towards each of the likeliest wrong classes. From the nearest point that it finds,
+    steps down the margin follow, in a ball that shrinks while the model is fooled and grows while
+    it is not. Bisection ends the search. Every point returned does fool the model, so a distance is
+    never below the true one. Nothing is random.
 
     Args:
       model, images, labels, targeted, norm: as for every attack; see `sr_jax.attacks`.
@@ -30,8 +39,9 @@ def minimum(
       most_targets: how many classes FAB tries.
 
     Returns:
-      The adversarial images, float [B, H, W, C], and their distances in pixel units, [B]. An image that is
-      misclassified already has distance 0. One for which nothing was found comes back as it is, with distance `inf`.
+      The adversarial images, float [B, H, W, C], and their distances in pixel units, [B]. An image
+      that is misclassified already has distance 0. One for which nothing was found comes back as it
+      is, with distance `inf`.
 
     Example:
       >>> brightest = lambda x: x.reshape(len(x), -1)
@@ -40,17 +50,22 @@ def minimum(
       0.25
 
     References:
-      Croce and Hein, Minimally distorted adversarial examples with a fast adaptive boundary attack, 2020.
-      Pintor et al., Fast minimum-norm adversarial attacks through adaptive norm constraints, 2021.
+      Croce and Hein, Minimally distorted adversarial examples with a fast adaptive boundary attack,
+      2020. Pintor et al., Fast minimum-norm adversarial attacks through adaptive norm constraints,
+      2021.
     """
     check_counts(steps=steps, most_targets=most_targets)
-    outcome, distances = run(Problem.of(model, images, labels, 0, targeted, norm=norm), steps, most_targets)
+    outcome, distances = run(
+        Problem.of(model, images, labels, 0, targeted, norm=norm), steps, most_targets
+    )
     found = finished(outcome)
     return found, jnp.where(has_nan(found), jnp.nan, distances)
 
 
 class _Nearest(NamedTuple):
-    """The nearest point so far whose margin is below −`clearance`, so that no rounding can undo its success."""
+    """The nearest point so far whose margin is below −`clearance`, so that no rounding can undo its
+    success.
+    """
 
     images: Array
     distance: Array
@@ -63,12 +78,18 @@ def run(problem: Problem, steps: int = 100, most_targets: int = 9) -> tuple[Outc
     nearest = _start(problem, predict(problem.model, problem.clean))
     if is_traced(nearest) or nearest.distance.any():
         for rank in range(1 if problem.goal.targeted else min(most_targets, problem.classes - 1)):
-            _, nearest = repeat(_fab_step, steps, (problem.clean, nearest), problem, problem.rivals(rank))
+            _, nearest = repeat(
+                _fab_step, steps, (problem.clean, nearest), problem, problem.rivals(rank)
+            )
         reach = problem.goal.norm.diameter(problem.clean.shape[1:])
         radius = jnp.where(jnp.isinf(nearest.distance), reach / 64, nearest.distance)
-        *_, nearest = repeat(_shrink, 2 * steps, (nearest.images, radius, nearest), problem, 2 * steps)
+        *_, nearest = repeat(
+            _shrink, 2 * steps, (nearest.images, radius, nearest), problem, 2 * steps
+        )
         _, nearest = repeat(_bisect, _BISECTIONS, (problem.clean, nearest), problem)
-    return Outcome(nearest.images, jnp.isfinite(nearest.distance), nearest.met_nan), nearest.distance
+    return Outcome(
+        nearest.images, jnp.isfinite(nearest.distance), nearest.met_nan
+    ), nearest.distance
 
 
 @compiled
@@ -83,7 +104,9 @@ def _fools(scores: Array, nearest: _Nearest, problem: Problem) -> Array:
     return margin(scores, problem) < -nearest.clearance
 
 
-def _visit(nearest: _Nearest, x: Array, scores: Array, met_nan: Array, problem: Problem) -> _Nearest:
+def _visit(
+    nearest: _Nearest, x: Array, scores: Array, met_nan: Array, problem: Problem
+) -> _Nearest:
     distance = problem.goal.norm.length(x - problem.clean)
     is_nearer = _fools(scores, nearest, problem) & (distance < nearest.distance)
     return nearest._replace(
@@ -94,7 +117,9 @@ def _visit(nearest: _Nearest, x: Array, scores: Array, met_nan: Array, problem: 
 
 
 @compiled
-def _fab_step(_: Array, state: tuple[Array, _Nearest], problem: Problem, rivals: Array) -> tuple[Array, _Nearest]:
+def _fab_step(
+    _: Array, state: tuple[Array, _Nearest], problem: Problem, rivals: Array
+) -> tuple[Array, _Nearest]:
     moved = fast_adaptive_boundary.move(state[0], problem, rivals)
     return moved.following, _visit(state[1], moved.point, moved.scores, moved.met_nan, problem)
 
@@ -103,14 +128,21 @@ def _fab_step(_: Array, state: tuple[Array, _Nearest], problem: Problem, rivals:
 def _shrink(
     index: Array, state: tuple[Array, Array, _Nearest], problem: Problem, steps: Array
 ) -> tuple[Array, Array, _Nearest]:
-    """One step down the margin. The step and the change of the radius both fall to nearly 0 along a cosine."""
+    """One step down the margin.
+
+    The step and the change of the radius both fall to nearly 0 along a cosine.
+    """
     x, radius, nearest = state
     norm, decay = problem.goal.norm, ((1 + jnp.cos(jnp.pi * index / steps)) / 2).astype(x.dtype)
     seen = probe(problem.model, lambda scores, problem: -margin(scores, problem), x, problem)
     nearest = _visit(nearest, x, seen.scores, seen.met_nan, problem)
     change = 0.001 + 0.02 * decay
-    grown = jnp.minimum(radius * jnp.where(jnp.isinf(nearest.distance), 1.1, 1 + change), norm.diameter(x.shape[1:]))
-    radius = jnp.minimum(jnp.where(_fools(seen.scores, nearest, problem), radius, grown), nearest.distance)
+    grown = jnp.minimum(
+        radius * jnp.where(jnp.isinf(nearest.distance), 1.1, 1 + change), norm.diameter(x.shape[1:])
+    )
+    radius = jnp.minimum(
+        jnp.where(_fools(seen.scores, nearest, problem), radius, grown), nearest.distance
+    )
     radius = jnp.where(_fools(seen.scores, nearest, problem), radius * (1 - change), radius)
     step = per_image(radius * (0.005 + 0.5 * decay**2), x) * seen.direction
     return norm.project(x + step, problem.clean, per_image(radius, x)), radius, nearest

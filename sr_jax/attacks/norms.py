@@ -1,6 +1,7 @@
 """The norms that bound a perturbation. Each supplies its own step, projection and random start.
 
-Everything here takes a batch, [B, ...], and treats each image on its own. `eps` broadcasts to the batch.
+Everything here takes a batch, [B, ...], and treats each image on its own. `eps` broadcasts to the
+batch.
 """
 
 import abc
@@ -61,12 +62,16 @@ class Norm(abc.ABC):
         """A distance as the field writes it."""
 
     def random_start(self, keys: Array, clean: Array, eps: Any) -> Array:
-        """A uniform draw from the ball around each image, clipped to [0, 1]. `keys` has one key an image."""
+        """A uniform draw from the ball around each image, clipped to [0, 1].
+
+        `keys` has one key an image.
+        """
         noise = jax.vmap(lambda key: self._draw(key, math.prod(clean.shape[1:]), clean.dtype))(keys)
         return self.project(clean + eps * noise.reshape(clean.shape), clean, eps)
 
     def step_to_plane(self, x: Array, normal: Array, rise: Array) -> Array:
-        """The shortest δ with ⟨normal, δ⟩ = rise [B] and x + δ in [0, 1], or the one that comes closest.
+        """The shortest δ with ⟨normal, δ⟩ = rise [B] and x + δ in [0, 1], or the one that comes
+        closest.
 
         In either norm it is a multiple of `direction(normal)`, clipped to the valid pixels.
         """
@@ -122,7 +127,9 @@ class _L2(Norm):
         room = jnp.where(change > 0, 1 - clean, clean)
         shrunk = clean + change * per_image(jnp.sqrt(_fill(change**2, room**2, radius**2)), x)
         clipped = jnp.clip(x, 0, 1)
-        return jnp.where(per_image(self.length(clipped - clean) <= radius, x), clipped, jnp.clip(shrunk, 0, 1))
+        return jnp.where(
+            per_image(self.length(clipped - clean) <= radius, x), clipped, jnp.clip(shrunk, 0, 1)
+        )
 
     def _draw(self, key: Array, size: int, dtype: Any) -> Array:
         # All but two coordinates of a point on a sphere are uniform in the ball.
@@ -153,9 +160,11 @@ def _flat(x: Array) -> Array:
 
 
 def _fill(slopes: Array, caps: Array, total: Array) -> Array:
-    """For each image, the least t at which Σ min(t · slopes, caps) reaches `total`, or stops growing.
+    """For each image, the least t at which Σ min(t · slopes, caps) reaches `total`, or stops
+    growing.
 
-    The sum is concave and piecewise linear in t, so Newton's method rises to the answer and never passes it.
+    The sum is concave and piecewise linear in t, so Newton's method rises to the answer and never
+    passes it.
     """
     slopes, caps = _flat(slopes), _flat(caps)
 

@@ -1,4 +1,7 @@
-"""An attack that the user wrote, as a search that the audit can run. Its images are checked before they count."""
+"""An attack that the user wrote, as a search that the audit can run.
+
+Its images are checked before they count.
+"""
 
 import functools
 from collections.abc import Callable
@@ -29,13 +32,27 @@ def name_of(attack: OwnAttack) -> str:
 
 def searches(attack: OwnAttack, classes: int, model: LogProbFn, eps: float) -> list[Search]:
     """One search of one step, which calls `attack`."""
-    return [Search(lambda problem: _State(problem.untouched()), functools.partial(_step, attack, model, eps), 1)]
+    return [
+        Search(
+            lambda problem: _State(problem.untouched()),
+            functools.partial(_step, attack, model, eps),
+            1,
+        )
+    ]
 
 
-def _step(attack: OwnAttack, model: LogProbFn, eps: float, _: int, state: _State, problem: Problem) -> _State:
-    # `problem.model` is on this batch's device. But if it is a traced function, it takes only this size of batch.
+def _step(
+    attack: OwnAttack, model: LogProbFn, eps: float, _: int, state: _State, problem: Problem
+) -> _State:
+    # `problem.model` is on this batch's device. But if it is a traced function, it takes only this
+    # size of batch.
     model = problem.model if is_trained_model(model) else model
-    x = _checked(attack(model, problem.clean, problem.labels, eps, problem.keys[0]), problem, eps, name_of(attack))
+    x = _checked(
+        attack(model, problem.clean, problem.labels, eps, problem.keys[0]),
+        problem,
+        eps,
+        name_of(attack),
+    )
     return _State(problem.visit(state.found, x, predict(problem.model, x)))
 
 
@@ -47,7 +64,12 @@ def _checked(images: Any, problem: Problem, eps: float, name: str) -> Array:
     x = jnp.asarray(images, clean.dtype)
     low, high = float(np.min(pixels := np.asarray(x))), float(np.max(pixels))
     if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
-        raise UserError(f"The attack {name} must return pixels in [0, 1], but they go from {low:.6g} to {high:.6g}.")
+        raise UserError(
+            f"The attack {name} must return pixels in [0, 1], but they go from {low:.6g} to "
+            f"{high:.6g}."
+        )
     if (most := float(norm.length(x - clean).max())) > eps + _ROUNDING * (1 + 10 * eps):
-        raise UserError(f"The attack {name} moved an image by {most:.6g} in {norm.symbol}, but ε is {eps:.6g}.")
+        raise UserError(
+            f"The attack {name} moved an image by {most:.6g} in {norm.symbol}, but ε is {eps:.6g}."
+        )
     return x.clip(0, 1)

@@ -15,9 +15,18 @@ from sr_jax.types import Array, LogProbFn
 
 
 def pgd(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, steps: int = 40, step_size: float | None = None,
-    restarts: int = 1, targeted: bool = False, key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 40,
+    step_size: float | None = None,
+    restarts: int = 1,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
     """x ← P(x + η · direction(∇ₓ cross-entropy)), from a uniform random start in the ball.
 
     Args:
@@ -46,17 +55,28 @@ def pgd(
 
 
 def training_images(
-    log_probs: LogProbFn, keys: Array, images: Array, labels: Array, *, eps: float, norm: str, steps: int,
-    step_size: float, unroll: bool = False,
-) -> Array:  # fmt: skip
+    log_probs: LogProbFn,
+    keys: Array,
+    images: Array,
+    labels: Array,
+    *,
+    eps: float,
+    norm: str,
+    steps: int,
+    step_size: float,
+    unroll: bool = False,
+) -> Array:
     """PGD's last point, for use inside a compiled training step. No gradient flows through it.
 
-    It checks nothing, computes in the precision of its caller, and does not stop at the first success.
+    It checks nothing, computes in the precision of its caller, and does not stop at the first
+    success.
     """
     goal = Goal(False, norms.named(norm), written_cross_entropy)
     problem = Problem(log_probs, images, labels, jnp.asarray(eps, images.dtype), keys, goal)
     start = _State(problem.random_start(), problem.untouched())
-    last = jax.lax.fori_loop(0, steps, lambda _, state: _ascend(state, problem, step_size), start, unroll=unroll)
+    last = jax.lax.fori_loop(
+        0, steps, lambda _, state: _ascend(state, problem, step_size), start, unroll=unroll
+    )
     return jax.lax.stop_gradient(last.x)
 
 
@@ -65,10 +85,17 @@ def written_cross_entropy(log_probs: Array, problem: Problem) -> Array:
     return problem.goal.sign * losses.cross_entropy(log_probs, problem.labels)
 
 
-def searches(classes: int, restarts: int = 1, steps: int = 40, step_size: float | None = None) -> list[Search]:
-    """One search for each restart. Each has one more pass than `steps`, so that the last point is judged too."""
+def searches(
+    classes: int, restarts: int = 1, steps: int = 40, step_size: float | None = None
+) -> list[Search]:
+    """One search for each restart.
+
+    Each has one more pass than `steps`, so that the last point is judged too.
+    """
     step = functools.partial(_step, steps=steps, size=step_size)
-    return [Search(functools.partial(_start, restart), step, steps + 1) for restart in range(restarts)]
+    return [
+        Search(functools.partial(_start, restart), step, steps + 1) for restart in range(restarts)
+    ]
 
 
 class _State(NamedTuple):

@@ -20,18 +20,28 @@ _AUTOATTACK_HALVINGS = np.rint(_HALVINGS * 10_000) + 1
 
 
 def square(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, queries: int = 5000, targeted: bool = False,
-    key: Array | None = None, norm: str = "linf", rescale_schedule: bool = True,
-) -> Array:  # fmt: skip
-    """Changes a random square at each query, and keeps the change if the margin z[y] − max other z falls.
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    queries: int = 5000,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+    rescale_schedule: bool = True,
+) -> Array:
+    """Changes a random square at each query, and keeps the change if the margin z[y] − max other z
+    falls.
 
-    In L∞ the square is set to ±ε. In L2 it gets a bump and a dip, paid for by clearing a second square.
-    A square covers 0.8 of the image at first, and its area is halved nine times.
+    In L∞ the square is set to ±ε. In L2 it gets a bump and a dip, paid for by clearing a second
+    square. A square covers 0.8 of the image at first, and its area is halved nine times.
 
     Args:
       model, images, labels, eps, targeted, key, norm: as for every attack; see `sr_jax.attacks`.
       queries: how many changes are tried.
-      rescale_schedule: whether the halvings are spread over `queries`. AutoAttack spreads them over 10,000.
+      rescale_schedule: whether the halvings are spread over `queries`. AutoAttack spreads them over
+        10,000.
 
     Returns:
       The first point that succeeds, or else the last one tried: float [B, H, W, C].
@@ -43,7 +53,8 @@ def square(
       [1]
 
     Reference:
-      Andriushchenko et al., Square Attack: a query-efficient black-box adversarial attack via random search, 2020.
+      Andriushchenko et al., Square Attack: a query-efficient black-box adversarial attack via
+      random search, 2020.
     """
     check_counts(queries=queries)
     problem = Problem.of(model, images, labels, eps, targeted, key, norm)
@@ -77,7 +88,9 @@ class _State(NamedTuple):
 @compiled
 def _start(problem: Problem) -> _State:
     if problem.clean.ndim != 4:
-        raise UserError(f"The Square attack takes images [B, H, W, C], not {list(problem.clean.shape)}.")
+        raise UserError(
+            f"The Square attack takes images [B, H, W, C], not {list(problem.clean.shape)}."
+        )
     x = _MOVES[problem.goal.norm.name].start(problem)
     scores = predict(problem.model, x)
     return _State(x, margin(scores, problem), problem.visit(problem.untouched(), x, scores))
@@ -85,7 +98,9 @@ def _start(problem: Problem) -> _State:
 
 @compiled
 def _query(index: Array, state: _State, problem: Problem, halvings: Array) -> _State:
-    candidate = _MOVES[problem.goal.norm.name].propose(problem.reseeded(index), state.x, halvings[index])
+    candidate = _MOVES[problem.goal.norm.name].propose(
+        problem.reseeded(index), state.x, halvings[index]
+    )
     scores = predict(problem.model, candidate)
     value = margin(scores, problem)
     kept = (value < state.margin) | problem.reached(scores)
@@ -94,7 +109,9 @@ def _query(index: Array, state: _State, problem: Problem, halvings: Array) -> _S
 
 
 def _window(draws: Array, side: Array, height: int, width: int) -> tuple[Array, Array, Array]:
-    """A square placed by uniform `draws` [B, 2]: its mask [B, H, W, 1], and each row's and column's place in it."""
+    """A square placed by uniform `draws` [B, 2]: its mask [B, H, W, 1], and each row's and column's
+    place in it.
+    """
     rows, columns = (
         jnp.arange(size)[None] - (draw * (size - side + 1)).astype(jnp.int32)[:, None]
         for draw, size in ((draws[:, 0], height), (draws[:, 1], width))
@@ -104,7 +121,9 @@ def _window(draws: Array, side: Array, height: int, width: int) -> tuple[Array, 
 
 
 def _stripes(problem: Problem) -> Array:
-    draw = functools.partial(jax.random.rademacher, shape=problem.clean.shape[2:], dtype=problem.clean.dtype)
+    draw = functools.partial(
+        jax.random.rademacher, shape=problem.clean.shape[2:], dtype=problem.clean.dtype
+    )
     return problem.project(problem.clean + problem.eps * jax.vmap(draw)(problem.keys)[:, None])
 
 
@@ -113,7 +132,9 @@ def _fill_square(problem: Problem, x: Array, halvings: Array) -> Array:
     draws = jax.vmap(lambda key: jax.random.uniform(key, (2 + channels,)))(problem.keys)
     inside, _, _ = _window(draws, jnp.asarray(square_sides(height, width))[halvings], height, width)
     change = jnp.where(draws[:, None, None, 2:] < 0.5, -problem.eps, problem.eps)
-    candidate, opposite = (jnp.where(inside, problem.project(problem.clean + s * change), x) for s in (1, -1))
+    candidate, opposite = (
+        jnp.where(inside, problem.project(problem.clean + s * change), x) for s in (1, -1)
+    )
     # A query that changes nothing would be wasted.
     return select((candidate == x).all(axis=(1, 2, 3)), opposite, candidate)
 
@@ -122,7 +143,9 @@ def _dipole(side: int) -> np.ndarray:
     """The L2 attack's pattern, [side, side] and of length 1: a peak above a dip."""
 
     def peak(height: int) -> np.ndarray:
-        ring = np.maximum(abs(np.arange(height) - height // 2)[:, None], abs(np.arange(side) - side // 2)[None])
+        ring = np.maximum(
+            abs(np.arange(height) - height // 2)[:, None], abs(np.arange(side) - side // 2)[None]
+        )
         values = np.cumsum(1 / np.arange(side // 2 + 1, 0, -1) ** 2)[::-1][ring]
         return np.asarray(values / (np.linalg.norm(values) or 1))
 
@@ -135,15 +158,25 @@ def _on_the_sphere(problem: Problem, change: Array) -> Array:
 
 
 def _tiles(problem: Problem) -> Array:
-    """Dipoles in a grid of about 5 × 5, each turned at random and with a random sign in each channel."""
+    """Dipoles in a grid of about 5 × 5, each turned at random and with a random sign in each
+    channel.
+    """
     _, height, width, channels = problem.clean.shape
     side = max(min(height, width) // 5, 1)
-    rows, columns, pattern = height // side, width // side, _dipole(side).astype(problem.clean.dtype)
-    heads = jax.vmap(lambda key: jax.random.bernoulli(key, shape=(rows, 1, columns, 1, 1 + channels)))(problem.keys)
+    rows, columns, pattern = (
+        height // side,
+        width // side,
+        _dipole(side).astype(problem.clean.dtype),
+    )
+    heads = jax.vmap(
+        lambda key: jax.random.bernoulli(key, shape=(rows, 1, columns, 1, 1 + channels))
+    )(problem.keys)
     upright, turned = (p[None, None, :, None, :, None] for p in (pattern, pattern.T))
     tiles = jnp.where(heads[..., :1], upright, turned) * jnp.where(heads[..., 1:], 1, -1)
     borders = [(size % side // 2, (size % side + 1) // 2) for size in (height, width)]
-    change = jnp.pad(tiles.reshape(-1, rows * side, columns * side, channels), [(0, 0), *borders, (0, 0)])
+    change = jnp.pad(
+        tiles.reshape(-1, rows * side, columns * side, channels), [(0, 0), *borders, (0, 0)]
+    )
     return _on_the_sphere(problem, change)
 
 
@@ -151,12 +184,16 @@ def _move_mass(problem: Problem, x: Array, halvings: Array) -> Array:
     """Clears one square, and spends what that frees on a dipole that is added to another."""
     _, height, width, channels = x.shape
     sides = np.minimum(np.maximum(square_sides(height, width), 3) | 1, min(height, width))
-    patterns = jnp.asarray(np.stack([np.pad(_dipole(side), (0, sides[0] - side)) for side in sides]), x.dtype)
+    patterns = jnp.asarray(
+        np.stack([np.pad(_dipole(side), (0, sides[0] - side)) for side in sides]), x.dtype
+    )
     draws = jax.vmap(lambda key: jax.random.uniform(key, (5 + channels,)))(problem.keys)
     gains, rows, columns = _window(draws[:, :2], jnp.asarray(sides)[halvings], height, width)
     loses, _, _ = _window(draws[:, 2:4], jnp.asarray(sides)[halvings], height, width)
     rows, columns = rows.clip(0, sides[0] - 1), columns.clip(0, sides[0] - 1)
-    dipole = select(draws[:, 4] < 0.5, patterns[halvings, rows, columns], patterns[halvings, columns, rows])
+    dipole = select(
+        draws[:, 4] < 0.5, patterns[halvings, rows, columns], patterns[halvings, columns, rows]
+    )
 
     def mass(change: Array) -> Array:
         return jnp.square(change).sum(axis=(1, 2), keepdims=True)
@@ -165,7 +202,9 @@ def _move_mass(problem: Problem, x: Array, halvings: Array) -> Array:
         return change / jnp.maximum(jnp.sqrt(mass(change)), 1e-12)
 
     change = x - problem.clean
-    added = gains * jnp.where(draws[:, None, None, 5:] < 0.5, -dipole, dipole) + unit(gains * change)
+    added = gains * jnp.where(draws[:, None, None, 5:] < 0.5, -dipole, dipole) + unit(
+        gains * change
+    )
     unspent = jnp.maximum(problem.eps**2 - per_image(mass(change).sum(axis=3), x), 0) / channels
     patch = unit(added) * jnp.sqrt(unspent + mass((gains | loses) * change))
     return _on_the_sphere(problem, jnp.where(gains, patch, jnp.where(loses, 0, change)))

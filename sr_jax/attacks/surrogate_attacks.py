@@ -10,10 +10,20 @@ from sr_jax.types import Array, LogProbFn
 
 
 def transfer(
-    model: LogProbFn, images: Any, labels: Any, eps: Any, *, source: LogProbFn, steps: int = 40,
-    targeted: bool = False, key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
-    """PGD with the gradients of another model. Success is judged on `model`, which needs no gradient.
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    source: LogProbFn,
+    steps: int = 40,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
+    """PGD with the gradients of another model.
+
+    Success is judged on `model`, which needs no gradient.
 
     Args:
       model, images, labels, eps, targeted, key, norm: as for every attack; see `sr_jax.attacks`.
@@ -41,10 +51,19 @@ def transfer(
 
 
 def vote(
-    model: Any, images: Any, labels: Any, eps: Any, *, steps: int = 40, targeted: bool = False,
-    key: Array | None = None, norm: str = "linf",
-) -> Array:  # fmt: skip
-    """PGD on the class layer's votes, which skips its routing. Success is judged on the whole model.
+    model: Any,
+    images: Any,
+    labels: Any,
+    eps: Any,
+    *,
+    steps: int = 40,
+    targeted: bool = False,
+    key: Array | None = None,
+    norm: str = "linf",
+) -> Array:
+    """PGD on the class layer's votes, which skips its routing.
+
+    Success is judged on the whole model.
 
     Args:
       model: from `sr_jax.load`, with a capsule head. For a surrogate of your own, use `transfer`.
@@ -63,8 +82,20 @@ def vote(
       Gu, Wu and Tresp, Effective and efficient vote attack on capsule networks, 2021.
     """
     if (source := votes_of(model)) is None:
-        raise UserError("The vote attack needs a model from sr_jax.load whose routing has vote_logits.")
-    return transfer(model, images, labels, eps, source=source, steps=steps, targeted=targeted, key=key, norm=norm)
+        raise UserError(
+            "The vote attack needs a model from sr_jax.load whose routing has vote_logits."
+        )
+    return transfer(
+        model,
+        images,
+        labels,
+        eps,
+        source=source,
+        steps=steps,
+        targeted=targeted,
+        key=key,
+        norm=norm,
+    )
 
 
 def votes_of(model: Any) -> LogProbFn | None:
@@ -72,10 +103,14 @@ def votes_of(model: Any) -> LogProbFn | None:
     return model.vote_surrogate() if hasattr(model, "vote_surrogate") else None
 
 
-def checked_surrogate(source: LogProbFn, classes: int, batch: Array, *other_batches: Any) -> LogProbFn:
+def checked_surrogate(
+    source: LogProbFn, classes: int, batch: Array, *other_batches: Any
+) -> LogProbFn:
     """`source` with its present weights, once it has passed the checks that the model passes."""
     present = with_present_weights(source, batch, *other_batches)
     if (found := checks.count_classes(present, batch)) != classes:
-        raise UserError(f"The transfer attack's source has {found} classes, and the model {classes}.")
+        raise UserError(
+            f"The transfer attack's source has {found} classes, and the model {classes}."
+        )
     checks.check_behaviour(source, present, batch)
     return present

@@ -1,7 +1,8 @@
 """Turns a model into an argument of a compiled attack, with the weights that the model has now.
 
-`jit` knows a function by its identity, so it would go on attacking the weights that a closure held when it was first
-seen. Therefore every attack traces the function anew, and the arrays that the function reads become arguments.
+`jit` knows a function by its identity, so it would go on attacking the weights that a closure held
+when it was first seen. Therefore every attack traces the function anew, and the arrays that the
+function reads become arguments.
 """
 
 import dataclasses
@@ -21,7 +22,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    """`jax.jit`, with products of float32 in full float32. Accelerators would otherwise use TF32 or bfloat16."""
+    """`jax.jit`, with products of float32 in full float32.
+
+    Accelerators would otherwise use TF32 or bfloat16.
+    """
 
     @functools.wraps(function)
     def precise(*arguments: Any, **options: Any) -> Any:
@@ -43,12 +47,18 @@ def is_traced(tree: Any) -> bool:
 
 
 def is_trained_model(model: Any) -> bool:
-    """Whether `model` is an `sr_jax.Model`. That is a pytree, and all its weights are among its leaves."""
+    """Whether `model` is an `sr_jax.Model`.
+
+    That is a pytree, and all its weights are among its leaves.
+    """
     return type(model).__module__.startswith("sr_jax.") and not jax.tree_util.all_leaves([model])
 
 
 def with_present_weights(model: LogProbFn, *batches: Any) -> LogProbFn:
-    """`model` as a pytree whose leaves are its weights. It takes images of the shape and type of any of `batches`."""
+    """`model` as a pytree whose leaves are its weights.
+
+    It takes images of the shape and type of any of `batches`.
+    """
     if is_trained_model(model):
         return model
     programs, weights = {}, {}
@@ -57,17 +67,24 @@ def with_present_weights(model: LogProbFn, *batches: Any) -> LogProbFn:
             # JAX remembers its trace of a function, but it has never seen this lambda.
             trace, outputs = jax.make_jaxpr(lambda x: model(x), return_shape=True)(batch)
             programs[batch.shape] = trace.jaxpr, jax.tree.structure(outputs)
-            weights[batch.shape] = [x if isinstance(x, jax.Array) else jnp.asarray(np.array(x)) for x in trace.consts]
+            weights[batch.shape] = [
+                x if isinstance(x, jax.Array) else jnp.asarray(np.array(x)) for x in trace.consts
+            ]
         traced = _Traced(programs, identity=object(), weights=weights)
         if is_traced(weights):
             return traced
-        return dataclasses.replace(traced, identity=tuple(_identity(traced, batch) for batch in batches))
+        return dataclasses.replace(
+            traced, identity=tuple(_identity(traced, batch) for batch in batches)
+        )
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class _Traced:
-    """A function's trace for each shape of batch. Two that have the same `identity` share their compiled attacks."""
+    """A function's trace for each shape of batch.
+
+    Two that have the same `identity` share their compiled attacks.
+    """
 
     programs: dict[tuple[int, ...], Any] = dataclasses.field(compare=False, repr=False)
     identity: object
@@ -75,7 +92,9 @@ class _Traced:
 
     def __call__(self, images: Array) -> Any:
         jaxpr, outputs = self.programs[images.shape]
-        return jax.tree.unflatten(outputs, jax.core.eval_jaxpr(jaxpr, self.weights[images.shape], images))
+        return jax.tree.unflatten(
+            outputs, jax.core.eval_jaxpr(jaxpr, self.weights[images.shape], images)
+        )
 
     def tree_flatten(self) -> tuple[tuple[PyTree], "_Traced"]:
         return (self.weights,), dataclasses.replace(self, weights=None)
@@ -86,7 +105,10 @@ class _Traced:
 
 
 def _identity(model: _Traced, batch: Any) -> object:
-    """A digest of the lowered program. It includes the gradient, since a custom rule may read weights of its own."""
+    """A digest of the lowered program.
+
+    It includes the gradient, since a custom rule may read weights of its own.
+    """
 
     def with_gradient(model: _Traced, images: Array) -> Any:
         outputs, backward = jax.vjp(model, images)
@@ -95,7 +117,9 @@ def _identity(model: _Traced, batch: Any) -> object:
     batch = jax.ShapeDtypeStruct(batch.shape, batch.dtype)
     try:
         text = jax.jit(with_gradient).lower(model, batch).as_text()
-    except (TypeError, ValueError, NotImplementedError):  # The model has no gradient, and Square needs none.
+    # The model has no gradient, and Square needs none.
+    except (TypeError, ValueError, NotImplementedError):
         text = jax.jit(lambda model, images: model(images)).lower(model, batch).as_text()
-    # The text does not say which Python function a callback calls, so such a model is compiled every time.
+    # The text does not say which Python function a callback calls, so such a model is compiled
+    # every time.
     return object() if "callback" in text else hashlib.sha256(text.encode()).digest()

@@ -12,7 +12,11 @@ from sr_jax.errors import UserError
 from sr_jax.runtime.wording import PRETRAINED_MODELS
 
 _PREFIX = "--config."
-_COMMANDS = {c.name: c for group in (train, evaluate, explain, attack, sweep, interop) for c in group.COMMANDS}
+_COMMANDS = {
+    c.name: c
+    for group in (train, evaluate, explain, attack, sweep, interop)
+    for c in group.COMMANDS
+}
 ACTIONS = {name: command.action for name, command in _COMMANDS.items()}
 """What each command does with the result of `parse`."""
 
@@ -23,7 +27,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The parsed flags. `verb` is the command's name, and `changes` is a dict of the --config.FIELD=VALUE flags."""
+    """The parsed flags.
+
+    `verb` is the command's name, and `changes` is a dict of the --config.FIELD=VALUE flags.
+    """
     changes, rest = _take_changes(list(argv))
     if rest and not rest[0].startswith("-") and rest[0] not in _COMMANDS:
         near = difflib.get_close_matches(rest[0], _COMMANDS, n=1)
@@ -35,13 +42,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         rest.insert(0, "train")
     arguments = _parser().parse_args(rest)
     if changes and _COMMANDS[arguments.verb].takes == "folder":
-        raise UserError(f"`{arguments.verb}` only reads run folders, so it takes no --config flags.")
+        raise UserError(
+            f"`{arguments.verb}` only reads run folders, so it takes no --config flags."
+        )
     arguments.changes = changes
     return arguments
 
 
 def needs_accelerator(arguments: argparse.Namespace) -> bool:
-    """Whether the command runs a model. The others only read and write files, or count from shapes."""
+    """Whether the command runs a model.
+
+    The others only read and write files, or count from shapes.
+    """
     reads_only = _COMMANDS[arguments.verb].takes == "folder" or arguments.verb == "convert"
     return not (reads_only or (getattr(arguments, "dry_run", False) and not arguments.measure))
 
@@ -58,7 +70,9 @@ def _take_changes(words: list[str]) -> tuple[dict[str, str], list[str]]:
         if not equals:
             is_flag = name in FIELDS and FIELDS[name].kind.wanted == "true or false"
             has_value = (
-                words and not words[0].startswith("--") and (not is_flag or words[0].lower() in ("true", "false"))
+                words
+                and not words[0].startswith("--")
+                and (not is_flag or words[0].lower() in ("true", "false"))
             )
             if not (has_value or is_flag):
                 raise UserError(f"{word} needs a value, as in {word}=VALUE.")
@@ -71,21 +85,32 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="sr-jax",
         description="Self-Routing Capsule Networks in JAX. With no command it trains.",
-        epilog="Change any config field with --config.FIELD=VALUE. The fields: " + ", ".join(FIELDS),
+        epilog="Change any config field with --config.FIELD=VALUE. The fields: "
+        + ", ".join(FIELDS),
     )
     parser.add_argument("--version", action="version", version=__version__)
     parsers = parser.add_subparsers(dest="verb", metavar="COMMAND")
     for name, command in _COMMANDS.items():
         epilog = None if command.takes == "folder" else parser.epilog
         own = parsers.add_parser(
-            name, help=command.summary, description=command.summary, epilog=epilog, allow_abbrev=False
+            name,
+            help=command.summary,
+            description=command.summary,
+            epilog=epilog,
+            allow_abbrev=False,
         )
-        own.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        own.add_argument(
+            "--json", action="store_true", help="print one JSON object on standard output"
+        )
         if command.takes == "config":
             own.add_argument(
-                "--config", required=True, help="a config file, or a built-in one's name, such as digits_sr"
+                "--config",
+                required=True,
+                help="a config file, or a built-in one's name, such as digits_sr",
             )
         if command.takes == "run":
-            own.add_argument("run", help=f"a run's folder, or a pretrained model: {', '.join(PRETRAINED_MODELS)}")
+            own.add_argument(
+                "run", help=f"a run's folder, or a pretrained model: {', '.join(PRETRAINED_MODELS)}"
+            )
         command.add_flags(own)
     return parser

@@ -1,4 +1,7 @@
-"""What a command is, and the types of flags. A command imports what it needs when it runs, so --help is quick."""
+"""What a command is, and the types of flags.
+
+A command imports what it needs when it runs, so --help is quick.
+"""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -17,8 +20,9 @@ class Command(NamedTuple):
     """One command.
 
     Attributes:
-      takes: `config` gives the command a --config flag, and `run` gives it a run's folder as an argument. These two
-        and `sweep` allow --config.FIELD=VALUE. A `folder` command only handles files, and never opens an accelerator.
+      takes: `config` gives the command a --config flag, and `run` gives it a run's folder as an
+        argument. These two and `sweep` allow --config.FIELD=VALUE. A `folder` command only handles
+        files, and never opens an accelerator.
       add_flags: adds its own flags to its parser.
     """
 
@@ -38,8 +42,12 @@ def workdir_of(arguments: Namespace, file: str) -> str:
     return workdir
 
 
-def typed(wanted: str, read: Callable[[str], Any], holds: Callable[[Any], bool]) -> Callable[[str], Any]:
-    """A flag's type for argparse: `read` parses the text, `holds` checks the value, and `wanted` describes it."""
+def typed(
+    wanted: str, read: Callable[[str], Any], holds: Callable[[Any], bool]
+) -> Callable[[str], Any]:
+    """A flag's type for argparse: `read` parses the text, `holds` checks the value, and `wanted`
+    describes it.
+    """
 
     def convert(text: str) -> Any:
         try:

@@ -9,7 +9,9 @@ from sr_jax.errors import UserError
 
 def _flags(parser: ArgumentParser) -> None:
     parser.add_argument("image", metavar="IMAGE")
-    parser.add_argument("--out", default="explanation.png", metavar="FILE.png", help="default: explanation.png")
+    parser.add_argument(
+        "--out", default="explanation.png", metavar="FILE.png", help="default: explanation.png"
+    )
 
 
 def _explain(arguments: Namespace) -> Output:
@@ -27,11 +29,23 @@ def _explain(arguments: Namespace) -> Output:
     model = loading.open_model(arguments.run, arguments.changes)
     found = explain(model, model.read(file)[0])
     if found.routing.size == 1:
-        console.warn("the backbone shrinks these images to one position, so only the gradient can show a place.")
+        console.warn(
+            "the backbone shrinks these images to one position, so only the gradient can show a "
+            "place."
+        )
     storage.write(out, found.picture())
-    result = {"file": str(file), "label": found.label, "probability": found.probability, "method": found.method}
+    result = {
+        "file": str(file),
+        "label": found.label,
+        "probability": found.probability,
+        "method": found.method,
+    }
     text = f"{file}: {found.label}, with probability {found.probability:.4f}\nWrote {out}"
     return {**result, "routing": found.routing.tolist(), "picture": str(out)}, text
 
 
-COMMANDS = (Command("explain", "draw where the evidence for an image's class came from", "run", _flags, _explain),)
+COMMANDS = (
+    Command(
+        "explain", "draw where the evidence for an image's class came from", "run", _flags, _explain
+    ),
+)

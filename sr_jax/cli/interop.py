@@ -16,16 +16,23 @@ def import_(arguments: Namespace) -> Output:
     from sr_jax.interop.importer import import_checkpoint
 
     config = configs.load(arguments.config, arguments.changes)
-    result = import_checkpoint(arguments.checkpoint, config, workdir_of(arguments, arguments.config))
+    result = import_checkpoint(
+        arguments.checkpoint, config, workdir_of(arguments, arguments.config)
+    )
     return result, f"Imported {result['parameters']:,} parameters as the run {result['workdir']}."
 
 
 def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument("out", help="the file to write")
     parser.add_argument(
-        "--to", required=True, choices=("safetensors", "stablehlo"), help="the weights alone, or the whole function"
+        "--to",
+        required=True,
+        choices=("safetensors", "stablehlo"),
+        help="the weights alone, or the whole function",
     )
-    parser.add_argument("--platforms", help="for stablehlo: where it is to run (default: cpu,cuda,rocm,tpu)")
+    parser.add_argument(
+        "--platforms", help="for stablehlo: where it is to run (default: cpu,cuda,rocm,tpu)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
 
@@ -33,15 +40,28 @@ def convert(arguments: Namespace) -> Output:
     from sr_jax import interop
 
     if arguments.platforms and arguments.to != "stablehlo":
-        raise UserError("--platforms goes with --to=stablehlo. Weights alone belong to no platform.")
+        raise UserError(
+            "--platforms goes with --to=stablehlo. Weights alone belong to no platform."
+        )
     options = {"platforms": arguments.platforms.split(",")} if arguments.platforms else {}
     result = interop.convert(
-        arguments.run, arguments.out, arguments.to, overwrite=arguments.overwrite, changes=arguments.changes, **options
+        arguments.run,
+        arguments.out,
+        arguments.to,
+        overwrite=arguments.overwrite,
+        changes=arguments.changes,
+        **options,
     )
     return result, f"Wrote {result['file']}, {result['bytes']:,} bytes."
 
 
 COMMANDS = (
-    Command("import", "make a run of a checkpoint of the authors' PyTorch code", "config", _import_flags, import_),
+    Command(
+        "import",
+        "make a run of a checkpoint of the authors' PyTorch code",
+        "config",
+        _import_flags,
+        import_,
+    ),
     Command("convert", "write a model as safetensors or StableHLO", "run", _convert_flags, convert),
 )

@@ -7,7 +7,9 @@ from sr_jax.cli.command import Command, Json, Output, count, typed, workdir_of
 from sr_jax.errors import UserError
 
 _shard = typed(
-    "I/N with I from 0 to N − 1", lambda t: tuple(map(int, t.split("/"))), lambda s: len(s) == 2 and 0 <= s[0] < s[1]
+    "I/N with I from 0 to N − 1",
+    lambda t: tuple(map(int, t.split("/"))),
+    lambda s: len(s) == 2 and 0 <= s[0] < s[1],
 )
 
 
@@ -22,15 +24,25 @@ def _sweep_flags(parser: ArgumentParser) -> None:
         help="split the sweep into N parts, and do part I, counted from 0",
     )
     parser.add_argument(
-        "--only", metavar="PATTERN", help="do only the runs whose names contain one of these patterns, split by commas"
+        "--only",
+        metavar="PATTERN",
+        help="do only the runs whose names contain one of these patterns, split by commas",
     )
     parser.add_argument("--seeds", type=count, help="use seeds 0 to N − 1")
     parser.add_argument("--limit", type=count, help="evaluate only the first N test images")
     parser.add_argument(
-        "--runs-per-device", type=count, default=1, metavar="N", help="let N runs share each device at once"
+        "--runs-per-device",
+        type=count,
+        default=1,
+        metavar="N",
+        help="let N runs share each device at once",
     )
-    parser.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and train nothing")
-    parser.add_argument("--measure", action="store_true", help="with --dry-run, give the hours left on this machine")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="list the runs and their cost, and train nothing"
+    )
+    parser.add_argument(
+        "--measure", action="store_true", help="with --dry-run, give the hours left on this machine"
+    )
 
 
 def sweep(arguments: Namespace) -> Output:
@@ -65,7 +77,8 @@ def _describe_dry_run(result: Json) -> str:
         untimed = sum(run["seconds_left"] is None for run in result["runs"])
         lines += [
             f"The train steps that are left need about {result['hours']:,.2f} hours "
-            f"({_duration(3600 * result['hours'])}) on this machine's {result['device_count']} device(s).",
+            f"({_duration(3600 * result['hours'])}) on this machine's {result['device_count']} "
+            "device(s).",
             f"That leaves out {result['leaves_out']}."
             + f" It lacks {untimed} run(s) that were not timed." * bool(untimed),
         ]
@@ -79,7 +92,12 @@ def _duration(seconds: float | None) -> str:
 def _describe_sweep(result: Json) -> str:
     lines = [f"{run['name']}: {_outcome(run)}{_warning(run)}" for run in result["runs"]]
     finished = sum(run["state"] == "finished" for run in result["runs"])
-    return "\n".join([*lines, f"{finished} of {len(lines)} runs finished. Next: sr-jax report {result['workdir']}"])
+    return "\n".join(
+        [
+            *lines,
+            f"{finished} of {len(lines)} runs finished. Next: sr-jax report {result['workdir']}",
+        ]
+    )
 
 
 def _outcome(run: Json) -> str:
@@ -108,49 +126,78 @@ def _describe_status(result: Json) -> str:
     runs = result["runs"]
     rows = [
         [
-            run["name"], run["state"], f"{run['epoch']}/{run['epochs']}" if run["epochs"] else "",
-            figure(latest.get("train_loss"), ".4f"), figure(latest.get("validation_accuracy"), ".2%"),
-            figure(run["accuracy"], ".2%"), _duration(run["seconds_left"]) + "?" * run["is_guessed"],
+            run["name"],
+            run["state"],
+            f"{run['epoch']}/{run['epochs']}" if run["epochs"] else "",
+            figure(latest.get("train_loss"), ".4f"),
+            figure(latest.get("validation_accuracy"), ".2%"),
+            figure(run["accuracy"], ".2%"),
+            _duration(run["seconds_left"]) + "?" * run["is_guessed"],
         ]
         for run in runs
         for latest in [run["latest"] or {}]
-    ]  # fmt: skip
+    ]
     headers = ["run", "state", "epoch", "loss", "validation", "test", "time left"]
-    lines = [tabulate(rows, headers, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 5)]
+    lines = [
+        tabulate(
+            rows, headers, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 5
+        )
+    ]
     lines += [f"{run['name']}: {run['message']}" for run in runs if run["message"]]
-    lines.append(", ".join(f"{count} {state}" for state, count in result["counts"].items() if count) + ".")
+    lines.append(
+        ", ".join(f"{count} {state}" for state, count in result["counts"].items() if count) + "."
+    )
     if result["seconds_left"] is None:
         lines.append("The time left is not known until an epoch has ended.")
     elif result["seconds_left"]:
-        lines.append(f"About {_duration(result['seconds_left'])} of training is left, without the evaluations.")
+        lines.append(
+            f"About {_duration(result['seconds_left'])} of training is left, without the "
+            "evaluations."
+        )
     if any(run["is_guessed"] for run in runs):
-        lines.append("A time with ? is guessed from other models, because this one has not finished an epoch.")
+        lines.append(
+            "A time with ? is guessed from other models, because this one has not finished an "
+            "epoch."
+        )
     return "\n".join(lines)
 
 
 def _export_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("target", metavar="NEW_DIR")
-    parser.add_argument("--no-weights", action="store_true", help="keep only what `report` and `sweep` read")
+    parser.add_argument(
+        "--no-weights", action="store_true", help="keep only what `report` and `sweep` read"
+    )
 
 
 def export(arguments: Namespace) -> Output:
     from sr_jax.runs import pretrained
     from sr_jax.runs.export import export as export_runs
 
-    result = export_runs(pretrained.working_folder(arguments.folder), arguments.target, not arguments.no_weights)
+    result = export_runs(
+        pretrained.working_folder(arguments.folder), arguments.target, not arguments.no_weights
+    )
     lines = [f"Exported {result['runs']} run(s) to {result['workdir']}."]
     if result["without_weights"]:
         lines.append(
-            f"These have no weights, because a checkpoint is missing or damaged: {', '.join(result['without_weights'])}"
+            "These have no weights, because a checkpoint is missing or damaged: "
+            f"{', '.join(result['without_weights'])}"
         )
     if result["damaged"]:
-        lines.append(f"{len(result['damaged'])} file(s) could not be copied; the warnings name them.")
+        lines.append(
+            f"{len(result['damaged'])} file(s) could not be copied; the warnings name them."
+        )
     return result, "\n".join(lines)
 
 
 COMMANDS = (
-    Command("sweep", "train and evaluate many runs, side by side on the devices", "sweep", _sweep_flags, sweep),
+    Command(
+        "sweep",
+        "train and evaluate many runs, side by side on the devices",
+        "sweep",
+        _sweep_flags,
+        sweep,
+    ),
     Command(
         "status",
         "show how far a run or a sweep has come, also while it works",

@@ -26,7 +26,10 @@ def default(**sections: Any) -> Config:
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """A config or nested dict as {"model.head": ...}. A field of keyword arguments stays one value, a dict."""
+    """A config or nested dict as {"model.head": ...}.
+
+    A field of keyword arguments stays one value, a dict.
+    """
     flat = {}
     for key, value in config.items():
         if f"{prefix}{key}" in KEYWORD_FIELDS:
@@ -39,7 +42,10 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def with_values(config: Any, changes: Mapping[str, Any]) -> Config:
-    """A checked copy of `config` with `changes`, whose values may be text. Missing fields get their defaults."""
+    """A checked copy of `config` with `changes`, whose values may be text.
+
+    Missing fields get their defaults.
+    """
     values = _with_keywords_gathered({**flatten(config), **flatten(changes)})
     for name in sorted(values.keys() - FIELDS.keys()):
         same_leaf = [known for known in FIELDS if known.split(".")[-1] == name.split(".")[-1]]
@@ -59,13 +65,18 @@ def with_values(config: Any, changes: Mapping[str, Any]) -> Config:
 
 
 def _with_keywords_gathered(values: dict[str, Any]) -> dict[str, Any]:
-    """Moves each `model.head_args.NAME`, and the like, into its field. Text that is JSON is read as JSON."""
+    """Moves each `model.head_args.NAME`, and the like, into its field.
+
+    Text that is JSON is read as JSON.
+    """
     for key in list(values):
         field, _, keyword = key.rpartition(".")
         if field in KEYWORD_FIELDS:
             value = values.pop(key)
             with contextlib.suppress(ValueError, TypeError):
-                value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+                value = json.loads(
+                    {"True": "true", "False": "false", "None": "null"}.get(value, value)
+                )
             values[field] = {**FIELDS[field].read(field, values.get(field, {})), keyword: value}
     return values
 
@@ -82,7 +93,9 @@ def essentials(config: Any) -> dict[str, Any]:
 def differences(old: Config, new: Config) -> list[str]:
     """A line for each field that affects results and has different values in the two configs."""
     before, after = essentials(old), essentials(new)
-    return [f"{name}: {before[name]} -> {after[name]}" for name in before if before[name] != after[name]]
+    return [
+        f"{name}: {before[name]} -> {after[name]}" for name in before if before[name] != after[name]
+    ]
 
 
 def shipped_folder(name: str) -> Path:
@@ -92,7 +105,9 @@ def shipped_folder(name: str) -> Path:
 
 
 def find_file(name: str | Path, folder: str) -> Path:
-    """The Python file `name`, or the built-in one in `folder` as `NAME`, `NAME.py` or `folder/NAME.py`."""
+    """The Python file `name`, or the built-in one in `folder` as `NAME`, `NAME.py` or
+    `folder/NAME.py`.
+    """
     path = Path(name).expanduser()
     shipped = shipped_folder(folder) / f"{path.stem}.py"
     if path.is_file():
@@ -100,7 +115,9 @@ def find_file(name: str | Path, folder: str) -> Path:
     if str(path.parent) in (".", folder) and shipped.is_file():
         return shipped
     names = ", ".join(sorted(file.stem for file in shipped.parent.glob("*.py")))
-    raise UserError(f"There is no file {name}. Give a path, or one of the built-in {folder}: {names}.")
+    raise UserError(
+        f"There is no file {name}. Give a path, or one of the built-in {folder}: {names}."
+    )
 
 
 def call_in_file(path: Path, function: str) -> Any:
@@ -113,15 +130,21 @@ def call_in_file(path: Path, function: str) -> Any:
             raise UserError(f"it defines no {function}().")
         return namespace[function]()
     except Exception as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
         cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {cause}") from error
 
 
 def load(name: str | Path, changes: Mapping[str, Any] | None = None) -> Config:
-    """The config in a file, or the built-in one called `name`, with `changes` such as {"model.head": "em"}."""
+    """The config in a file, or the built-in one called `name`, with `changes` such as
+    {"model.head": "em"}.
+    """
     path = find_file(name, "configs")
     config = call_in_file(path, "get_config")
     if not isinstance(config, Mapping | ConfigDict):
-        raise UserError(f"{path}: get_config() must return a config, such as sr_jax.config.default().")
+        raise UserError(
+            f"{path}: get_config() must return a config, such as sr_jax.config.default()."
+        )
     return with_values(config, changes or {})

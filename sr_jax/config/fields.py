@@ -23,7 +23,10 @@ PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float3
 
 @dataclasses.dataclass(frozen=True)
 class FieldType:
-    """The values that a field takes. `wanted` describes them. `read` converts one, or raises if it is bad."""
+    """The values that a field takes.
+
+    `wanted` describes them. `read` converts one, or raises if it is bad.
+    """
 
     wanted: str
     read: Callable[[Any], Any]
@@ -31,7 +34,11 @@ class FieldType:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One field. A default of None means "off" or "chosen from other fields". A `neutral` field changes no result."""
+    """One field.
+
+    A default of None means "off" or "chosen from other fields". A `neutral` field changes no
+    result.
+    """
 
     default: Any
     kind: FieldType
@@ -39,10 +46,14 @@ class Field:
 
     def read(self, name: str, value: Any) -> Any:
         """`value` in its proper type, or a `UserError` that says what the field takes."""
-        if self.default is None and (value is None or (isinstance(value, str) and value.lower() in _UNSET)):
+        if self.default is None and (
+            value is None or (isinstance(value, str) and value.lower() in _UNSET)
+        ):
             return None
         try:
-            return self.kind.read(stored_name(name, value) if name in BUILT_IN and callable(value) else value)
+            return self.kind.read(
+                stored_name(name, value) if name in BUILT_IN and callable(value) else value
+            )
         except UserError:
             raise
         except (ValueError, TypeError, KeyError, OverflowError, ZeroDivisionError):
@@ -67,7 +78,9 @@ def read_number(value: Any) -> float:
 
 
 def _whole(least: int, most: int = 2**31 - 1) -> FieldType:
-    wanted = f"a whole number from {least:,}" + (f" to {most:,}" if most < 2**31 - 1 else " up (below 2^31)")
+    wanted = f"a whole number from {least:,}" + (
+        f" to {most:,}" if most < 2**31 - 1 else " up (below 2^31)"
+    )
     return FieldType(wanted, lambda v: _require(int(str(v)), least <= int(str(v)) <= most))
 
 
@@ -83,7 +96,9 @@ def _one_of(*names: str, pattern: str = "(?!)", also: str = "") -> FieldType:
 def _several(wanted: str, each: FieldType) -> FieldType:
     def read(value: Any) -> tuple[Any, ...]:
         items = re.findall(r"[^\s,x()\[\]]+", value) if isinstance(value, str) else value
-        return tuple(each.read(item) for item in (items if isinstance(items, list | tuple) else [items]))
+        return tuple(
+            each.read(item) for item in (items if isinstance(items, list | tuple) else [items])
+        )
 
     return FieldType(wanted, read)
 
@@ -95,7 +110,10 @@ def _size(value: Any) -> tuple[int, ...]:
 
 def _per_channel(wanted: str, each: FieldType) -> FieldType:
     numbers = _several("", each)
-    return FieldType(f"{wanted}, or one for each channel", lambda v: _require(numbers.read(v), bool(numbers.read(v))))
+    return FieldType(
+        f"{wanted}, or one for each channel",
+        lambda v: _require(numbers.read(v), bool(numbers.read(v))),
+    )
 
 
 def _class_weights(value: Any) -> str | tuple[float, ...]:
@@ -114,7 +132,13 @@ def _keywords(value: Any) -> dict[str, Any]:
     value = json.loads(value) if isinstance(value, str) else value
     values = ConfigDict(_require(value, isinstance(value, Mapping | ConfigDict))).to_dict()
     return dict(
-        json.loads(json.dumps(_require(values, all(map(str.isidentifier, values))), allow_nan=False, sort_keys=True))
+        json.loads(
+            json.dumps(
+                _require(values, all(map(str.isidentifier, values))),
+                allow_nan=False,
+                sort_keys=True,
+            )
+        )
     )
 
 
@@ -124,7 +148,9 @@ def _words(value: Any) -> tuple[str, ...]:
 
 
 _OWN_PART = r"\w[\w.]*:\w+"
-_KEYWORDS = FieldType("keyword arguments whose values are JSON, such as numbers and text", _keywords)
+_KEYWORDS = FieldType(
+    "keyword arguments whose values are JSON, such as numbers and text", _keywords
+)
 _NOT_NEGATIVE = _number("a number from 0 up", lambda x: x >= 0)
 _FLAG = FieldType("true or false", lambda v: _TRUTH[str(v).lower()])
 _TEXT = FieldType("a path or an address", os.fspath)
@@ -132,7 +158,9 @@ _NAME = FieldType("the header of a column", str.strip)
 _SHARE = _number("a number from 0 to below 1", lambda x: 0 <= x < 1)
 _INNER_SHARE = _number("a number between 0 and 1", lambda x: 0 < x < 1)
 _POSITIVE = _number("a number above 0", lambda x: x > 0)
-_DROPS = _several("fractions of the run above 0 and up to 1, such as 0.5,0.75", _number("", lambda x: 0 < x <= 1))
+_DROPS = _several(
+    "fractions of the run above 0 and up to 1, such as 0.5,0.75", _number("", lambda x: 0 < x <= 1)
+)
 
 _LAYER_KEYS = {
     "capsules": _whole(1, 4096),
@@ -156,18 +184,31 @@ _KEYS_OF = {
 def _layers(value: Any) -> tuple[dict[str, Any], ...]:
     """`model.layers`, from a list of mappings or from its JSON."""
     given = json.loads(value) if isinstance(value, str) else value
-    is_list = isinstance(given, list | tuple) and all(isinstance(layer, Mapping | ConfigDict) for layer in given)
+    is_list = isinstance(given, list | tuple) and all(
+        isinstance(layer, Mapping | ConfigDict) for layer in given
+    )
     layers: list[dict[str, Any]] = []
-    for index, layer in enumerate(_require(given, is_list and len(given) != 1 and len(given) <= 65)):
-        kind = "PrimaryCaps" if index == 0 else "a ConvCaps layer" if index < len(given) - 1 else "the class layer"
+    for index, layer in enumerate(
+        _require(given, is_list and len(given) != 1 and len(given) <= 65)
+    ):
+        kind = (
+            "PrimaryCaps"
+            if index == 0
+            else "a ConvCaps layer"
+            if index < len(given) - 1
+            else "the class layer"
+        )
         layers.append({})
         for key, item in sorted(layer.items()):
             if key not in _KEYS_OF[kind]:
                 raise UserError(
-                    f"model.layers[{index}] is {kind}, which has no {key}. It has: {', '.join(_KEYS_OF[kind])}."
+                    f"model.layers[{index}] is {kind}, which has no {key}. It has: "
+                    f"{', '.join(_KEYS_OF[kind])}."
                 )
             named = stored_name("model.head", item) if key == "routing" and callable(item) else item
-            layers[-1][key] = Field("", _LAYER_KEYS[key]).read(f"model.layers[{index}].{key}", named)
+            layers[-1][key] = Field("", _LAYER_KEYS[key]).read(
+                f"model.layers[{index}].{key}", named
+            )
     return tuple(layers)
 
 
@@ -183,20 +224,30 @@ FIELDS: dict[str, Field] = {
     "data.labels": Field(None, _TEXT, neutral=True),
     "data.file_column": Field(None, _NAME),
     "data.label_column": Field(None, _NAME),
-    "data.groups": Field(None, FieldType("a column of the label table, or a regular expression", _NAME.read)),
-    "data.exclude": Field((), FieldType("patterns such as masks or *_old.png, split by commas", _words)),
+    "data.groups": Field(
+        None, FieldType("a column of the label table, or a regular expression", _NAME.read)
+    ),
+    "data.exclude": Field(
+        (), FieldType("patterns such as masks or *_old.png, split by commas", _words)
+    ),
     "data.validation_fraction": Field(0.1, _SHARE),
     "data.test_fraction": Field(0.2, _INNER_SHARE),
     "data.folds": Field(None, _whole(2)),
     "data.fold": Field(None, _whole(0)),
     "data.viewpoints": Field("all", _one_of("all", "azimuth", "elevation")),
     "data.stereo": Field(False, _FLAG),
-    "data.image_size": Field(None, FieldType("a side, or height,width, each from 1 to 1,024", _size)),
+    "data.image_size": Field(
+        None, FieldType("a side, or height,width, each from 1 to 1,024", _size)
+    ),
     "data.canvas": Field(None, _whole(1, 1024)),
     "data.layout": Field(None, _one_of("channels_last", "channels_first")),
     "data.pixel_max": Field(None, _POSITIVE),
-    "data.mean": Field(None, _per_channel("a number from 0 to 1", _number("", lambda x: 0 <= x <= 1))),
-    "data.std": Field(None, _per_channel("a number above 0 and up to 1", _number("", lambda x: 0 < x <= 1))),
+    "data.mean": Field(
+        None, _per_channel("a number from 0 to 1", _number("", lambda x: 0 <= x <= 1))
+    ),
+    "data.std": Field(
+        None, _per_channel("a number above 0 and up to 1", _number("", lambda x: 0 < x <= 1))
+    ),
     "data.pad": Field(None, _whole(0, 256)),
     "data.reflect": Field(None, _FLAG),
     "data.flip": Field(None, _FLAG),
@@ -208,14 +259,21 @@ FIELDS: dict[str, Field] = {
     "data.shear": Field(0.0, _number("degrees from 0 to below 90", lambda x: 0 <= x < 90)),
     "model.backbone": Field(
         "resnet20",
-        _one_of(*BACKBONES, pattern=f"{TIMM}.+|{_OWN_PART}", also="timm:NAME, timm:FOLDER, or package.module:Class"),
+        _one_of(
+            *BACKBONES,
+            pattern=f"{TIMM}.+|{_OWN_PART}",
+            also="timm:NAME, timm:FOLDER, or package.module:Class",
+        ),
     ),
     "model.backbone_args": Field({}, _KEYWORDS),
     "model.channels": Field(16, _whole(1, 4096)),
     "model.head": Field("self", _part(*HEADS, own="Class")),
     "model.head_args": Field({}, _KEYWORDS),
-    "model.layers": Field((), FieldType("a list with a mapping for each capsule layer, at least two", _layers)),
-    # A run stores a depth of 0 for the user's own head, so that a report can tell it from a routing without its code.
+    "model.layers": Field(
+        (), FieldType("a list with a mapping for each capsule layer, at least two", _layers)
+    ),
+    # A run stores a depth of 0 for the user's own head, so that a report can tell it from a routing
+    # without its code.
     "model.depth": Field(1, FieldType(_whole(1, 64).wanted, _whole(0, 64).read)),
     "model.capsules": Field(32, _LAYER_KEYS["capsules"]),
     "model.pose_size": Field(16, _LAYER_KEYS["pose_size"]),
@@ -247,11 +305,14 @@ FIELDS: dict[str, Field] = {
     "train.loss": Field(None, _part(*BUILT_IN["train.loss"], own="function")),
     "train.label_smoothing": Field(None, _SHARE),
     "train.class_weights": Field(
-        None, FieldType("balanced, or a number from 0 up for each class, such as 1,5", _class_weights)
+        None,
+        FieldType("balanced, or a number from 0 up for each class, such as 1,5", _class_weights),
     ),
     "train.reconstruction": Field(0.0, _NOT_NEGATIVE),
     "train.init_from": Field(None, _TEXT),
-    "train.freeze": Field((), FieldType("parts such as backbone or head/primary, split by commas", _words)),
+    "train.freeze": Field(
+        (), FieldType("parts such as backbone or head/primary, split by commas", _words)
+    ),
     "train.deterministic": Field(False, _FLAG, neutral=True),
     "train.keep_every": Field(None, _whole(1), neutral=True),
     "train.select_on": Field("validation", _one_of("validation", "test_novel")),

@@ -1,8 +1,9 @@
 """Data sets, as uint8 images and their labels.
 
-`builtin/` has a module for each built-in set, `custom/` reads the user's own images, and `tfds/` is all that touches
-TensorFlow Datasets. Each gives a `Source`, from which `splits` makes a run's splits. `cache` decodes large sets once,
-and `disk_images` reads them from there. `augment` works on the device.
+`builtin/` has a module for each built-in set, `custom/` reads the user's own images, and `tfds/` is
+all that touches TensorFlow Datasets. Each gives a `Source`, from which `splits` makes a run's
+splits. `cache` decodes large sets once, and `disk_images` reads them from there. `augment` works on
+the device.
 """
 
 from sr_jax.data.affine import affine_matrix, warp

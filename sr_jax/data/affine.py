@@ -11,13 +11,16 @@ from jax.typing import ArrayLike
 from sr_jax.kernels import platforms
 from sr_jax.types import Array
 
-_LARGEST_PRODUCT_SIDE = 256  # The matrix products grow with the fourth power of the side, and a gather with its square.
+# The matrix products grow with the fourth power of the side, and a gather with its square.
+_LARGEST_PRODUCT_SIDE = 256
 
 
 def affine_matrix(
-    rotate: ArrayLike = 0.0, scale: ArrayLike | tuple[Any, Any] = 1.0, shear: ArrayLike = 0.0,
+    rotate: ArrayLike = 0.0,
+    scale: ArrayLike | tuple[Any, Any] = 1.0,
+    shear: ArrayLike = 0.0,
     translate: tuple[Any, Any] = (0.0, 0.0),
-) -> Array:  # fmt: skip
+) -> Array:
     """The map that scales an image about its centre, then shears, rotates and translates it.
 
     A point p = (row, column), measured from the centre, goes to A p + t, where
@@ -42,18 +45,23 @@ def affine_matrix(
     angle, lean, tall, wide, down, right = jnp.broadcast_arrays(*values)
     # π is not a float, so the sines of right angles are rounded to the whole numbers that they are.
     cos, sin = (
-        jnp.where(angle % 90 == 0, jnp.round(x), x) for x in (f(jnp.radians(angle)) for f in (jnp.cos, jnp.sin))
+        jnp.where(angle % 90 == 0, jnp.round(x), x)
+        for x in (f(jnp.radians(angle)) for f in (jnp.cos, jnp.sin))
     )
     tan = jnp.tan(jnp.radians(lean))
-    rows = [(cos + sin * tan) * tall, -sin * wide, down], [(sin - cos * tan) * tall, cos * wide, right]
+    rows = (
+        [(cos + sin * tan) * tall, -sin * wide, down],
+        [(sin - cos * tan) * tall, cos * wide, right],
+    )
     return jnp.stack([jnp.stack(row, axis=-1) for row in rows], axis=-2)
 
 
 def warp(images: ArrayLike, matrix: ArrayLike) -> Array:
     """Moves images by an affine map, within their frame: bilinear, and black outside.
 
-    output(q) = image(A⁻¹ (q − t)), as `scipy.ndimage.affine_transform` with `order=1, mode="grid-constant"`.
-    Right angles and whole pixels are exact. It works under `jit`, `vmap` and `grad`.
+    output(q) = image(A⁻¹ (q − t)), as `scipy.ndimage.affine_transform` with `order=1,
+    mode="grid-constant"`. Right angles and whole pixels are exact. It works under `jit`, `vmap` and
+    `grad`.
 
     Args:
       images: [H, W, C] or [B, H, W, C].
@@ -68,7 +76,9 @@ def warp(images: ArrayLike, matrix: ArrayLike) -> Array:
       [[2.0, 4.0], [1.0, 3.0]]
     """
     pixels = jnp.asarray(images, jnp.float32)
-    return jnp.vectorize(_warp_one, signature="(h,w,c),(i,j)->(h,w,c)")(pixels, jnp.asarray(matrix, jnp.float32))
+    return jnp.vectorize(_warp_one, signature="(h,w,c),(i,j)->(h,w,c)")(
+        pixels, jnp.asarray(matrix, jnp.float32)
+    )
 
 
 def _warp_one(image: Array, matrix: Array) -> Array:
@@ -83,17 +93,23 @@ def _warp_one(image: Array, matrix: Array) -> Array:
         (a * columns - c * rows) / determinant + middle_column,
     ]
     if platforms.platform() == "tpu" and max(image.shape[:2]) <= _LARGEST_PRODUCT_SIDE:
-        return lax.map(lambda origin: _sample_by_products(image, *origin), origins)  # One row of the output at a time.
+        # One row of the output at a time.
+        return lax.map(lambda origin: _sample_by_products(image, *origin), origins)
     return jax.vmap(lambda plane: ndimage.map_coordinates(plane, origins, order=1), 2, 2)(image)
 
 
 def _sample_by_products(image: Array, rows: Array, columns: Array) -> Array:
-    """The image [H, W, C] at N points, bilinearly: [N, C]. A TPU is fast at matrix products, and slow at gathers."""
+    """The image [H, W, C] at N points, bilinearly: [N, C].
+
+    A TPU is fast at matrix products, and slow at gathers.
+    """
 
     def weights(places: Array, size: int) -> Array:
         below = jnp.floor(places)[:, None]
         share, pixels = places[:, None] - below, jnp.arange(size, dtype=jnp.float32)
         return jnp.where(pixels == below, 1 - share, 0) + jnp.where(pixels == below + 1, share, 0)
 
-    mixed_rows = jnp.einsum("nh,hwc->nwc", weights(rows, image.shape[0]), image, precision="highest")
+    mixed_rows = jnp.einsum(
+        "nh,hwc->nwc", weights(rows, image.shape[0]), image, precision="highest"
+    )
     return (weights(columns, image.shape[1])[..., None] * mixed_rows).sum(axis=1)

@@ -16,7 +16,8 @@ from sr_jax.types import Array
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Pads an image, warps it, crops it at random, flips it, and changes its brightness and contrast.
+    """Pads an image, warps it, crops it at random, flips it, and changes its brightness and
+    contrast.
 
     Attributes:
       size: (H, W) of the result. A smaller image is first centred on a black canvas of this size.
@@ -49,9 +50,14 @@ class Augmentation:
 
     @classmethod
     def of(cls, config: Config, info: DataInfo) -> "Augmentation":
-        """What a run with this config does to each training image. Unset fields are the data set's defaults."""
+        """What a run with this config does to each training image.
+
+        Unset fields are the data set's defaults.
+        """
         given = {field.name: config.data[field.name] for field in dataclasses.fields(cls)[1:]}
-        values = builtin.augmentation(config.data.name) | {k: v for k, v in given.items() if v is not None}
+        values = builtin.augmentation(config.data.name) | {
+            k: v for k, v in given.items() if v is not None
+        }
         return cls(info.shape[:2], **values)
 
     def __call__(self, key: Array, image: Array, epoch: Array | int = 0) -> Array:
@@ -60,10 +66,15 @@ class Augmentation:
         if self.alternate_flips:  # The pixels' sum tells which half of the images goes first.
             flip = (image.sum(dtype=jnp.int32) + epoch) % 2
         image = jnp.pad(image, [*images.margins(image.shape, self.size), (0, 0)])
-        image = jnp.pad(image, [(self.pad, self.pad)] * 2 + [(0, 0)], "reflect" if self.reflect else "constant")
+        image = jnp.pad(
+            image, [(self.pad, self.pad)] * 2 + [(0, 0)], "reflect" if self.reflect else "constant"
+        )
         if self.rotate or self.scale or self.shear:
-            # These have their own key, so that the other draws are the same with and without a warp.
-            turn, zoom, lean = jax.random.uniform(jax.random.fold_in(key, 1 << 16), (3,), jnp.float32, -1, 1)
+            # These have their own key, so that the other draws are the same with and without a
+            # warp.
+            turn, zoom, lean = jax.random.uniform(
+                jax.random.fold_in(key, 1 << 16), (3,), jnp.float32, -1, 1
+            )
             matrix = affine_matrix(self.rotate * turn, 1 + self.scale * zoom, self.shear * lean)
             image = jnp.minimum(warp(image, matrix), 255)
         for axis, draw in enumerate((row, column)):
@@ -79,7 +90,9 @@ class Augmentation:
             return jnp.clip(x * (1 + self.brightness * (2 * bright - 1)), 0, 1)
 
         def stretch(x: Array) -> Array:
-            return jnp.clip(x.mean() + (x - x.mean()) * (1 + self.contrast * (2 * contrast - 1)), 0, 1)
+            return jnp.clip(
+                x.mean() + (x - x.mean()) * (1 + self.contrast * (2 * contrast - 1)), 0, 1
+            )
 
         return jnp.where(order < 0.5, stretch(brighten(x)), brighten(stretch(x)))
 
@@ -90,7 +103,12 @@ def _crop(image: Array, start: Array, size: int, axis: int) -> Array:
         return image
     if platforms.platform() != "tpu":
         return lax.dynamic_slice_in_dim(image, start, size, axis)
-    # Over a batch, that slice becomes a gather, which is slow on a TPU. A product with zeros and ones is exact too.
-    chosen = jax.nn.one_hot(jnp.minimum(start, image.shape[axis] - size) + jnp.arange(size), image.shape[axis])
+    # Over a batch, that slice becomes a gather, which is slow on a TPU. A product with zeros and
+    # ones is exact too.
+    chosen = jax.nn.one_hot(
+        jnp.minimum(start, image.shape[axis] - size) + jnp.arange(size), image.shape[axis]
+    )
     formula = ("sh,hwc->swc", "sw,hwc->hsc")[axis]
-    return jnp.einsum(formula, chosen.astype(jnp.float32), image.astype(jnp.float32), precision="highest")
+    return jnp.einsum(
+        formula, chosen.astype(jnp.float32), image.astype(jnp.float32), precision="highest"
+    )

@@ -1,4 +1,7 @@
-"""Images that stay on disk until they are indexed. The functions here take these and NumPy arrays alike."""
+"""Images that stay on disk until they are indexed.
+
+The functions here take these and NumPy arrays alike.
+"""
 
 import contextlib
 import hashlib
@@ -18,7 +21,9 @@ MOST_IN_MEMORY = 128 << 20
 
 
 class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
-    """Read-only images, uint8 [N, H, W, C]. Indexing reads only the rows asked for, and gives an array.
+    """Read-only images, uint8 [N, H, W, C].
+
+    Indexing reads only the rows asked for, and gives an array.
 
     Anything else that an array can do, such as `astype` or `np.asarray`, first reads all the rows.
 
@@ -30,7 +35,9 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
 
     dtype, ndim = np.dtype(np.uint8), 4
 
-    def __init__(self, read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, notes: Path) -> None:
+    def __init__(
+        self, read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, notes: Path
+    ) -> None:
         self.read, self.rows, self.notes = read, rows, notes
         self.shape = (len(rows), *read(rows[:0]).shape[1:])
         self.size = self.nbytes = math.prod(self.shape)
@@ -48,7 +55,9 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
         rows = self.rows[first]
         if not rest:
             return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
-        places = slice(None) if isinstance(first, slice) else np.arange(rows.size).reshape(rows.shape)
+        places = (
+            slice(None) if isinstance(first, slice) else np.arange(rows.size).reshape(rows.shape)
+        )
         return self.read(rows.ravel())[(places, *rest)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -56,8 +65,12 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(x, DiskImages) for x in options.get("out", ())):
-            raise ValueError("Images on disk are read-only. Change a copy of them, np.asarray(images).")
-        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, DiskImages) else x for x in inputs), **options)
+            raise ValueError(
+                "Images on disk are read-only. Change a copy of them, np.asarray(images)."
+            )
+        return getattr(ufunc, method)(
+            *(np.asarray(x) if isinstance(x, DiskImages) else x for x in inputs), **options
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -68,7 +81,10 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def select(images: Any, rows: Any) -> Any:
-    """`images[rows]`, except that many images on disk stay there. `rows` is a slice, indices or a mask."""
+    """`images[rows]`, except that many images on disk stay there.
+
+    `rows` is a slice, indices or a mask.
+    """
     if isinstance(images, DiskImages) and (chosen := images.rows[rows]).ndim == 1:
         view = DiskImages(images.read, chosen, images.notes)
         return view if view.nbytes > MOST_IN_MEMORY else np.asarray(view)
@@ -76,24 +92,36 @@ def select(images: Any, rows: Any) -> Any:
 
 
 def blocks(images: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
-    """The images at `rows`, by default all, in blocks of about 4 MB, so that they are never all copied at once."""
+    """The images at `rows`, by default all, in blocks of about 4 MB, so that they are never all
+    copied at once.
+    """
     rows = np.arange(len(images)) if rows is None else rows
-    parts = np.array_split(rows, max(1, min(len(rows), len(rows) * math.prod(images.shape[1:]) >> 22)))
+    parts = np.array_split(
+        rows, max(1, min(len(rows), len(rows) * math.prod(images.shape[1:]) >> 22))
+    )
     with console.progress(len(rows), "checking images", "image") as bar:
         for block in parallel.prefetched(lambda part: images[part], parts, threads=1):
             yield block
             bar.update(len(block))
 
 
-def remembered(images: Any, name: str, compute: Callable[[], np.ndarray], *inputs: np.ndarray) -> np.ndarray:
-    """`compute()`, which depends only on `images` and `inputs`. For images on disk it is stored beside them."""
+def remembered(
+    images: Any, name: str, compute: Callable[[], np.ndarray], *inputs: np.ndarray
+) -> np.ndarray:
+    """`compute()`, which depends only on `images` and `inputs`.
+
+    For images on disk it is stored beside them.
+    """
     if not isinstance(images, DiskImages):
         return compute()
-    digest = hashlib.sha256(b"".join(np.asarray(x, "<i8").tobytes() for x in (images.shape, images.rows, *inputs)))
+    digest = hashlib.sha256(
+        b"".join(np.asarray(x, "<i8").tobytes() for x in (images.shape, images.rows, *inputs))
+    )
     file = Path(f"{images.notes}-{name}-{digest.hexdigest()[:32]}.npy")
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(file, allow_pickle=False)
     np.save(buffer := io.BytesIO(), result := compute())
-    with contextlib.suppress(UserError):  # A cache that is read-only or full still serves its images.
+    # A cache that is read-only or full still serves its images.
+    with contextlib.suppress(UserError):
         storage.write(storage.locate(file), buffer.getvalue())
     return result

@@ -1,4 +1,7 @@
-"""Downloads published files with pooch, which checks their SHA-256. An interrupted download is resumed."""
+"""Downloads published files with pooch, which checks their SHA-256.
+
+An interrupted download is resumed.
+"""
 
 import contextlib
 import logging
@@ -38,14 +41,17 @@ class Download(NamedTuple):
         return self.url.rpartition("/")[2]
 
 
-def fetch(choices: Sequence[Sequence[Download]], folder: Path, mirror: str | None = None) -> list[Path]:
+def fetch(
+    choices: Sequence[Sequence[Download]], folder: Path, mirror: str | None = None
+) -> list[Path]:
     """Puts a data set's files in `folder`, unless they are there already, and returns their paths.
 
     Args:
-      choices: lists of files that hold the same data. The first is the official download. Another is used only if it
-        is already in `folder`, or if the mirror has it in place of the first.
+      choices: lists of files that hold the same data. The first is the official download. Another
+        is used only if it is already in `folder`, or if the mirror has it in place of the first.
       folder: where the files go. A file gets its name only once its checksum is right.
-      mirror: the address of a folder with the same files, to use in place of the official addresses.
+      mirror: the address of a folder with the same files, to use in place of the official
+        addresses.
     """
     present = [files for files in choices if all((folder / file.name).is_file() for file in files)]
     failures = []
@@ -57,9 +63,14 @@ def fetch(choices: Sequence[Sequence[Download]], folder: Path, mirror: str | Non
             return [folder / file.name for file in files]
         except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
             failures.append(f"Cannot download {url}: {_cause(error)}.\n")
-    other = f"check data.mirror={mirror}" if mirror else "set data.mirror to a server that has the files"
+    other = (
+        f"check data.mirror={mirror}"
+        if mirror
+        else "set data.mirror to a server that has the files"
+    )
     raise UserError(
-        f"{''.join(failures)}Try again, which resumes the download, or {other}. Or get these files another way:\n  "
+        f"{''.join(failures)}Try again, which resumes the download, or {other}. Or get these "
+        "files another way:\n  "
         + "\n  ".join(file.url for file in choices[0])
         + "\nand give their folder as --config.data.path=FOLDER."
     )
@@ -75,28 +86,41 @@ def _retrieve(url: str, file: Download, folder: Path) -> None:
 
     pooch.get_logger().setLevel(logging.WARNING)
     if partial.exists():
-        with contextlib.suppress(ValueError):  # The bytes of the earlier try may be the wrong ones. Then start again.
+        # The bytes of the earlier try may be the wrong ones. Then start again.
+        with contextlib.suppress(ValueError):
             pooch.retrieve(url, file.sha256, file.name, folder, downloader=downloader)
             return
     pooch.retrieve(url, file.sha256, file.name, folder, downloader=downloader)
 
 
 def _complete(url: str, file: Download, partial: Path) -> None:
-    """Fills `partial`. pooch's own downloader cannot resume, and unpacks a `.gz` file that is sent as gzip-encoded."""
+    """Fills `partial`. pooch's own downloader cannot resume, and unpacks a `.gz` file that is sent
+    as gzip-encoded.
+    """
     partial.touch()
     with requests.Session() as session:
         for scheme in ("http://", "https://"):
             session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRY))
         while (start := partial.stat().st_size) < file.size:
-            headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
-            with session.get(url, headers=headers, stream=True, timeout=(_CONNECT_SECONDS, _READ_SECONDS)) as response:
-                if response.status_code == 416:  # The server's file is too short, which the checksum will show.
+            headers = {
+                "Accept-Encoding": "identity",
+                **({"Range": f"bytes={start}-"} if start else {}),
+            }
+            with session.get(
+                url, headers=headers, stream=True, timeout=(_CONNECT_SECONDS, _READ_SECONDS)
+            ) as response:
+                # The server's file is too short, which the checksum will show.
+                if response.status_code == 416:
                     return
                 response.raise_for_status()
-                with contextlib.suppress(urllib3.exceptions.ProtocolError, urllib3.exceptions.ReadTimeoutError):
+                with contextlib.suppress(
+                    urllib3.exceptions.ProtocolError, urllib3.exceptions.ReadTimeoutError
+                ):
                     _save(response, file, partial, start if response.status_code == 206 else 0)
             if partial.stat().st_size <= start:
-                raise urllib3.exceptions.ProtocolError(f"the connection was cut after {start:,} of {file.size:,} bytes")
+                raise urllib3.exceptions.ProtocolError(
+                    f"the connection was cut after {start:,} of {file.size:,} bytes"
+                )
 
 
 def _save(response: requests.Response, file: Download, partial: Path, start: int) -> None:
@@ -105,7 +129,9 @@ def _save(response: requests.Response, file: Download, partial: Path, start: int
         partial.open("ab" if start else "wb") as stream,
         console.progress(file.size, file.name, "B", unit_scale=True, initial=start) as bar,
     ):
-        while stream.tell() <= file.size and (chunk := response.raw.read1(1 << 18, decode_content=not is_packed)):
+        while stream.tell() <= file.size and (
+            chunk := response.raw.read1(1 << 18, decode_content=not is_packed)
+        ):
             bar.update(stream.write(chunk))
 
 

@@ -1,4 +1,7 @@
-"""Opens the user's files. If one cannot be read, the error names it, and says what format it has and what to do."""
+"""Opens the user's files.
+
+If one cannot be read, the error names it, and says what format it has and what to do.
+"""
 
 import contextlib
 import re
@@ -11,7 +14,10 @@ from sr_jax.errors import UserError
 
 
 class _Format(NamedTuple):
-    """A format that is not read. It is recognised by its `suffixes`, or by the pattern of its first bytes."""
+    """A format that is not read.
+
+    It is recognised by its `suffixes`, or by the pattern of its first bytes.
+    """
 
     name: str
     remedy: str
@@ -31,25 +37,68 @@ _USE_CSV = (
     f"If its rows are pixels, reshape them to [N, H, W] and use {_SAVEZ}"
 )
 _FORMATS = (
-    _Format("a Git LFS pointer", "Fetch the real file with `git lfs pull`", "", rb"version https://git-lfs"),
-    _Format("a web page", "Download the real file again", "html htm", rb"(?i)\s*<(!doctype html|html)", False),
-    _Format("a HEIC image", f"{_CONVERT}, as with pillow-heif", "heic heif hif", rb"....ftyp(hei|hev|mif1|msf1)"),
+    _Format(
+        "a Git LFS pointer",
+        "Fetch the real file with `git lfs pull`",
+        "",
+        rb"version https://git-lfs",
+    ),
+    _Format(
+        "a web page",
+        "Download the real file again",
+        "html htm",
+        rb"(?i)\s*<(!doctype html|html)",
+        False,
+    ),
+    _Format(
+        "a HEIC image",
+        f"{_CONVERT}, as with pillow-heif",
+        "heic heif hif",
+        rb"....ftyp(hei|hev|mif1|msf1)",
+    ),
     _Format("a JPEG XL image", _CONVERT, "jxl", rb"\xff\x0a|....JXL "),
     _Format("a DICOM image", f"{_CONVERT}, as with pydicom", "dcm dicom", rb".{128}DICM"),
     _Format("a NIfTI volume", "Save its slices as PNG, as with nibabel", "nii"),
     _Format("a camera's raw image", _CONVERT, "cr2 cr3 nef arw dng raf orf rw2"),
     _Format("a vector image", _CONVERT, "svg eps", rb"%!PS"),
     _Format("a kind of image", _CONVERT, "psd exr hdr fits pcx xcf"),
-    _Format("a MATLAB file", f"Load it with scipy.io.loadmat, and save it with {_SAVEZ}", "mat", rb"MATLAB"),
-    _Format("an HDF5 file", f"Load it with h5py, and save it with {_SAVEZ}", "h5 hdf5 hdf", rb"\x89HDF"),
-    _Format("one NumPy array", f"Save the images and their labels together, with {_SAVEZ}", "npy", rb"\x93NUMPY"),
-    _Format("a pickle", f"Loading one can run code. If you trust it, load it and use {_SAVEZ}", "pkl pickle p pt pth"),
-    _Format("an Arrow file", "Save each split with `datasets`' to_parquet", "arrow feather", rb"ARROW1"),
-    _Format("a TFRecord file", "For a set that TFDS prepared, use data.name=tfds:NAME", "tfrecord tfrecords"),
+    _Format(
+        "a MATLAB file",
+        f"Load it with scipy.io.loadmat, and save it with {_SAVEZ}",
+        "mat",
+        rb"MATLAB",
+    ),
+    _Format(
+        "an HDF5 file", f"Load it with h5py, and save it with {_SAVEZ}", "h5 hdf5 hdf", rb"\x89HDF"
+    ),
+    _Format(
+        "one NumPy array",
+        f"Save the images and their labels together, with {_SAVEZ}",
+        "npy",
+        rb"\x93NUMPY",
+    ),
+    _Format(
+        "a pickle",
+        f"Loading one can run code. If you trust it, load it and use {_SAVEZ}",
+        "pkl pickle p pt pth",
+    ),
+    _Format(
+        "an Arrow file", "Save each split with `datasets`' to_parquet", "arrow feather", rb"ARROW1"
+    ),
+    _Format(
+        "a TFRecord file",
+        "For a set that TFDS prepared, use data.name=tfds:NAME",
+        "tfrecord tfrecords",
+    ),
     _Format("a spreadsheet", _AS_CSV, "xlsx xls ods numbers", holds_images=False),
     _Format("a JSON file", _AS_CSV, "json jsonl", holds_images=False),
     _Format("a CSV table", _USE_CSV, "csv tsv", holds_images=False),
-    _Format("an archive", "Unpack it first", "zip tar tgz gz bz2 xz 7z rar", rb"7z\xbc\xaf|Rar!|.{257}ustar"),
+    _Format(
+        "an archive",
+        "Unpack it first",
+        "zip tar tgz gz bz2 xz 7z rar",
+        rb"7z\xbc\xaf|Rar!|.{257}ustar",
+    ),
 )
 _BY_SUFFIX = {f".{suffix}": known for known in _FORMATS for suffix in known.suffixes.split()}
 
@@ -57,7 +106,9 @@ _BY_SUFFIX = {f".{suffix}": known for known in _FORMATS for suffix in known.suff
 def format_by_name(name: str, images_only: bool = False) -> str | None:
     """What a file is and what to do with it, if its name shows a format that is not read."""
     name = name.lower()
-    known = _BY_SUFFIX.get(Path(name.removesuffix(".gz")).suffix) or _BY_SUFFIX.get(Path(name).suffix)
+    known = _BY_SUFFIX.get(Path(name.removesuffix(".gz")).suffix) or _BY_SUFFIX.get(
+        Path(name).suffix
+    )
     return str(known) if known and (known.holds_images or not images_only) else None
 
 
@@ -78,14 +129,20 @@ def existing(path: str) -> Path:
     """`data.path` as a path that exists."""
     found = Path(path).expanduser()
     if not found.exists():
-        raise UserError(f"data.path={path} does not exist. Set --config.data.path to where the data is now.")
+        raise UserError(
+            f"data.path={path} does not exist. Set --config.data.path to where the data is now."
+        )
     return found
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in sorted order, without hidden files and those that archivers and file servers add."""
+    """A folder's entries in sorted order, without hidden files and those that archivers and file
+    servers add.
+    """
     with parsing(folder):
-        return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in ("__MACOSX", "@eaDir"))
+        return sorted(
+            p for p in folder.iterdir() if p.name[0] != "." and p.name not in ("__MACOSX", "@eaDir")
+        )
 
 
 @contextlib.contextmanager
@@ -99,7 +156,9 @@ def parsing(name: object) -> Iterator[None]:
         raise UserError(f"{name} cannot be read: {error.strerror}.") from error
     except Exception as error:  # Damaged bytes make third-party parsers raise anything.
         cause = str(error) or type(error).__name__
-        raise UserError(f"{name} is damaged, cut short or of another kind: {cause}. Get it again.") from error
+        raise UserError(
+            f"{name} is damaged, cut short or of another kind: {cause}. Get it again."
+        ) from error
 
 
 def read_bytes(path: Path) -> bytes:

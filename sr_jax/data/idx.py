@@ -16,7 +16,9 @@ def header(file: Path) -> limits.ArrayHeader:
     """The array's shape and type, if they are within the limits."""
     with parsing(file), limits.unpacked(file) as stream:
         found = _header(stream)
-        limits.require_plausible(file, found.nbytes, file.stat().st_size, found.shape[0], found.row_bytes)
+        limits.require_plausible(
+            file, found.nbytes, file.stat().st_size, found.shape[0], found.row_bytes
+        )
         return found
 
 

@@ -37,8 +37,13 @@ def most_bytes(stored: int) -> int:
     return max(_ALWAYS_ALLOWED, MOST_EXPANSION * stored)
 
 
-def require_plausible(name: object, promised: int, stored: int, examples: int = 0, held: int | None = None) -> None:
-    """Refuses a file whose header declares too many bytes or examples. `held` is how much is in memory at once."""
+def require_plausible(
+    name: object, promised: int, stored: int, examples: int = 0, held: int | None = None
+) -> None:
+    """Refuses a file whose header declares too many bytes or examples.
+
+    `held` is how much is in memory at once.
+    """
     if examples > MOST_EXAMPLES:
         raise UserError(
             f"The header of {name} promises {examples:,} rows, and the limit is {MOST_EXAMPLES:,}. "
@@ -46,13 +51,14 @@ def require_plausible(name: object, promised: int, stored: int, examples: int = 
         )
     if promised > most_bytes(stored):
         raise UserError(
-            f"{name} takes {stored:,} bytes and promises {console.size(promised)}. The limit is {MOST_EXPANSION} times "
-            "a file's size. If the file is damaged, get it again; if it is right, save it uncompressed."
+            f"{name} takes {stored:,} bytes and promises {console.size(promised)}. The limit is "
+            f"{MOST_EXPANSION} times a file's size. If the file is damaged, get it again; if it "
+            "is right, save it uncompressed."
         )
     if (promised if held is None else held) > (free := parallel.host_memory()):
         raise UserError(
-            f"{name} promises {console.size(promised)}, and the limit is the free memory, {console.size(free)}. "
-            "Save fewer or smaller images."
+            f"{name} promises {console.size(promised)}, and the limit is the free memory, "
+            f"{console.size(free)}. Save fewer or smaller images."
         )
 
 
@@ -64,12 +70,17 @@ def unpacked(path: Path) -> IO[bytes]:
 
 
 def read_array(path: Path, stream: IO[bytes], header: ArrayHeader) -> np.ndarray:
-    """The rest of a file, which must be the array that its header promised. No more than that is unpacked."""
+    """The rest of a file, which must be the array that its header promised.
+
+    No more than that is unpacked.
+    """
     require_plausible(path, header.nbytes, path.stat().st_size, math.prod(header.shape[:1]))
     return next(read_blocks(stream, header, header.nbytes))
 
 
-def read_blocks(stream: IO[bytes], header: ArrayHeader, block_bytes: int = 16 << 20) -> Iterator[np.ndarray]:
+def read_blocks(
+    stream: IO[bytes], header: ArrayHeader, block_bytes: int = 16 << 20
+) -> Iterator[np.ndarray]:
     """`read_array` in blocks of rows, for an array that need not fit in memory."""
     count, size = header.shape[0], header.row_bytes
     step = max(1, block_bytes // size if size else count)
@@ -77,6 +88,10 @@ def read_blocks(stream: IO[bytes], header: ArrayHeader, block_bytes: int = 16 <<
         rows = min(step, count - start)
         data = stream.read(rows * size)
         if (is_short := len(data) < rows * size) or (start + rows == count and stream.read(1)):
-            found = f"{(start * size + len(data)) // header.dtype.itemsize:,}" if is_short else "more"
-            raise ValueError(f"its header promises {math.prod(header.shape):,} values, and it has {found}")
+            found = (
+                f"{(start * size + len(data)) // header.dtype.itemsize:,}" if is_short else "more"
+            )
+            raise ValueError(
+                f"its header promises {math.prod(header.shape):,} values, and it has {found}"
+            )
         yield np.frombuffer(data, header.dtype).reshape(rows, *header.shape[1:])

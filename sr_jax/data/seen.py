@@ -1,4 +1,7 @@
-"""The record of the images that a run's weights have trained on. It holds a hash of each image, and nothing else."""
+"""The record of the images that a run's weights have trained on.
+
+It holds a hash of each image, and nothing else.
+"""
 
 import io
 from pathlib import Path
@@ -22,7 +25,8 @@ class Seen(NamedTuple):
 
     Attributes:
       own: of the run's training split, apart from those that are inherited.
-      inherited: of the images that the weights had seen before the run began, through `train.init_from`.
+      inherited: of the images that the weights had seen before the run began, through
+        `train.init_from`.
       is_complete: false if the training images of one of those earlier runs are unknown.
     """
 
@@ -48,7 +52,10 @@ def is_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def folder_of(run: str) -> epath.Path:
-    """The folder of a run or of a pretrained model. A run of the user's own with a model's name comes first."""
+    """The folder of a run or of a pretrained model.
+
+    A run of the user's own with a model's name comes first.
+    """
     if run in PRETRAINED_MODELS and not storage.exists(storage.locate(run) / "config.json"):
         return storage.locate(Path(__file__).parents[1] / "runs" / "pretrained" / run)
     return storage.locate(run)

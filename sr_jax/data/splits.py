@@ -1,4 +1,6 @@
-"""Decides which rows of a table a run trains on, and which it holds out. docs/splits.md gives the rule."""
+"""Decides which rows of a table a run trains on, and which it holds out. docs/splits.md gives the
+rule.
+"""
 
 import dataclasses
 
@@ -12,7 +14,10 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import console
 
 RULE = 2
-"""The version of the rule. Runs that were made under rule 1, which knew no copies or groups, keep their splits."""
+"""The version of the rule.
+
+Runs that were made under rule 1, which knew no copies or groups, keep their splits.
+"""
 FAMILIAR = {"elevation": (0, 1, 2), "azimuth": (30, 32, 34, 0, 2, 4)}
 """smallNORB's familiar views, in the units of its files: azimuths are in tens of degrees."""
 
@@ -22,11 +27,14 @@ Rows = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """The config's settings for splitting. Each attribute is the `data.` field of its name, except these three.
+    """The config's settings for splitting.
+
+    Each attribute is the `data.` field of its name, except these three.
 
     Attributes:
       seed: the run's.
-      is_built_in: whether the data is a built-in set. Those keep the order and the test set that they are known by.
+      is_built_in: whether the data is a built-in set. Those keep the order and the test set that
+        they are known by.
       rule: see `RULE`.
     """
 
@@ -45,10 +53,18 @@ class Splitter:
     def of(cls, config: Config, rule: int = RULE) -> "Splitter":
         """The splitter of a run with this config."""
         data = config.data
-        settings = data.test_fraction, data.validation_fraction, data.limit, data.sample, data.viewpoints
+        settings = (
+            data.test_fraction,
+            data.validation_fraction,
+            data.limit,
+            data.sample,
+            data.viewpoints,
+        )
         return cls(config.seed, data.name in builtin.SETS, rule, *settings, data.folds, data.fold)
 
-    def split(self, table: Table, keys: np.ndarray, inherited: np.ndarray) -> tuple[Rows, np.ndarray, dict[str, int]]:
+    def split(
+        self, table: Table, keys: np.ndarray, inherited: np.ndarray
+    ) -> tuple[Rows, np.ndarray, dict[str, int]]:
         """Splits a table.
 
         Args:
@@ -57,21 +73,32 @@ class Splitter:
           inherited: the keys of the images that the run's initial weights were trained on.
 
         Returns:
-          The rows of each split; the training rows before validation was held out of them; and for each of the table's
-          own held-out splits, the number of images that were left out because they are `inherited`.
+          The rows of each split; the training rows before validation was held out of them; and for
+          each of the table's own held-out splits, the number of images that were left out because
+          they are `inherited`.
         """
         is_fair = bool(self.folds) or (self.rule > 1 and not self.is_built_in)
         if is_fair:
             clusters = sampling.clusters_of(keys, table.groups)
         else:
-            clusters = np.arange(len(keys)) if self.rule == 1 or table.groups is None else table.groups
+            clusters = (
+                np.arange(len(keys)) if self.rule == 1 or table.groups is None else table.groups
+            )
         is_seen = seen.is_among(keys, inherited) & (self.rule > 1)
         is_free = ~np.isin(clusters, clusters[is_seen])
 
         splits = self._by_fold(table, clusters, keys, self.folds) if self.folds else table.splits
         given = {name: np.flatnonzero(splits == name) for name in ("train", "validation", "test")}
-        rows = {name: some if name == "train" else some[is_free[some]] for name, some in given.items() if len(some)}
-        left_out = {name: len(given[name]) - len(rows[name]) for name in rows if len(rows[name]) < len(given[name])}
+        rows = {
+            name: some if name == "train" else some[is_free[some]]
+            for name, some in given.items()
+            if len(some)
+        }
+        left_out = {
+            name: len(given[name]) - len(rows[name])
+            for name in rows
+            if len(rows[name]) < len(given[name])
+        }
         if is_fair:
             rows = _without_overlap(rows, clusters)
         wants_validation = "validation" not in rows and self.validation_fraction > 0
@@ -83,10 +110,16 @@ class Splitter:
             return table.labels[rows["train"]], clusters[rows["train"]], is_free[rows["train"]]
 
         def put_in_fair_order(name: str) -> None:
-            rows[name] = rows[name][sampling.fair_order(table.labels[rows[name]], keys[rows[name], 1])]
+            rows[name] = rows[name][
+                sampling.fair_order(table.labels[rows[name]], keys[rows[name], 1])
+            ]
 
         if "test" not in rows:
-            later = self.validation_fraction * (1 - self.test_fraction) if wants_validation and self.rule > 1 else 0
+            later = (
+                self.validation_fraction * (1 - self.test_fraction)
+                if wants_validation and self.rule > 1
+                else 0
+            )
             hold_out("test", self._stratified(*columns(), sampling.TEST, self.test_fraction, later))
         for name in rows:
             if is_fair and (name != "train" or self.limit):
@@ -96,40 +129,78 @@ class Splitter:
             rows = _by_viewpoint(rows, table.views, self.viewpoints)
         before_validation = rows["train"]
         if wants_validation and (is_fair or (self.rule > 1 and table.groups is not None)):
-            hold_out("validation", self._stratified(*columns(), sampling.VALIDATION, self.validation_fraction))
+            hold_out(
+                "validation",
+                self._stratified(*columns(), sampling.VALIDATION, self.validation_fraction),
+            )
             put_in_fair_order("validation")
         elif wants_validation:
             hold_out("validation", self._at_random(is_free[rows["train"]]))
         if empty := next((name for name in rows if not len(rows[name])), None):
             if is_seen.any() and empty != "train":
-                cause = "The weights of train.init_from were trained on all the images that it could have."
+                cause = (
+                    "The weights of train.init_from were trained on "
+                    "all the images that it could have."
+                )
             else:
-                cause = f"Too few different images{'' if table.groups is None else ' or groups'} are left."
+                cause = (
+                    "Too few different "
+                    f"images{'' if table.groups is None else ' or groups'} are left."
+                )
             is_default = self.validation_fraction == FIELDS["data.validation_fraction"].default
-            if not (empty == "validation" and wants_validation and is_default and len(rows["test"])):
-                raise UserError(f"The {empty} split has no examples. {cause} {self._advice(wants_validation)}")
+            if not (
+                empty == "validation" and wants_validation and is_default and len(rows["test"])
+            ):
+                raise UserError(
+                    f"The {empty} split has no examples. {cause} {self._advice(wants_validation)}"
+                )
             console.warn(f"there is no validation split, so the last epoch is reported. {cause}")
             del rows["validation"]
         return rows, before_validation, left_out
 
-    def _by_fold(self, table: Table, clusters: np.ndarray, keys: np.ndarray, folds: int) -> np.ndarray:
+    def _by_fold(
+        self, table: Table, clusters: np.ndarray, keys: np.ndarray, folds: int
+    ) -> np.ndarray:
         """Each row's split, [N]: `test` for this run's fold, and `train` for the other folds."""
         if (count := len(np.unique(clusters))) < folds:
             what = "different images" if table.groups is None else "groups"
-            raise UserError(f"data.folds={folds} needs at least {folds} {what}, and the data has {count}.")
+            raise UserError(
+                f"data.folds={folds} needs at least {folds} {what}, and the data has {count}."
+            )
         if len(own := np.unique(table.splits)) > 1:
-            console.say(f"data.folds pools the data's own splits ({', '.join(own)}), and divides all their images.")
-        return np.where(sampling.folds_of(table.labels, clusters, keys[:, 1], folds) == self.fold, "test", "train")
+            console.say(
+                f"data.folds pools the data's own splits ({', '.join(own)}), and divides all "
+                "their images."
+            )
+        return np.where(
+            sampling.folds_of(table.labels, clusters, keys[:, 1], folds) == self.fold,
+            "test",
+            "train",
+        )
 
     def _stratified(
-        self, labels: np.ndarray, clusters: np.ndarray, is_free: np.ndarray, stream: int, share: float, later: float = 0
+        self,
+        labels: np.ndarray,
+        clusters: np.ndarray,
+        is_free: np.ndarray,
+        stream: int,
+        share: float,
+        later: float = 0,
     ) -> np.ndarray:
-        """bool [N]: `share` of each class, from the free images, leaving some for training and a `later` share."""
+        """bool [N]: `share` of each class, from the free images, leaving some for training and a
+        `later` share.
+        """
         classes = int(labels.max(initial=0)) + 1
-        sizes, free_sizes = (np.bincount(labels[some], minlength=classes) for some in (slice(None), is_free))
-        wanted = np.minimum(np.rint(share * sizes), np.rint(free_sizes * share / (share + later))).clip(1)
+        sizes, free_sizes = (
+            np.bincount(labels[some], minlength=classes) for some in (slice(None), is_free)
+        )
+        wanted = np.minimum(
+            np.rint(share * sizes), np.rint(free_sizes * share / (share + later))
+        ).clip(1)
         count, free_count = (
-            np.bincount(np.unique(np.stack([labels[some], clusters[some]]), axis=1)[0], minlength=classes)
+            np.bincount(
+                np.unique(np.stack([labels[some], clusters[some]]), axis=1)[0], minlength=classes
+            )
             for some in (slice(None), is_free)
         )
         spare = np.minimum(free_count, count - 1)  # Training keeps a cluster of each class,
@@ -146,18 +217,34 @@ class Splitter:
         return np.isin(np.arange(len(is_free)), order[is_free[order]][:count])
 
     def _limited(self, name: str, labels: np.ndarray) -> np.ndarray:
-        """The rows that `limit` or `sample` leaves of a split. Every seed is tested on the same sample."""
+        """The rows that `limit` or `sample` leaves of a split.
+
+        Every seed is tested on the same sample.
+        """
         seed = self.seed if name == "train" else 0
-        return sampling.choose_rows(labels, self.limit, self.sample, seed, prefix="data.", what=f"the {name} split")
+        return sampling.choose_rows(
+            labels, self.limit, self.sample, seed, prefix="data.", what=f"the {name} split"
+        )
 
     def _advice(self, draws_validation: bool) -> str:
-        fields = {"limit": self.limit, "sample": self.sample, "viewpoints": self.viewpoints != "all"}
+        fields = {
+            "limit": self.limit,
+            "sample": self.sample,
+            "viewpoints": self.viewpoints != "all",
+        }
         changes = [f"change data.{field}" for field, is_set in fields.items() if is_set]
-        return ", or ".join(["Give more data", *changes, *["set data.validation_fraction=0"] * draws_validation]) + "."
+        return (
+            ", or ".join(
+                ["Give more data", *changes, *["set data.validation_fraction=0"] * draws_validation]
+            )
+            + "."
+        )
 
 
 def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
-    """The user's splits, where a cluster that is in several stays only in the test set, or else in validation."""
+    """The user's splits, where a cluster that is in several stays only in the test set, or else in
+    validation.
+    """
     rows = dict(rows)
     for held, other in (("test", "train"), ("test", "validation"), ("validation", "train")):
         if held in rows and other in rows:
@@ -165,8 +252,8 @@ def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
             rows[other] = rows[other][~is_shared]
             if is_shared.any():
                 console.say(
-                    f"Leaving {is_shared.sum():,} image(s) out of the {other} split, because the {held} split has a "
-                    "copy of each, or another image of its group."
+                    f"Leaving {is_shared.sum():,} image(s) out of the {other} split, because the "
+                    f"{held} split has a copy of each, or another image of its group."
                 )
     return rows
 

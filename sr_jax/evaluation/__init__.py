@@ -1,4 +1,6 @@
-"""What is measured of a trained run. Every evaluation follows one protocol, which sweeps and reports use.
+"""What is measured of a trained run.
+
+Every evaluation follows one protocol, which sweeps and reports use.
 
 A new evaluation is a file in this package, and its class in `EVALUATIONS`.
 """
@@ -13,8 +15,22 @@ from sr_jax.evaluation.protocol import Curve, Evaluation, Summary
 from sr_jax.evaluation.shifts import Shifts
 
 EVALUATIONS = (Accuracy, Attacks, Audit, Minimum, Shifts)
-"""The built-in evaluations, in the order of a report's chapters. `sr_jax.sweep` exports each of them too."""
+"""The built-in evaluations, in the order of a report's chapters.
 
-__all__ = ["EVALUATIONS", "Curve", "Evaluation", "Summary", "accuracy", "audit", "explain", "pictures", "shifts"]
+`sr_jax.sweep` exports each of them too.
+"""
+
+__all__ = [
+    "EVALUATIONS",
+    "Curve",
+    "Evaluation",
+    "Summary",
+    "accuracy",
+    "audit",
+    "explain",
+    "pictures",
+    "shifts",
+]
 __all__ += [evaluation.__name__ for evaluation in EVALUATIONS]
-__getattr__, _, _ = lazy_loader.attach(__name__, ["explain", "pictures"])  # Matplotlib is slow to import.
+# Matplotlib is slow to import.
+__getattr__, _, _ = lazy_loader.attach(__name__, ["explain", "pictures"])

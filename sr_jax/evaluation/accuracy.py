@@ -1,4 +1,6 @@
-"""A model's accuracy on a split or on a test set of the user's own, and its predictions for image files."""
+"""A model's accuracy on a split or on a test set of the user's own, and its predictions for image
+files.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -40,33 +42,46 @@ class Scores(NamedTuple):
 
 
 def log_probs(
-    model: Model, pixels: np.ndarray, devices: Devices = None, on_rows: Callable[[int], object] | None = None
+    model: Model,
+    pixels: np.ndarray,
+    devices: Devices = None,
+    on_rows: Callable[[int], object] | None = None,
 ) -> np.ndarray:
-    """[N, classes], for N images that are uint8, or float in [0, 1]. `on_rows` is told each batch's size."""
+    """[N, classes], for N images that are uint8, or float in [0, 1].
+
+    `on_rows` is told each batch's size.
+    """
     size = min(model.batch_size, len(pixels))
     return np.asarray(in_batches(lambda m, x: m(x), model, [pixels], size, devices, on_rows or int))
 
 
 def evaluate(
-    opened: LoadedRun, names: Sequence[str] = (), devices: Devices = None, *, limit: int | None = None,
-    sample: int | None = None, predictions: storage.PathLike | None = None,
-) -> Json:  # fmt: skip
+    opened: LoadedRun,
+    names: Sequence[str] = (),
+    devices: Devices = None,
+    *,
+    limit: int | None = None,
+    sample: int | None = None,
+    predictions: storage.PathLike | None = None,
+) -> Json:
     """Scores splits, and stores each result in the run's folder.
 
     Args:
       opened: the run.
       names: the splits. By default, the run's test splits.
       devices: by default, all local ones.
-      limit, sample: score only the first N images, or a seeded sample of N in the classes' proportions.
+      limit, sample: score only the first N images, or a seeded sample of N in the classes'
+        proportions.
       predictions: a CSV file to write, with each image's label, prediction and probabilities.
 
     Returns:
-      The first split's result, with all of them under `splits`. Each has `examples`, `accuracy` and `loss`;
-      `balanced_accuracy`, `macro_f1`, `auc` and `calibration_error`, as `metrics.measure` defines them;
-      `seen`, the number of images left out because the weights trained on them; `per_class`, name -> accuracy, which
-      is None for a class with no image; and `class_examples`, the number of images in each class. The rows of
-      `confusion` are the true classes and its columns are the predicted ones, both in the order of `per_class`. With
-      over 200 classes it is None, and `commonest_mistakes` lists [true class, predicted class, count] instead.
+      The first split's result, with all of them under `splits`. Each has `examples`, `accuracy` and
+      `loss`; `balanced_accuracy`, `macro_f1`, `auc` and `calibration_error`, as `metrics.measure`
+      defines them; `seen`, the number of images left out because the weights trained on them;
+      `per_class`, name -> accuracy, which is None for a class with no image; and `class_examples`,
+      the number of images in each class. The rows of `confusion` are the true classes and its
+      columns are the predicted ones, both in the order of `per_class`. With over 200 classes it is
+      None, and `commonest_mistakes` lists [true class, predicted class, count] instead.
     """
     results, rows, file = {}, {}, None if predictions is None else checked_file(predictions)
     for name in names or splits.test_splits(opened.config):
@@ -87,8 +102,8 @@ def predict(model: Model, paths: Sequence[storage.PathLike], top: int | None = N
     """The likeliest class of each image file, and of each image in each folder.
 
     Returns:
-      For each image, its `file`, `label` and `probability`. With `top`, also `top`: the `label` and `probability` of
-      so many of the likeliest classes, or of all if there are fewer.
+      For each image, its `file`, `label` and `probability`. With `top`, also `top`: the `label` and
+      `probability` of so many of the likeliest classes, or of all if there are fewer.
     """
     if top is not None and top < 1:
         raise UserError(f"top must be 1 or more, not {top}.")
@@ -115,21 +130,30 @@ def predict(model: Model, paths: Sequence[storage.PathLike], top: int | None = N
 def _measure(opened: LoadedRun, selection: Selection, devices: Devices) -> tuple[Json, np.ndarray]:
     """The result, and the probabilities [N, classes] that it was computed from."""
     (images, labels), classes = selection.take(opened), opened.model.classes
-    with console.progress(len(labels), f"scoring {selection.split}", "image", opened.config.log.progress) as bar:
+    with console.progress(
+        len(labels), f"scoring {selection.split}", "image", opened.config.log.progress
+    ) as bar:
         outputs = log_probs(opened.model, images, devices, bar.update)
     scores, probabilities = Scores.of(outputs, labels), metrics.probabilities(outputs)
     if not np.isfinite(scores.loss):
         raise UserError(
-            f"The model of {opened.run.path} gives NaN on the {selection.split} split, so its weights are unusable."
+            f"The model of {opened.run.path} gives NaN on the {selection.split} split, so its "
+            "weights are unusable."
         )
-    totals, hits = (np.bincount(y, minlength=len(classes)) for y in (labels, labels[scores.predictions == labels]))
+    totals, hits = (
+        np.bincount(y, minlength=len(classes))
+        for y in (labels, labels[scores.predictions == labels])
+    )
     result = {
         **selection.to_json(opened),
         "examples": len(labels),
         "accuracy": scores.accuracy,
         "loss": scores.loss,
         **metrics.measure(probabilities, labels),
-        "per_class": {name: float(hits[y] / totals[y]) if totals[y] else None for y, name in enumerate(classes)},
+        "per_class": {
+            name: float(hits[y] / totals[y]) if totals[y] else None
+            for y, name in enumerate(classes)
+        },
         "class_examples": totals.tolist(),
         **_confusion(labels, scores.predictions, len(classes)),
     }
@@ -141,21 +165,31 @@ def _confusion(labels: np.ndarray, predictions: np.ndarray, classes: int) -> Jso
         matrix = np.zeros((classes, classes), np.int64)
         np.add.at(matrix, (labels, predictions), 1)
         return {"confusion": matrix.tolist()}
-    pairs, counts = np.unique(np.column_stack([labels, predictions])[labels != predictions], axis=0, return_counts=True)
+    pairs, counts = np.unique(
+        np.column_stack([labels, predictions])[labels != predictions], axis=0, return_counts=True
+    )
     commonest = np.argsort(-counts, kind="stable")[:classes]
-    return {"confusion": None, "commonest_mistakes": np.column_stack([pairs, counts])[commonest].tolist()}
+    return {
+        "confusion": None,
+        "commonest_mistakes": np.column_stack([pairs, counts])[commonest].tolist(),
+    }
 
 
 def _rows(result: Json) -> Iterator[Json]:
     if result["split"].startswith("test") or "other_data" in result:
-        balanced = result.get("balanced_accuracy")  # Results of earlier releases have only the accuracy.
+        # Results of earlier releases have only the accuracy.
+        balanced = result.get("balanced_accuracy")
         yield {
             "error_percent": 100 * (1 - result["accuracy"]),
             "balanced_accuracy_percent": None if balanced is None else 100 * balanced,
             **{key: result.get(key) for key in ("macro_f1", "auc", "calibration_error")},
             "interval": wilson_percent(1 - result["accuracy"], result["examples"]),
-            "departure": f"only {result['examples']} images" if result.get("limit") or result.get("sample") else "",
-            "note": "Scored later, on another test set than the run's own." if "other_data" in result else "",
+            "departure": f"only {result['examples']} images"
+            if result.get("limit") or result.get("sample")
+            else "",
+            "note": "Scored later, on another test set than the run's own."
+            if "other_data" in result
+            else "",
         }
 
 
@@ -175,7 +209,9 @@ def _class_rows(result: Json) -> Iterator[Json]:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Accuracy:
-    """Accuracy, overall and for each class. Training already measures it on all of a run's own test images.
+    """Accuracy, overall and for each class.
+
+    Training already measures it on all of a run's own test images.
 
     Attributes:
       data: labelled images of your own, as `eval --data` takes them. By default, the run's data.
@@ -193,20 +229,26 @@ class Accuracy:
         name="errors",
         title="Test error",
         introduction="The share of test images that each model classifies wrongly. Balanced accuracy, macro F1 and AUC "
-        "(one class against the rest) give every class the same weight. The calibration error is the expected gap "
-        f"between confidence and accuracy, over {metrics.CALIBRATION_BINS} bins of equal width.",
+        "(one class against the rest) give every class the same weight. The calibration error is "
+        f"the expected gap between confidence and accuracy, over {metrics.CALIBRATION_BINS} bins "
+        "of equal width.",
         rows=_rows,
         figures=_FIGURES,
         columns=("images", *_FIGURES),
         bounds=dict.fromkeys(("macro_f1", "auc", "calibration_error"), (0.0, 1.0)),
         details=(
             Summary(
-                "eval", "classes", "Accuracy for each class", "", _class_rows, ("accuracy_percent",),
+                "eval",
+                "classes",
+                "Accuracy for each class",
+                "",
+                _class_rows,
+                ("accuracy_percent",),
                 ("class", "accuracy_percent"),
             ),
         ),
         confusion=lambda result: result.get("confusion"),
-    )  # fmt: skip
+    )
 
     def __post_init__(self) -> None:
         self._selection()  # A mistake is refused before anything is trained.
@@ -230,7 +272,10 @@ class Accuracy:
         opened.split(selection.split)  # This refuses a split that the data lacks.
         files = opened.result_files(self.result_names()[0], selection.split)
         stored = files.read("examples", "accuracy", "loss", "per_class", "confusion")
-        return {**selection.to_json(opened), **(stored or files.write(_measure(opened, selection, devices)[0]))}
+        return {
+            **selection.to_json(opened),
+            **(stored or files.write(_measure(opened, selection, devices)[0])),
+        }
 
     def _selection(self) -> Selection:
         return Selection(self.split or "test", self.limit, self.sample)

@@ -1,6 +1,9 @@
-"""Attacks many images on all devices. Every few steps, the images that are left are packed into full batches again.
+"""Attacks many images on all devices.
 
-So an image that has fooled the model costs no more work, and only two sizes of batch are ever compiled.
+Every few steps, the images that are left are packed into full batches again.
+
+So an image that has fooled the model costs no more work, and only two sizes of batch are ever
+compiled.
 """
 
 import functools
@@ -22,11 +25,14 @@ from sr_jax.numerics import to_unit, widen
 from sr_jax.runtime.parallel import Devices, in_batches
 from sr_jax.types import Array, LogProbFn, PyTree
 
-_BATCHES_AT_ONCE = 16  # This does not depend on the number of devices, so that they change no result.
+# This does not depend on the number of devices, so that they change no result.
+_BATCHES_AT_ONCE = 16
 
 
 class Pending(NamedTuple):
-    """A search under way: the images that it has left, the steps that it has taken, and its state's arrays."""
+    """A search under way: the images that it has left, the steps that it has taken, and its state's
+    arrays.
+    """
 
     numbers: np.ndarray
     step: int
@@ -47,13 +53,16 @@ class Pending(NamedTuple):
 
 
 class Pool:
-    """A model with its present weights, and the images to attack it with. The model and the labels are checked.
+    """A model with its present weights, and the images to attack it with.
+
+    The model and the labels are checked.
 
     Attributes:
       images: uint8, or float in [0, 1].
       labels: int32 [N].
       classes: the number of the model's classes.
-      correct: bool [N], whether each clean image is classified correctly. An output with a NaN is not.
+      correct: bool [N], whether each clean image is classified correctly. An output with a NaN is
+        not.
       size, small: the two sizes of batch.
     """
 
@@ -68,7 +77,11 @@ class Pool:
         self.model = with_present_weights(model, *self._batches)
         self.classes = checks.count_classes(self.model, first)
         labels = np.asarray(labels)
-        if labels.dtype.kind in "bf" and np.array_equal(labels, np.rint(labels)) and np.isfinite(labels).all():
+        if (
+            labels.dtype.kind in "bf"
+            and np.array_equal(labels, np.rint(labels))
+            and np.isfinite(labels).all()
+        ):
             labels = labels.astype(np.int64)
         checks.check_labels(labels, len(images), self.classes)
         checks.check_behaviour(model, self.model, first)
@@ -79,10 +92,17 @@ class Pool:
         """A second model of these images, checked and with its present weights."""
         return checked_surrogate(function, self.classes, *self._batches)
 
-    def problem(self, norm: Norm, eps: float, key: Array, surrogate: LogProbFn | None = None) -> Problem:
-        """What all batches of an attack share. `apply` fills in each batch's images, labels and keys."""
+    def problem(
+        self, norm: Norm, eps: float, key: Array, surrogate: LogProbFn | None = None
+    ) -> Problem:
+        """What all batches of an attack share.
+
+        `apply` fills in each batch's images, labels and keys.
+        """
         nothing = jnp.zeros(0)
-        return Problem(self.model, nothing, nothing, jnp.asarray(eps), key, Goal(False, norm), surrogate)
+        return Problem(
+            self.model, nothing, nothing, jnp.asarray(eps), key, Goal(False, norm), surrogate
+        )
 
     def fools_in_8_bits(self, numbers: np.ndarray, adversarial: np.ndarray) -> np.ndarray:
         """Whether each adversarial image is still misclassified after it is rounded to 256 levels."""
@@ -90,32 +110,49 @@ class Pool:
         return np.asarray(self._scores(rounded).argmax(axis=1) != self.labels[numbers])
 
     def apply(
-        self, function: Callable[..., PyTree], shared: Problem, numbers: np.ndarray, rows: Sequence[np.ndarray] = (),
+        self,
+        function: Callable[..., PyTree],
+        shared: Problem,
+        numbers: np.ndarray,
+        rows: Sequence[np.ndarray] = (),
         on_rows: Callable[[int], object] = lambda rows: None,
-    ) -> PyTree:  # fmt: skip
+    ) -> PyTree:
         """Calls `function(problem, *rows)` in batches, for the images with these `numbers`."""
 
-        def on_batch(shared: Problem, images: Array, labels: Array, numbers: Array, *rows: Array) -> PyTree:
+        def on_batch(
+            shared: Problem, images: Array, labels: Array, numbers: Array, *rows: Array
+        ) -> PyTree:
             return function(_for_batch(shared, images, labels, numbers), *rows)
 
-        arrays = [select(self.images, numbers), self.labels[numbers], numbers.astype(np.int32), *rows]
+        arrays = [
+            select(self.images, numbers),
+            self.labels[numbers],
+            numbers.astype(np.int32),
+            *rows,
+        ]
         return in_batches(on_batch, shared, arrays, self.size, self.devices, on_rows, self.small)
 
     def search(
-        self, search: Search, shared: Problem, numbers: np.ndarray, pending: Pending | None = None,
+        self,
+        search: Search,
+        shared: Problem,
+        numbers: np.ndarray,
+        pending: Pending | None = None,
         on_steps: Callable[[int], object] = lambda steps: None,
-    ) -> Iterator[tuple[np.ndarray, Outcome, Pending]]:  # fmt: skip
+    ) -> Iterator[tuple[np.ndarray, Outcome, Pending]]:
         """Runs a search on these images, and goes on from `pending` if that is a part of it.
 
-        Every few steps it yields the images that it has finished, their outcome, and what is still pending.
-        `on_steps` is told of the steps that are taken or skipped, which add up to `search.steps` for each image.
+        Every few steps it yields the images that it has finished, their outcome, and what is still
+        pending. `on_steps` is told of the steps that are taken or skipped, which add up to
+        `search.steps` for each image.
         """
         zeros = jnp.zeros(self.small, jnp.int32)
         example = _for_batch(shared, self._batches[1], zeros, zeros)
         shapes, structure = jax.tree.flatten(jax.eval_shape(search.start, example))
         if pending is not None and (
             not np.isin(pending.numbers, numbers).all()
-            or [x.shape for x in pending.state] != [(len(pending.numbers), *x.shape[1:]) for x in shapes]
+            or [x.shape for x in pending.state]
+            != [(len(pending.numbers), *x.shape[1:]) for x in shapes]
         ):
             pending = None
         if pending is not None:
@@ -128,24 +165,39 @@ class Pool:
             yield from self._finish(search, shared, structure, begun, on_steps)
 
     def _finish(
-        self, search: Search, shared: Problem, structure: Any, pending: Pending, on_steps: Callable[[int], object]
+        self,
+        search: Search,
+        shared: Problem,
+        structure: Any,
+        pending: Pending,
+        on_steps: Callable[[int], object],
     ) -> Iterator[tuple[np.ndarray, Outcome, Pending]]:
         while len(pending.numbers):
             # Most successes come early, so the first stretches are short.
-            stop = min(pending.step + min(max(pending.step, 2), max(10, search.steps // 50)), search.steps)
+            stop = min(
+                pending.step + min(max(pending.step, 2), max(10, search.steps // 50)), search.steps
+            )
             advance = functools.partial(_advance, search, structure, range(pending.step, stop))
             state = self.apply(advance, shared, pending.numbers, pending.state)
             is_done = state.found.succeeded | (stop == search.steps)
-            on_steps((stop - pending.step) * len(is_done) + (search.steps - stop) * int(is_done.sum()))
+            on_steps(
+                (stop - pending.step) * len(is_done) + (search.steps - stop) * int(is_done.sum())
+            )
             done, outcome = pending.numbers[is_done], Outcome(*(x[is_done] for x in state.found))
-            pending = Pending(pending.numbers[~is_done], stop, [x[~is_done] for x in jax.tree.leaves(state)])
+            pending = Pending(
+                pending.numbers[~is_done], stop, [x[~is_done] for x in jax.tree.leaves(state)]
+            )
             yield done, outcome, pending
 
     def _scores(self, images: np.ndarray) -> np.ndarray:
-        return np.asarray(in_batches(predict, self.model, [images], self.size, self.devices, small=self.small))
+        return np.asarray(
+            in_batches(predict, self.model, [images], self.size, self.devices, small=self.small)
+        )
 
 
-def _advance(search: Search, structure: Any, steps: range, problem: Problem, *arrays: Array) -> PyTree:
+def _advance(
+    search: Search, structure: Any, steps: range, problem: Problem, *arrays: Array
+) -> PyTree:
     state = jax.tree.unflatten(structure, arrays)
     for index in steps:
         state = search.step(index, state, problem)

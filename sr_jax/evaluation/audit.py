@@ -25,10 +25,11 @@ from sr_jax.types import Json, LogProbFn
 Ledger = dict[str, np.ndarray]
 """The outcomes at one ε. Each array has a row for each image.
 
-Each attack has `NAME_tried`, `NAME_broke` (it fooled the model), `NAME_nan`, and `NAME_searches`, the number of its
-searches that are done. `rounded` says whether an adversarial image was rounded to 8 bits, and `fools_rounded` whether
-it then still fooled the model. `images` is optional. `robust` and `images` also take account of the smaller radii.
-The state of a search under way is under `pending_...`.
+Each attack has `NAME_tried`, `NAME_broke` (it fooled the model), `NAME_nan`, and `NAME_searches`,
+the number of its searches that are done. `rounded` says whether an adversarial image was rounded to
+8 bits, and `fools_rounded` whether it then still fooled the model. `images` is optional. `robust`
+and `images` also take account of the smaller radii. The state of a search under way is under
+`pending_...`.
 """
 
 _SECONDS_BETWEEN_SAVES = 30.0
@@ -42,8 +43,10 @@ class Robustness(NamedTuple):
       alone: the accuracy under each attack alone, if every attack ran on all images.
       autoattack_accuracy: the accuracy after that suite, if it ran with its published settings.
       adversarial: the number of adversarial images found.
-      adversarial_after_rounding: how many of those fool the model in 8 bits. The first release did not count them.
-      outcomes: for each image, `correct`, `robust` and `fooled_by`. A run stores the ledger instead.
+      adversarial_after_rounding: how many of those fool the model in 8 bits. The first release did
+        not count them.
+      outcomes: for each image, `correct`, `robust` and `fooled_by`. A run stores the ledger
+        instead.
     """
 
     eps: float
@@ -64,11 +67,14 @@ class Robustness(NamedTuple):
         """The figures as a result holds them."""
         optional = ("alone", "autoattack_accuracy")
         figures = {key: value for key, value in self._asdict().items() if key != "outcomes"}
-        return {key: value for key, value in figures.items() if value is not None or key not in optional}
+        return {
+            key: value for key, value in figures.items() if value is not None or key not in optional
+        }
 
 
 class Auditor:
-    """Audits a function from images to logits or log-probabilities, with the weights that it has now.
+    """Audits a function from images to logits or log-probabilities, with the weights that it has
+    now.
 
     The `images` are uint8, or float in [0, 1]. `source` is a second model, for the transfer attack.
 
@@ -77,10 +83,20 @@ class Auditor:
     """
 
     def __init__(
-        self, model: LogProbFn, images: np.ndarray, labels: Any, settings: Settings, source: LogProbFn | None = None,
-        devices: Devices = None, show_bars: bool = True,
-    ) -> None:  # fmt: skip
-        self._settings, self._show_bars, self._norm = settings, show_bars, norms.named(settings.norm)
+        self,
+        model: LogProbFn,
+        images: np.ndarray,
+        labels: Any,
+        settings: Settings,
+        source: LogProbFn | None = None,
+        devices: Devices = None,
+        show_bars: bool = True,
+    ) -> None:
+        self._settings, self._show_bars, self._norm = (
+            settings,
+            show_bars,
+            norms.named(settings.norm),
+        )
         self.attacks, self._surrogates = settings.chosen(source is not None), {}
         self._model, self._pool = model, Pool(model, images, labels, devices)
         for name, attack in list(self.attacks.items()):
@@ -99,12 +115,17 @@ class Auditor:
                 console.warn(f"{field} has no effect: {reason}.")
 
     def run(
-        self, ledgers: Mapping[float, Ledger], save: Callable[[float, Ledger], None] = lambda eps, ledger: None
+        self,
+        ledgers: Mapping[float, Ledger],
+        save: Callable[[float, Ledger], None] = lambda eps, ledger: None,
     ) -> dict[float, Robustness]:
-        """Audits each ε of `ledgers`, from the smallest up, and fills in its ledger. Work that it records is skipped.
+        """Audits each ε of `ledgers`, from the smallest up, and fills in its ledger.
 
-        An image that is fooled at one ε counts as fooled at every larger one, so robust accuracy never rises with ε.
-        `save` is called after each attack, twice a minute within one, and on an interrupt.
+        Work that it records is skipped.
+
+        An image that is fooled at one ε counts as fooled at every larger one, so robust accuracy
+        never rises with ε. `save` is called after each attack, twice a minute within one, and on an
+        interrupt.
         """
         results, smaller = {}, None
         for eps, ledger in sorted(ledgers.items()):
@@ -121,14 +142,19 @@ class Auditor:
         """The warnings that hold for every ε."""
         warnings, correct = [], self._pool.correct
         if self._settings.has_autoattack and not self._settings.is_standard_autoattack:
-            warnings.append("these are not autoattack's published settings, so do not give the figure that name.")
+            warnings.append(
+                "these are not autoattack's published settings, so do not give the figure that "
+                "name."
+            )
         if any(attack.kind == "iterated" for attack in self.attacks.values()):
             rows, ledger = correct & (np.cumsum(correct) <= masking.PROBED), Ledger()
-            self._attack("pgd", ATTACKS["pgd"], norms.NORMS["linf"], 1.0, rows, ledger, lambda ledger: None)
+            self._attack(
+                "pgd", ATTACKS["pgd"], norms.NORMS["linf"], 1.0, rows, ledger, lambda ledger: None
+            )
             if left := int((rows & ~ledger["pgd_broke"]).sum()):
                 warnings.append(
-                    f"PGD at ε = 1 in L∞, which may change every pixel freely, failed on {left} of {rows.sum()} "
-                    f"images. {masking.MASKED}."
+                    f"PGD at ε = 1 in L∞, which may change every pixel freely, failed on {left} "
+                    f"of {rows.sum()} images. {masking.MASKED}."
                 )
         return warnings
 
@@ -144,7 +170,11 @@ class Auditor:
         for name in self.attacks:
             robust = robust & ~fooled(name, correct if on_all else robust)
         ledger.update(labels=self._pool.labels, correct=correct, robust=robust)
-        return list(masking.between_attacks(self.attacks, correct, fooled, len(correct) if on_all else masking.PROBED))
+        return list(
+            masking.between_attacks(
+                self.attacks, correct, fooled, len(correct) if on_all else masking.PROBED
+            )
+        )
 
     def _figures(self, eps: float, ledger: Ledger, warnings: list[str]) -> Robustness:
         correct = robust = self._pool.correct
@@ -152,13 +182,22 @@ class Auditor:
         for name in self.attacks:
             fooled_by[robust & _lost(ledger, name)] = name
             robust = robust & ~_lost(ledger, name)
-            after[name], alone[name] = float(robust.mean()), float((correct & ~_lost(ledger, name)).mean())
+            after[name], alone[name] = (
+                float(robust.mean()),
+                float((correct & ~_lost(ledger, name)).mean()),
+            )
         if met_nan := int(np.any([ledger[f"{name}_nan"] for name in self.attacks], axis=0).sum()):
-            warnings.insert(0, f"the output or gradient was NaN for {met_nan} image(s). They do not count as robust.")
+            warnings.insert(
+                0,
+                f"the output or gradient was NaN for {met_nan} image(s). They do not count as "
+                "robust.",
+            )
         adversarial = _has_adversarial(ledger)
         is_counted = np.array_equal(adversarial, ledger["rounded"])
         # `protocol.wilson` differs in the last bit, which would change the audits that are stored.
-        interval = scipy.stats.binomtest(int(robust.sum()), len(correct)).proportion_ci(method="wilson")
+        interval = scipy.stats.binomtest(int(robust.sum()), len(correct)).proportion_ci(
+            method="wilson"
+        )
         return Robustness(
             eps=eps,
             norm=self._norm.name,
@@ -168,17 +207,29 @@ class Auditor:
             interval=[float(interval.low), float(interval.high)],
             attacks=after,
             alone=alone if self._settings.all_images else None,
-            autoattack_accuracy=after[list(AUTOATTACK)[-1]] if self._settings.is_standard_autoattack else None,
+            autoattack_accuracy=after[list(AUTOATTACK)[-1]]
+            if self._settings.is_standard_autoattack
+            else None,
             adversarial=int(adversarial.sum()),
             adversarial_after_rounding=int(ledger["fools_rounded"].sum()) if is_counted else None,
             warnings=[f"at ε = {self._norm.describe(eps)}, {warning}" for warning in warnings],
-            outcomes={"correct": correct.tolist(), "robust": robust.tolist(), "fooled_by": fooled_by.tolist()},
+            outcomes={
+                "correct": correct.tolist(),
+                "robust": robust.tolist(),
+                "fooled_by": fooled_by.tolist(),
+            },
         )
 
     def _attack(
-        self, name: str, attack: Attack, norm: norms.Norm, eps: float, rows: np.ndarray, ledger: Ledger,
+        self,
+        name: str,
+        attack: Attack,
+        norm: norms.Norm,
+        eps: float,
+        rows: np.ndarray,
+        ledger: Ledger,
         save: Callable[[Ledger], None],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Attacks those of `rows` that this attack has not yet tried, and enters their outcomes."""
         for column in (f"{name}_tried", f"{name}_broke", f"{name}_nan", "rounded", "fools_rounded"):
             ledger.setdefault(column, np.zeros_like(rows))
@@ -188,32 +239,48 @@ class Auditor:
         key = jax.random.fold_in(jax.random.key(self._settings.seed), attack.stream or 0)
         problem = self._pool.problem(norm, eps, key, self._surrogates.get(name))
         offered = {**vars(self._settings), "model": self._model, "eps": eps}
-        searches = attack.searches(self._pool.classes, **{field: offered[field] for field in attack.settings})
+        searches = attack.searches(
+            self._pool.classes, **{field: offered[field] for field in attack.settings}
+        )
         saved_at = time.monotonic()
         for index, search in enumerate(searches if eps else ()):
-            numbers = np.flatnonzero(todo & ~ledger[f"{name}_broke"] & (ledger[f"{name}_searches"] <= index))
+            numbers = np.flatnonzero(
+                todo & ~ledger[f"{name}_broke"] & (ledger[f"{name}_searches"] <= index)
+            )
             if not len(numbers):
                 continue
             part = f", {index + 1} of {len(searches)}," if len(searches) > 1 else ""
             label, prefix = f"{name}{part} at {norm.describe(eps)}", f"pending_{name}{index}_"
-            with console.progress(len(numbers) * search.steps, label, "step", self._show_bars, unit_scale=True) as bar:
+            with console.progress(
+                len(numbers) * search.steps, label, "step", self._show_bars, unit_scale=True
+            ) as bar:
                 stored = Pending.from_arrays(ledger, prefix)
                 try:
-                    for ended, outcome, pending in self._pool.search(search, problem, numbers, stored, bar.update):
+                    for ended, outcome, pending in self._pool.search(
+                        search, problem, numbers, stored, bar.update
+                    ):
                         ledger.update(self._entries(name, ended, outcome, ledger))
-                        _replace_pending(ledger, pending.as_arrays(prefix) if len(pending.numbers) else {})
+                        _replace_pending(
+                            ledger, pending.as_arrays(prefix) if len(pending.numbers) else {}
+                        )
                         if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                             save(ledger)
                             saved_at = time.monotonic()
                 except KeyboardInterrupt:
                     save(ledger)
                     raise
-            console.say(f"{label}: succeeded on {ledger[f'{name}_broke'][numbers].sum():,} of {len(numbers):,} images")
+            console.say(
+                f"{label}: succeeded on {ledger[f'{name}_broke'][numbers].sum():,} of "
+                f"{len(numbers):,} images"
+            )
         ledger[f"{name}_tried"] |= todo
         save(ledger)
 
     def _entries(self, name: str, numbers: np.ndarray, outcome: Outcome, ledger: Ledger) -> Ledger:
-        """The ledger's arrays after a search has finished these images. They are copies, so all change at once."""
+        """The ledger's arrays after a search has finished these images.
+
+        They are copies, so all change at once.
+        """
         keys = (f"{name}_broke", f"{name}_nan", f"{name}_searches", "rounded", "fools_rounded")
         entries = {key: ledger[key].copy() for key in keys}
         is_first = np.asarray(outcome.succeeded) & ~_has_adversarial(ledger)[numbers]
@@ -230,25 +297,34 @@ class Auditor:
 
 
 def audit(
-    model: LogProbFn, images: Any, labels: Any, eps: float | Sequence[float], source: LogProbFn | None = None,
+    model: LogProbFn,
+    images: Any,
+    labels: Any,
+    eps: float | Sequence[float],
+    source: LogProbFn | None = None,
     **settings: Any,
-) -> Json:  # fmt: skip
-    """The share of all images that are classified correctly, and stay so under every attack. It stores nothing.
+) -> Json:
+    """The share of all images that are classified correctly, and stay so under every attack.
+
+    It stores nothing.
 
     Args:
-      model: float [B, H, W, C] in [0, 1] -> logits or log-probabilities [B, classes], in inference mode.
+      model: float [B, H, W, C] in [0, 1] -> logits or log-probabilities [B, classes], in inference
+        mode.
       images: [N, H, W, C], uint8 or float in [0, 1].
       labels: int [N].
       eps: a bound in pixel units, or several.
       source: a second model, for the transfer attack.
-      **settings: `attacks`, `norm`, `all_images`, `restarts`, `queries` and `seed`, as for `sr-jax audit`. Among the
-        `attacks` may be functions of your own, `(model, images, labels, eps, key) -> images`.
+      **settings: `attacks`, `norm`, `all_images`, `restarts`, `queries` and `seed`, as for `sr-jax
+        audit`. Among the `attacks` may be functions of your own, `(model, images, labels, eps, key)
+        -> images`.
 
     Returns:
-      `warnings`, and `results` with one entry for each ε. An entry has `robust_accuracy`, `interval`, `clean_accuracy`,
-      the accuracy after each of the `attacks`, and the counts `adversarial` and `adversarial_after_rounding`.
-      It also has three lists with an item for each image: whether it is `correct` before the attacks, whether it is
-      `robust`, and `fooled_by`, the name of the first attack that succeeded on it, or None.
+      `warnings`, and `results` with one entry for each ε. An entry has `robust_accuracy`,
+      `interval`, `clean_accuracy`, the accuracy after each of the `attacks`, and the counts
+      `adversarial` and `adversarial_after_rounding`. It also has three lists with an item for each
+      image: whether it is `correct` before the attacks, whether it is `robust`, and `fooled_by`,
+      the name of the first attack that succeeded on it, or None.
 
     Example:
       >>> brightest = lambda x: x.reshape(len(x), -1)
@@ -266,22 +342,38 @@ def audit(
     radii = checked_radii(eps, norms.named(chosen.norm), images.shape)
     auditor = Auditor(model, images, labels, chosen, source)
     results = auditor.run({radius: {} for radius in radii})
-    warnings = [warning for result in results.values() for warning in result.warnings] + auditor.general_warnings()
+    warnings = [
+        warning for result in results.values() for warning in result.warnings
+    ] + auditor.general_warnings()
     entries = [results[radius].to_json() | results[radius].outcomes for radius in radii]
     return {"results": entries, "warnings": warnings}
 
 
 def keeping_images(ledger: Ledger, clean: np.ndarray) -> Ledger:
-    """The ledger, changed to keep adversarial images. If it kept none before, those images are attacked again."""
+    """The ledger, changed to keep adversarial images.
+
+    If it kept none before, those images are attacked again.
+    """
     if "images" in ledger:
         return ledger
-    columns = {key: x for key, x in ledger.items() if key.endswith(("_tried", "_broke", "_nan", "_searches"))}
-    return {**{key: x * ~_has_adversarial(ledger) for key, x in columns.items()}, "images": to_unit(clean).copy()}
+    columns = {
+        key: x
+        for key, x in ledger.items()
+        if key.endswith(("_tried", "_broke", "_nan", "_searches"))
+    }
+    return {
+        **{key: x * ~_has_adversarial(ledger) for key, x in columns.items()},
+        "images": to_unit(clean).copy(),
+    }
 
 
 def _combined(ledger: Ledger, smaller: Ledger) -> Ledger:
-    """The outcomes in `ledger` together with those at a smaller ε, whose adversarial images lie within this ε too."""
-    combined = {key: ledger[key] | smaller[key] for key in ledger if key.endswith(("_broke", "_nan"))}
+    """The outcomes in `ledger` together with those at a smaller ε, whose adversarial images lie
+    within this ε too.
+    """
+    combined = {
+        key: ledger[key] | smaller[key] for key in ledger if key.endswith(("_broke", "_nan"))
+    }
     is_inherited = _has_adversarial(smaller) & ~_has_adversarial(ledger)
     for key in ledger.keys() & {"rounded", "fools_rounded", "images"}:
         combined[key] = ledger[key].copy()

@@ -1,4 +1,6 @@
-"""The audit of a run: it is stored in the run's folder as it goes, and it takes part in sweeps and reports."""
+"""The audit of a run: it is stored in the run's folder as it goes, and it takes part in sweeps and
+reports.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,8 +23,13 @@ from sr_jax.runtime.wording import targeting
 from sr_jax.types import Json
 
 
-def result_name(eps: float | None, settings: Settings, selection: Selection, source: str | None = None) -> str:
-    """The name of the files of one ε, or with None the name of the plot. `source` is the digest of a second model."""
+def result_name(
+    eps: float | None, settings: Settings, selection: Selection, source: str | None = None
+) -> str:
+    """The name of the files of one ε, or with None the name of the plot.
+
+    `source` is the digest of a second model.
+    """
     is_plain = settings == Settings(norm=settings.norm) and not source
     variant = "" if is_plain else "_" + code_digest.digest([settings.to_json(), source])[:6]
     if settings.norm == "linf":
@@ -33,21 +40,32 @@ def result_name(eps: float | None, settings: Settings, selection: Selection, sou
 
 
 def audit(
-    opened: loading.LoadedRun, radii: Sequence[float], settings: Settings, selection: Selection,
-    transfer_from: storage.PathLike | None = None, save_images: bool = False, devices: Devices = None,
-) -> Json:  # fmt: skip
+    opened: loading.LoadedRun,
+    radii: Sequence[float],
+    settings: Settings,
+    selection: Selection,
+    transfer_from: storage.PathLike | None = None,
+    save_images: bool = False,
+    devices: Devices = None,
+) -> Json:
     """Audits a run at each ε, and goes on from what its folder holds.
 
-    The stored audits with the same settings at other radii take part too, and are brought up to date. So robust
-    accuracy never rises with ε, in whatever order the radii are asked for.
+    The stored audits with the same settings at other radii take part too, and are brought up to
+    date. So robust accuracy never rises with ε, in whatever order the radii are asked for.
     """
     from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
 
     opened = opened.with_full_precision()
     images, labels = selection.take(opened)
     radii = checked_radii(radii, norms.named(settings.norm), images.shape)
-    source, rests_on = load_source(transfer_from, opened.model) if transfer_from else (None, {"transfer_weights": None})
-    auditor = Auditor(opened.model, images, labels, settings, source, devices, opened.config.log.progress)
+    source, rests_on = (
+        load_source(transfer_from, opened.model)
+        if transfer_from
+        else (None, {"transfer_weights": None})
+    )
+    auditor = Auditor(
+        opened.model, images, labels, settings, source, devices, opened.config.log.progress
+    )
 
     def name(eps: float | None) -> str:
         return result_name(eps, settings, selection, rests_on["transfer_weights"])
@@ -60,12 +78,24 @@ def audit(
         for found, result in opened.run.results("audit_").items()
         if isinstance(result.get("eps"), float) and found.startswith(name(result["eps"]))
     ]
-    by_name = {name(eps): eps for eps in [*(eps for eps in stored if files_of(eps).read(with_arrays=True)), *radii]}
+    by_name = {
+        name(eps): eps
+        for eps in [*(eps for eps in stored if files_of(eps).read(with_arrays=True)), *radii]
+    }
     files = {eps: files_of(eps) for eps in by_name.values()}
     ledgers = {eps: files[eps].read_arrays() or {} for eps in files}
-    # A ledger that keeps images gets some of them from the smaller radii, so those must keep images too.
-    keeping = [eps for eps, ledger in ledgers.items() if "images" in ledger or (save_images and eps in radii)]
-    ledgers |= {eps: keeping_images(ledgers[eps], images) for eps in ledgers if eps <= max(keeping, default=-1)}
+    # A ledger that keeps images gets some of them from the smaller radii, so those must keep images
+    # too.
+    keeping = [
+        eps
+        for eps, ledger in ledgers.items()
+        if "images" in ledger or (save_images and eps in radii)
+    ]
+    ledgers |= {
+        eps: keeping_images(ledgers[eps], images)
+        for eps in ledgers
+        if eps <= max(keeping, default=-1)
+    }
 
     measured = auditor.run(ledgers, lambda eps, ledger: files[eps].write_arrays(ledger))
     general = auditor.general_warnings()
@@ -89,9 +119,14 @@ def _norm(result: Json) -> norms.Norm:
 
 
 def _attacks(result: Json) -> str:
-    """The attacks that ran. The name AutoAttack stands for its four, if they had its published settings."""
+    """The attacks that ran.
+
+    The name AutoAttack stands for its four, if they had its published settings.
+    """
     if "autoattack_accuracy" in result:
-        return ", ".join(["AutoAttack", *(name for name in result["attacks"] if name not in AUTOATTACK)])
+        return ", ".join(
+            ["AutoAttack", *(name for name in result["attacks"] if name not in AUTOATTACK)]
+        )
     is_altered = "autoattack" in (result["settings"]["attacks"] or ())
     return ", ".join(result["attacks"]) + (" (autoattack, altered)" if is_altered else "")
 
@@ -126,11 +161,18 @@ def _points(result: Json) -> Iterator[Json]:
 
 def _outcomes(result: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Trial, ImageOutcomes]:
     trial = Trial(
-        result["split"], "audit", targeting(False), ", ".join(result["settings"]["attacks"] or ()), result["eps"],
-        result["examples"], result["fingerprint"],
-        effort=repr((sorted(result["settings"].items()), result["transfer_weights"], result.get("sample"))),
+        result["split"],
+        "audit",
+        targeting(False),
+        ", ".join(result["settings"]["attacks"] or ()),
+        result["eps"],
+        result["examples"],
+        result["fingerprint"],
+        effort=repr(
+            (sorted(result["settings"].items()), result["transfer_weights"], result.get("sample"))
+        ),
         eps_label=_norm(result).describe(result["eps"]),
-    )  # fmt: skip
+    )
     return trial, ImageOutcomes(arrays["correct"], arrays["correct"] & ~arrays["robust"])
 
 
@@ -141,7 +183,8 @@ class Audit:
     Attributes:
       eps: in pixel units. The default is 8/255 in L∞ and 0.5 in L2.
       attacks, queries, norm, restarts: as for `sr-jax audit`.
-      transfer_from: the folder of a trained run, or the name of a pretrained model. It adds the transfer attack.
+      transfer_from: the folder of a trained run, or the name of a pretrained model. It adds the
+        transfer attack.
     """
 
     eps: tuple[float, ...] | None = None
@@ -158,19 +201,33 @@ class Audit:
         name="audits",
         title="Audits",
         introduction="The share of all images that stay correct under every attack listed. ε is in pixel units. "
-        "The table also gives the share of adversarial images that still fool the model after rounding to 8 bits.",
+        "The table also gives the share of adversarial images that still fool the model after "
+        "rounding to 8 bits.",
         rows=_rows,
         figures=("robust_percent", "clean_percent", "fool_in_8_bits_percent"),
-        columns=("eps", "images", "clean_percent", "robust_percent", "fool_in_8_bits_percent", "attacks"),
+        columns=(
+            "eps",
+            "images",
+            "clean_percent",
+            "robust_percent",
+            "fool_in_8_bits_percent",
+            "attacks",
+        ),
         curves=(
             Curve(
-                "robust_accuracy", "accuracy under every attack of the audit, in {norm}.", "eps_levels",
-                "robust_percent", "ε, {unit}", "robust accuracy, %", split_by=("norm", "unit"), points=_points,
+                "robust_accuracy",
+                "accuracy under every attack of the audit, in {norm}.",
+                "eps_levels",
+                "robust_percent",
+                "ε, {unit}",
+                "robust accuracy, %",
+                split_by=("norm", "unit"),
+                points=_points,
                 lines=("attacks",),
             ),
         ),
         outcomes=_outcomes,
-    )  # fmt: skip
+    )
 
     def __post_init__(self) -> None:
         self.eps = as_tuple(norms.named(self.norm).usual_eps if self.eps is None else self.eps)
@@ -181,16 +238,28 @@ class Audit:
 
     @property
     def reads_other_data(self) -> bool:
-        """Whether only `run` can tell if a stored result is up to date, because it depends on a second model."""
+        """Whether only `run` can tell if a stored result is up to date, because it depends on a
+        second model.
+        """
         return bool(self.transfer_from)
 
     def result_names(self) -> list[str]:
-        """The names of its results. With `transfer_from`, `run` ends them with a digest of that model's weights."""
+        """The names of its results.
+
+        With `transfer_from`, `run` ends them with a digest of that model's weights.
+        """
         return [result_name(eps, self._settings(), self._selection()) for eps in as_tuple(self.eps)]
 
     def run(self, opened: loading.LoadedRun, devices: Devices) -> None:
         """Measures what is missing."""
-        audit(opened, as_tuple(self.eps), self._settings(), self._selection(), self.transfer_from, devices=devices)
+        audit(
+            opened,
+            as_tuple(self.eps),
+            self._settings(),
+            self._selection(),
+            self.transfer_from,
+            devices=devices,
+        )
 
     def _settings(self) -> Settings:
         return Settings(self.attacks, restarts=self.restarts, queries=self.queries, norm=self.norm)

@@ -21,7 +21,8 @@ class Explanation(NamedTuple):
     Attributes:
       image: float [H, W, C], as the model took it.
       label, probability: of the predicted class.
-      routing: [H', W'], the share in that class of each position of PrimaryCaps. The shares sum to 1.
+      routing: [H', W'], the share in that class of each position of PrimaryCaps. The shares sum to
+        1.
       method: `routing`, or `class activation map` for the `avgpool` head, which does not route.
       gradient: [H, W, C], of the log-odds of that class with respect to the pixels.
       classes: the names of all the model's classes.
@@ -40,15 +41,17 @@ class Explanation(NamedTuple):
         from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
 
         caption = pictures.class_captions(self.classes, 20)[self.classes.index(self.label)]
-        return pictures.explanation(self.image, caption, self.probability, self.routing, self.method, self.gradient)
+        return pictures.explanation(
+            self.image, caption, self.probability, self.routing, self.method, self.gradient
+        )
 
 
 def explain(model: Model, image: Any) -> Explanation:
     """Follows the predicted class back through the routing, to the positions of PrimaryCaps.
 
-    The predicted class starts with a share of 1. Each parent j hands its share to its children i in proportion to
-    c[i,j] a[i], the routing coefficient times the child's activation. A negative coefficient counts as 0. A position
-    has the sum of its primary capsules.
+    The predicted class starts with a share of 1. Each parent j hands its share to its children i in
+    proportion to c[i,j] a[i], the routing coefficient times the child's activation. A negative
+    coefficient counts as 0. A position has the sum of its primary capsules.
 
     Args:
       model: as `sr_jax.load` gives it.
@@ -60,20 +63,33 @@ def explain(model: Model, image: Any) -> Explanation:
       (8, 8)
     """
     if np.shape(image) != model.image_shape:
-        raise UserError(f"explain takes one image of shape {list(model.image_shape)}, not {list(np.shape(image))}.")
+        raise UserError(
+            f"explain takes one image of shape {list(model.image_shape)}, not "
+            f"{list(np.shape(image))}."
+        )
     head, images = parts.name_of(model.network.head), np.asarray(image)[None]
     if not (model.has_capsules or head == "avgpool"):
-        raise UserError(f"The {head} head does not route, so it cannot be explained. Use a capsule head or avgpool.")
+        raise UserError(
+            f"The {head} head does not route, so it cannot be explained. Use a capsule head or "
+            "avgpool."
+        )
     log_probs = np.asarray(model(images)[0])
     label = int(log_probs.argmax())
     evidence = (_routed if model.has_capsules else _class_activation)(model, images, label)
     if np.isnan(log_probs).any() or not 0 < evidence.sum() < np.inf:
-        raise UserError("No position of this image has a share in the model's answer, or the model gives NaN for it.")
+        raise UserError(
+            "No position of this image has a share in the model's answer, or the model gives NaN "
+            "for it."
+        )
     return Explanation(
-        images[0], model.classes[label], float(np.exp(log_probs[label])), evidence / evidence.sum(),
-        "routing" if model.has_capsules else "class activation map", np.asarray(_gradient(model, images, label)[0]),
+        images[0],
+        model.classes[label],
+        float(np.exp(log_probs[label])),
+        evidence / evidence.sum(),
+        "routing" if model.has_capsules else "class activation map",
+        np.asarray(_gradient(model, images, label)[0]),
         model.classes,
-    )  # fmt: skip
+    )
 
 
 def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
@@ -83,25 +99,32 @@ def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
         name, window = layer.name, (layer.kernel, layer.stride, layer.padding)
         if "coefficients" not in layers[name]:
             raise UserError(
-                f"{parts.name_of(layer.routing)} does not record its coefficients, so there is no routing to "
-                "show. Call self.record(coefficients) in the routing."
+                f"{parts.name_of(layer.routing)} does not record its coefficients, so there is no "
+                "routing to show. Call self.record(coefficients) in the routing."
             )
         activation = np.asarray(layers[below.name]["activation"], np.float64)
-        # `children` is [windows, N]: the number of each child, counted from 1. The padding has the number 0.
+        # `children` is [windows, N]: the number of each child, counted from 1. The padding has the
+        # number 0.
         numbers = np.arange(1, activation.size + 1).reshape(activation.shape)
-        children = np.asarray(numbers if name == CLASS_LAYER else windows(jnp.asarray(numbers), *window))
+        children = np.asarray(
+            numbers if name == CLASS_LAYER else windows(jnp.asarray(numbers), *window)
+        )
         coefficients = np.asarray(layers[name]["coefficients"], np.float64).clip(0)
         coefficients = coefficients.reshape(-1, *coefficients.shape[-2:])
         children = children.reshape(coefficients.shape[:2])
         weights = coefficients * np.append(0, activation)[children][..., None]
         weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
         handed = np.einsum("wnm,wm->wn", weights, shares.reshape(len(weights), -1))
-        shares = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)[1:].reshape(activation.shape)
+        shares = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)[1:].reshape(
+            activation.shape
+        )
     return np.asarray(shares[0].sum(axis=-1))
 
 
 def _class_activation(model: Model, images: np.ndarray, label: int) -> np.ndarray:
-    """How much more each position adds to the class's logit than to the mean logit, or 0 (Zhou et al., 2016)."""
+    """How much more each position adds to the class's logit than to the mean logit, or 0 (Zhou et
+    al., 2016).
+    """
     kernel = np.asarray(model.variables["params"]["head"][CLASS_LAYER]["kernel"], np.float64)
     features = np.asarray(model.features(images)[0], np.float64)
     return np.asarray(np.maximum(features @ (kernel[:, label] - kernel.mean(axis=1)), 0))
@@ -109,7 +132,10 @@ def _class_activation(model: Model, images: np.ndarray, label: int) -> np.ndarra
 
 @jax.jit
 def _gradient(model: Model, images: Array, label: Array | int) -> Array:
-    """The gradient of the log-odds. That of the probability vanishes where the model is confident."""
+    """The gradient of the log-odds.
+
+    That of the probability vanishes where the model is confident.
+    """
 
     def log_odds(images: Array) -> Array:
         scores = model(images)[0]

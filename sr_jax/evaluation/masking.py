@@ -1,4 +1,6 @@
-"""Signs that a model's gradients mislead the attacks (Carlini et al., 2019), so that it seems more robust."""
+"""Signs that a model's gradients mislead the attacks (Carlini et al., 2019), so that it seems more
+robust.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -13,11 +15,15 @@ MASKED = "Gradients may be masked"
 
 
 def between_attacks(
-    attacks: Mapping[str, Attack], correct: np.ndarray, fooled: Callable[[str, np.ndarray], np.ndarray], probed: int
+    attacks: Mapping[str, Attack],
+    correct: np.ndarray,
+    fooled: Callable[[str, np.ndarray], np.ndarray],
+    probed: int,
 ) -> Iterator[str]:
     """Warnings that an attack beat one that should be stronger.
 
-    `fooled(name, rows)` is the part of `rows` on which an attack succeeds. It attacks those that it has not tried.
+    `fooled(name, rows)` is the part of `rows` on which an attack succeeds. It attacks those that it
+    has not tried.
     """
 
     def of_kind(*kinds: str) -> list[str]:
@@ -29,14 +35,20 @@ def between_attacks(
         rows = correct & (np.arange(len(correct)) < probed)
         one, many = (int(fooled(attack, rows).sum()) for attack in (name, iterated[0]))
         if _exceeds(one, many, int(rows.sum())):
-            yield f"one step beats many: {name} succeeded on {one} images, and {iterated[0]} on {many}. {MASKED}."
+            yield (
+                f"one step beats many: {name} succeeded on "
+                f"{one} images, and {iterated[0]} on {many}. {MASKED}."
+            )
     for name in of_kind("black box"):
         left = correct
         for white_box in of_kind("one step", "iterated", "white box"):
             left = left & ~fooled(white_box, left)
         extra = int(fooled(name, left).sum())
         if _exceeds(int(left.sum()), int(left.sum()) - extra, len(correct)):
-            yield f"{name} succeeded on {extra} of the {left.sum()} images that the gradient attacks left. {MASKED}."
+            yield (
+                f"{name} succeeded on {extra} of the {left.sum()} "
+                f"images that the gradient attacks left. {MASKED}."
+            )
 
 
 def between_radii(robust_at_smaller: np.ndarray, robust: np.ndarray) -> Iterator[str]:
@@ -46,5 +58,10 @@ def between_radii(robust_at_smaller: np.ndarray, robust: np.ndarray) -> Iterator
 
 
 def _exceeds(more: int, fewer: int, total: int) -> bool:
-    """Whether `more` of `total` is above `fewer` of `total` by more than sampling error: Fisher's test at 2.5%."""
-    return bool(scipy.stats.fisher_exact([[more, total - more], [fewer, total - fewer]], "greater").pvalue < 0.025)
+    """Whether `more` of `total` is above `fewer` of `total` by more than sampling error: Fisher's
+    test at 2.5%.
+    """
+    return bool(
+        scipy.stats.fisher_exact([[more, total - more], [fewer, total - fewer]], "greater").pvalue
+        < 0.025
+    )

@@ -23,7 +23,10 @@ from sr_jax.types import Json
 
 
 class LeastPerturbations(NamedTuple):
-    """The figures that docs/attacks.md describes. JSON has no infinity, so a distance that was not found is None."""
+    """The figures that docs/attacks.md describes.
+
+    JSON has no infinity, so a distance that was not found is None.
+    """
 
     examples: int
     clean_accuracy: float
@@ -43,10 +46,17 @@ def result_name(norm: str, selection: Selection) -> str:
 
 
 def measure(
-    opened: LoadedRun, norm: str, selection: Selection, radii: Sequence[float] = (), save_images: bool = False,
+    opened: LoadedRun,
+    norm: str,
+    selection: Selection,
+    radii: Sequence[float] = (),
+    save_images: bool = False,
     devices: Devices = None,
-) -> Json:  # fmt: skip
-    """Finds and stores what is missing. The result also has the accuracy at each of `radii`, as `accuracy_at`."""
+) -> Json:
+    """Finds and stores what is missing.
+
+    The result also has the accuracy at each of `radii`, as `accuracy_at`.
+    """
     from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
 
     opened, measured_in = opened.with_full_precision(), norms.named(norm)
@@ -59,7 +69,9 @@ def measure(
     _search(pool, measured_in, arrays, files, opened.config.log.progress)
     result = files.write({"norm": norm, **selection.to_json(opened), **_figures(arrays)._asdict()})
     plot = files.write_picture(pictures.accuracy_curve(result))
-    accuracy_at = [{"eps": eps, "accuracy": float(np.mean(arrays["distances"] > eps))} for eps in radii]
+    accuracy_at = [
+        {"eps": eps, "accuracy": float(np.mean(arrays["distances"] > eps))} for eps in radii
+    ]
     return {**result, "accuracy_at": accuracy_at, "plot": plot and str(plot)}
 
 
@@ -73,17 +85,28 @@ def _begin(pool: Pool, save_images: bool) -> dict[str, np.ndarray]:
     }
 
 
-def _search(pool: Pool, norm: norms.Norm, arrays: dict[str, np.ndarray], files: ResultFiles, show_bar: bool) -> None:
+def _search(
+    pool: Pool, norm: norms.Norm, arrays: dict[str, np.ndarray], files: ResultFiles, show_bar: bool
+) -> None:
     """Fills in `arrays`, and stores them whenever each device has done a batch."""
     todo = np.flatnonzero(arrays["correct"] & ~arrays["tried"])
-    problem, at_once = pool.problem(norm, 0.0, jax.random.key(0)), pool.size * len(pool.devices or jax.local_devices())
-    with console.progress(len(todo), f"least perturbations in {norm.symbol}", "image", show_bar) as bar:
+    problem, at_once = (
+        pool.problem(norm, 0.0, jax.random.key(0)),
+        pool.size * len(pool.devices or jax.local_devices()),
+    )
+    with console.progress(
+        len(todo), f"least perturbations in {norm.symbol}", "image", show_bar
+    ) as bar:
         for start in range(0, len(todo), at_once):
             numbers = todo[start : start + at_once]
             outcome, distances = pool.apply(minimum_norm.run, problem, numbers, on_rows=bar.update)
             # A search that failed after a NaN does not show that the image is robust.
-            arrays["distances"][numbers] = np.where(outcome.met_nan & ~outcome.succeeded, 0, distances)
-            arrays["fools_rounded"][numbers] = outcome.succeeded & pool.fools_in_8_bits(numbers, outcome.images)
+            arrays["distances"][numbers] = np.where(
+                outcome.met_nan & ~outcome.succeeded, 0, distances
+            )
+            arrays["fools_rounded"][numbers] = outcome.succeeded & pool.fools_in_8_bits(
+                numbers, outcome.images
+            )
             arrays["nan"][numbers], arrays["tried"][numbers] = outcome.met_nan, True
             if "images" in arrays:
                 arrays["images"][numbers] = outcome.images
@@ -102,12 +125,18 @@ def _figures(arrays: dict[str, np.ndarray]) -> LeastPerturbations:
     distances, correct = arrays["distances"], arrays["correct"]
     ordered, count = np.sort(distances), len(distances)
     radii = np.unique([0, *ordered[np.isfinite(ordered)]])
-    rank = max(int(scipy.stats.binom.ppf(0.025, count, 0.5)), 1)  # These order statistics hold the median at 95%.
+    # These order statistics hold the median at 95%.
+    rank = max(int(scipy.stats.binom.ppf(0.025, count, 0.5)), 1)
     warnings = []
     if missing := int(np.isinf(distances).sum()):
-        warnings.append(f"no perturbation was found for {missing} image(s), however large. {masking.MASKED}.")
+        warnings.append(
+            f"no perturbation was found for {missing} image(s), however large. {masking.MASKED}."
+        )
     if met_nan := int(arrays["nan"].sum()):
-        warnings.append(f"the output or gradient was NaN for {met_nan} image(s). Where none was found, it counts as 0.")
+        warnings.append(
+            f"the output or gradient was NaN for {met_nan} image(s). Where none was found, it "
+            "counts as 0."
+        )
     accuracy = (count - np.searchsorted(ordered, radii, "right")) / count
     return LeastPerturbations(
         examples=count,
@@ -136,7 +165,11 @@ def _rows(result: Json) -> Iterator[Json]:
         **_settings(result),
         "median_distance": scaled(result["median"]),
         "clean_percent": 100 * result["clean_accuracy"],
-        **({} if None in result["interval"] else {"interval": tuple(map(scaled, result["interval"]))}),
+        **(
+            {}
+            if None in result["interval"]
+            else {"interval": tuple(map(scaled, result["interval"]))}
+        ),
         "note": " ".join(result["warnings"]),
     }
 
@@ -149,7 +182,9 @@ def _points(result: Json) -> Iterator[Json]:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Minimum:
-    """Each image's least perturbation in each `norm`, on the first `limit` test images or a `sample`."""
+    """Each image's least perturbation in each `norm`, on the first `limit` test images or a
+    `sample`.
+    """
 
     norm: str | tuple[str, ...] = "linf"
     limit: int | None = None
@@ -167,12 +202,18 @@ class Minimum:
         sections=("norm",),
         curves=(
             Curve(
-                "least_perturbations", "accuracy at every ε in {norm}, from each image's least perturbation.", "eps",
-                "robust_percent", "ε, {unit}", "robust accuracy, %", split_by=("norm", "unit"), points=_points,
+                "least_perturbations",
+                "accuracy at every ε in {norm}, from each image's least perturbation.",
+                "eps",
+                "robust_percent",
+                "ε, {unit}",
+                "robust accuracy, %",
+                split_by=("norm", "unit"),
+                points=_points,
                 steps=True,
             ),
         ),
-    )  # fmt: skip
+    )
 
     def __post_init__(self) -> None:
         self.norm = tuple(norms.named(name).name for name in as_tuple(self.norm))

@@ -23,34 +23,49 @@ from sr_jax.types import Array, Json
 
 
 def result_name(eps: float, norm: str, limit: int, source_weights: str) -> str:
-    """The name of a result in the target's folder. `source_weights` is the digest of the source's weights."""
+    """The name of a result in the target's folder.
+
+    `source_weights` is the digest of the source's weights.
+    """
     return f"transfer_{norm}_eps{eps:.8g}_test{limit}_{source_weights}"
 
 
 def measure(
-    target: loading.LoadedRun, sources: Sequence[storage.PathLike], eps: float, *, norm: str = "linf", limit: int = 256,
-    devices: Devices = None, memo: dict[Any, Any] | None = None,
-) -> list[Json]:  # fmt: skip
-    """Attacks each source with PGD, and scores the target on those images. Results are stored, and reused.
+    target: loading.LoadedRun,
+    sources: Sequence[storage.PathLike],
+    eps: float,
+    *,
+    norm: str = "linf",
+    limit: int = 256,
+    devices: Devices = None,
+    memo: dict[Any, Any] | None = None,
+) -> list[Json]:
+    """Attacks each source with PGD, and scores the target on those images.
+
+    Results are stored, and reused.
 
     Args:
       target: the run to score, in whose folder the results are stored.
-      sources: the folders of runs, or the names of pretrained models. The target may be one of them.
+      sources: the folders of runs, or the names of pretrained models. The target may be one of
+        them.
       eps, norm: the bound, in pixel units.
       limit: use the first N of the target's test images that neither model trained on.
       devices: by default, all local ones.
-      memo: give the same dict for several targets, so that a source is attacked only once on the same images.
+      memo: give the same dict for several targets, so that a source is attacked only once on the
+        same images.
 
     Returns:
-      For each source, the target's `clean_accuracy`, its `accuracy` on the attacked images, and the `success_rate`:
-      the share of the correctly classified images that it now gets wrong.
+      For each source, the target's `clean_accuracy`, its `accuracy` on the attacked images, and the
+      `success_rate`: the share of the correctly classified images that it now gets wrong.
     """
     check_counts(limit=limit)
     (eps,) = checked_radii(eps, norms.named(norm), (1, *target.model.image_shape))
     target, memo, results = target.with_full_precision(), {} if memo is None else memo, []
     for path in sources:
         source, rests_on = load_source(path, target.model)
-        files = target.result_files(result_name(eps, norm, limit, rests_on["transfer_weights"]), "test", **rests_on)
+        files = target.result_files(
+            result_name(eps, norm, limit, rests_on["transfer_weights"]), "test", **rests_on
+        )
         if not (result := files.read("examples", "clean_accuracy", "accuracy", "success_rate")):
             images, labels = _unseen(target, path, limit)
             key = (code_digest.digest(rests_on), fingerprint(images, labels), eps, norm)
@@ -60,34 +75,58 @@ def measure(
                 memo[key] = pool.apply(_last_point, problem, np.arange(len(labels)))
             adversarial, met_nan = memo[key]
             if met_nan.any():
-                console.warn(f"the gradient of {path} was NaN for {met_nan.sum()} image(s), so its attack is weaker.")
+                console.warn(
+                    f"the gradient of {path} was NaN for {met_nan.sum()} image(s), so its attack "
+                    "is weaker."
+                )
             before, after = (
-                log_probs(target.model, x, devices).argmax(axis=1) == labels for x in (images, adversarial)
+                log_probs(target.model, x, devices).argmax(axis=1) == labels
+                for x in (images, adversarial)
             )
-            result = files.write({
-                "eps": eps, "norm": norm, "limit": limit, "transfer_from": PurePath(str(path)).name,
-                "examples": len(labels), "clean_accuracy": float(before.mean()), "accuracy": float(after.mean()),
-                "success_rate": float(np.mean(~after[before])) if before.any() else None,
-                "nan_gradients": int(met_nan.sum()),
-            })  # fmt: skip
+            result = files.write(
+                {
+                    "eps": eps,
+                    "norm": norm,
+                    "limit": limit,
+                    "transfer_from": PurePath(str(path)).name,
+                    "examples": len(labels),
+                    "clean_accuracy": float(before.mean()),
+                    "accuracy": float(after.mean()),
+                    "success_rate": float(np.mean(~after[before])) if before.any() else None,
+                    "nan_gradients": int(met_nan.sum()),
+                }
+            )
         results.append(result)
     return results
 
 
 def load_source(path: storage.PathLike, model: Model) -> tuple[Model, Json]:
-    """The model whose attacks are to be tried on `model`, and the digests that a stored result depends on."""
+    """The model whose attacks are to be tried on `model`, and the digests that a stored result
+    depends on.
+    """
     source = loading.load(path)
     if (source.image_shape, source.classes) != (model.image_shape, model.classes):
-        raise UserError(f"The transfer attack's source {path} has other images or classes: {source}, not {model}.")
+        raise UserError(
+            f"The transfer attack's source {path} has other images or classes: {source}, not "
+            f"{model}."
+        )
     code = code_digest.network_digest(pretrained.for_reading(path).config())
-    return source, {"transfer_weights": source.fingerprint(), **({"transfer_code": code} if code else {})}
+    return source, {
+        "transfer_weights": source.fingerprint(),
+        **({"transfer_code": code} if code else {}),
+    }
 
 
 def _unseen(target: loading.LoadedRun, source: storage.PathLike, limit: int) -> Examples:
     """The first of the target's test images that the source has not trained on either."""
-    examples, trained = target.split("test"), run_data.seen_by(pretrained.for_reading(source), target.config)
+    examples, trained = (
+        target.split("test"),
+        run_data.seen_by(pretrained.for_reading(source), target.config),
+    )
     if not trained.is_complete:
-        console.warn(f"the images that {source} was trained on are not recorded, so they cannot be left out.")
+        console.warn(
+            f"the images that {source} was trained on are not recorded, so they cannot be left out."
+        )
     rows = np.flatnonzero(~seen.is_among(target.keys("test"), trained.handed_on().inherited))
     if not len(rows):
         raise UserError(f"{source} was trained on all the test images of {target.run.path}.")
@@ -95,7 +134,10 @@ def _unseen(target: loading.LoadedRun, source: storage.PathLike, limit: int) -> 
 
 
 def _last_point(problem: Problem) -> tuple[Array, Array]:
-    """PGD's last point, and whether it met a NaN. Its first success lies on the boundary, and would rarely transfer."""
+    """PGD's last point, and whether it met a NaN.
+
+    Its first success lies on the boundary, and would rarely transfer.
+    """
     (search,) = projected_gradient.searches(problem.classes)
     state = repeat(search.step, search.steps - 1, search.start(problem), problem)
     return state.x, state.found.met_nan

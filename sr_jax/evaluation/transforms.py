@@ -1,4 +1,6 @@
-"""The shifts: each is a function of one image, a severity and a random key, and an entry in `SHIFTS`."""
+"""The shifts: each is a function of one image, a severity and a random key, and an entry in
+`SHIFTS`.
+"""
 
 import functools
 import math
@@ -17,14 +19,17 @@ from sr_jax.numerics import to_unit
 from sr_jax.types import Array
 
 Transform = Callable[[Array, Array, Array], Array]
-"""(an image [H, W, C] in [0, 1], the severity, a key) -> an image of the same shape, or an affine map [2, 3]."""
+"""(an image [H, W, C] in [0, 1], the severity, a key) -> an image of the same shape, or an affine
+map [2, 3].
+"""
 
 
 class Shift(NamedTuple):
     """One kind of change to test images.
 
     Attributes:
-      transform: gives the changed image. If the shift `is_geometric`, it gives the affine map instead.
+      transform: gives the changed image. If the shift `is_geometric`, it gives the affine map
+        instead.
       severities: the default ones.
       unit: what a severity is, for axes and messages.
       least, most: the range of a severity.
@@ -57,10 +62,12 @@ def _shear(image: Array, degrees: Array, key: Array) -> Array:
 
 
 def _affine(image: Array, severity: Array, key: Array) -> Array:
-    """Rotates, then shears, then scales, then translates, in the order and at severity 1 in the ranges of affNIST.
+    """Rotates, then shears, then scales, then translates, in the order and at severity 1 in the
+    ranges of affNIST.
 
-    The ranges are ±20°, a vertical shear factor of ±0.2, a factor of 0.8 to 1.2 for each side, and any translation that
-    keeps all ink in the frame. The image is not translated along an axis where the ink does not fit.
+    The ranges are ±20°, a vertical shear factor of ±0.2, a factor of 0.8 to 1.2 for each side, and
+    any translation that keeps all ink in the frame. The image is not translated along an axis where
+    the ink does not fit.
     """
     linear_key, place_key = jax.random.split(key)
     turn, lean, tall, wide = severity * jax.random.uniform(linear_key, (4,), minval=-1)
@@ -73,7 +80,9 @@ def _affine(image: Array, severity: Array, key: Array) -> Array:
     least = -middle - moved.min(axis=(1, 2), where=is_ink, initial=jnp.inf)
     most = middle - moved.max(axis=(1, 2), where=is_ink, initial=-jnp.inf)
     offset = least + jax.random.uniform(place_key, (2,)) * (most - least)
-    return matrix.at[:, 2].set(jnp.where((least <= most) & is_ink.any(), jnp.minimum(severity, 1) * offset, 0))
+    return matrix.at[:, 2].set(
+        jnp.where((least <= most) & is_ink.any(), jnp.minimum(severity, 1) * offset, 0)
+    )
 
 
 def _noise(image: Array, deviation: Array, key: Array) -> Array:
@@ -81,13 +90,21 @@ def _noise(image: Array, deviation: Array, key: Array) -> Array:
 
 
 def _blur(image: Array, deviation: Array, key: Array) -> Array:
-    """Each pixel becomes the Gaussian-weighted mean of the image's pixels, so the edges do not darken."""
+    """Each pixel becomes the Gaussian-weighted mean of the image's pixels, so the edges do not
+    darken.
+    """
 
     def weights(side: int) -> Array:
         distances = jnp.arange(side)[:, None] - jnp.arange(side)
         return jax.nn.softmax(-0.5 * (distances / jnp.maximum(deviation, 1e-3)) ** 2)
 
-    return jnp.einsum("ih,hwc,jw->ijc", weights(image.shape[0]), image, weights(image.shape[1]), precision="highest")
+    return jnp.einsum(
+        "ih,hwc,jw->ijc",
+        weights(image.shape[0]),
+        image,
+        weights(image.shape[1]),
+        precision="highest",
+    )
 
 
 def _contrast(image: Array, factor: Array, key: Array) -> Array:
@@ -95,11 +112,15 @@ def _contrast(image: Array, factor: Array, key: Array) -> Array:
 
 
 SHIFTS = {
-    "rotate": Shift(_rotate, (0, 15, 30, 45, 60, 90), "degrees anticlockwise", -360, 360, is_geometric=True),
+    "rotate": Shift(
+        _rotate, (0, 15, 30, 45, 60, 90), "degrees anticlockwise", -360, 360, is_geometric=True
+    ),
     "translate": Shift(_translate, (0, 1, 2, 3, 4), "pixels", 0, 1024, is_geometric=True),
     "scale": Shift(_scale, (0.6, 0.8, 1, 1.2, 1.4), "factor", 0.05, 20, is_geometric=True),
     "shear": Shift(_shear, (0, 10, 20, 30, 45), "degrees", -80, 80, is_geometric=True),
-    "affine": Shift(_affine, (0, 0.5, 1, 1.5), "multiple of affNIST's ranges", 0, 4, is_geometric=True),
+    "affine": Shift(
+        _affine, (0, 0.5, 1, 1.5), "multiple of affNIST's ranges", 0, 4, is_geometric=True
+    ),
     "noise": Shift(_noise, (0, 0.05, 0.1, 0.2, 0.4), "standard deviation, in pixel units", 0, 1),
     "blur": Shift(_blur, (0, 0.5, 1, 1.5, 2), "standard deviation, in pixels", 0, 1024),
     "contrast": Shift(_contrast, (1, 0.6, 0.4, 0.2, 0.1), "factor", 0, 20),
@@ -109,17 +130,21 @@ SHIFTS = {
 def find(shift: str | Transform, severities: Sequence[Any]) -> Shift:
     """The shift of that name, or the user's own function as one, if it takes these severities."""
     if callable(shift):
-        # A new function each time, so that `jit` sees the present values of whatever it closes over.
+        # A new function each time, so that `jit` sees the present values of whatever it closes
+        # over.
         found = Shift(lambda *arguments: shift(*arguments), (), "a number", -math.inf, math.inf)
     elif shift in SHIFTS:
         found = SHIFTS[shift]
     else:
         raise UserError(f"There is no shift {shift!r}. Choose from: {', '.join(SHIFTS)}.")
     for severity in severities:
-        if not isinstance(severity, int | float | np.number) or not found.least <= severity <= found.most:
+        if (
+            not isinstance(severity, int | float | np.number)
+            or not found.least <= severity <= found.most
+        ):
             raise UserError(
-                f"The severity of {shift} ({found.unit}) must be from {found.least:g} to {found.most:g}, "
-                f"not {severity}."
+                f"The severity of {shift} ({found.unit}) must be from {found.least:g} to "
+                f"{found.most:g}, not {severity}."
             )
     return found
 
@@ -134,13 +159,19 @@ def checked_images(images: Any, model: Any = None) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def shifted(shift: Shift, images: Array, severity: float, seed: int, numbers: Array) -> tuple[Array, Array]:
-    """The shifted images [B, H, W, C], and each one's affine map [B, 6], or zeros if the shift has none.
+def shifted(
+    shift: Shift, images: Array, severity: float, seed: int, numbers: Array
+) -> tuple[Array, Array]:
+    """The shifted images [B, H, W, C], and each one's affine map [B, 6], or zeros if the shift has
+    none.
 
-    What is random depends on the seed and on each image's number alone, so not on its batch or the severity.
+    What is random depends on the seed and on each image's number alone, so not on its batch or the
+    severity.
     """
     keys = keys_for(jax.random.key(seed), numbers)
-    result = jax.vmap(shift.transform, (0, None, 0))(images, jnp.asarray(severity, jnp.float32), keys)
+    result = jax.vmap(shift.transform, (0, None, 0))(
+        images, jnp.asarray(severity, jnp.float32), keys
+    )
     if shift.is_geometric:
         return warp(images, result).clip(0, 1), result.reshape(-1, 6)
     return result.clip(0, 1), jnp.zeros((len(images), 6))

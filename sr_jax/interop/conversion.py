@@ -30,16 +30,16 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 def as_torch(model: Callable[[Array], Array]) -> Any:
     """A model as a `torch.nn.Module`, so that PyTorch's attack libraries run on it.
 
-    JAX does the computing, with full float32 products. The module is always in inference mode, even after `train()`.
-    It has first derivatives for its input, and none for the weights.
+    JAX does the computing, with full float32 products. The module is always in inference mode, even
+    after `train()`. It has first derivatives for its input, and none for the weights.
 
     Args:
-      model: from `sr_jax.load`, or any JAX function from images [B, H, W, C] to scores [B, classes] that treats each
-        image on its own.
+      model: from `sr_jax.load`, or any JAX function from images [B, H, W, C] to scores [B, classes]
+        that treats each image on its own.
 
     Returns:
-      A module from float images [B, C, H, W] in [0, 1] to the model's log-probabilities [B, classes], which serve as
-      logits. They have the images' type and device.
+      A module from float images [B, C, H, W] in [0, 1] to the model's log-probabilities [B,
+      classes], which serve as logits. They have the images' type and device.
 
     Raises:
       UserError: if PyTorch is not installed.
@@ -56,8 +56,9 @@ def as_torch(model: Callable[[Array], Array]) -> Any:
 def to_safetensors(model: Model) -> bytes:
     """The weights and BatchNorm statistics as the content of a safetensors file.
 
-    An array is named by its path in Flax's variables, such as `params/backbone/stem/kernel`, and keeps Flax's layout.
-    The metadata has `network` (the attributes of `Classifier`), `image_shape` and `classes`, each as JSON.
+    An array is named by its path in Flax's variables, such as `params/backbone/stem/kernel`, and
+    keeps Flax's layout. The metadata has `network` (the attributes of `Classifier`), `image_shape`
+    and `classes`, each as JSON.
 
     Example:
       >>> import safetensors.numpy, sr_jax
@@ -65,8 +66,14 @@ def to_safetensors(model: Model) -> bytes:
       >>> arrays["params/backbone/stem/kernel"].shape
       (3, 3, 3, 16)
     """
-    arrays = {name: np.array(x, order="C") for name, x in flatten_dict(model.variables, sep="/").items()}
-    fields = [field.name for field in dataclasses.fields(model.network) if field.name not in ("parent", "name")]
+    arrays = {
+        name: np.array(x, order="C") for name, x in flatten_dict(model.variables, sep="/").items()
+    }
+    fields = [
+        field.name
+        for field in dataclasses.fields(model.network)
+        if field.name not in ("parent", "name")
+    ]
     described = {
         "network": {name: getattr(model.network, name) for name in fields},
         "image_shape": model.image_shape,
@@ -81,16 +88,18 @@ def _as_json(value: Any) -> Any:
 
 
 def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
-    """The model with its weights as a serialised `jax.export.Exported`, which runs without this package.
+    """The model with its weights as a serialised `jax.export.Exported`, which runs without this
+    package.
 
     Args:
       model: from `sr_jax.load`.
-      platforms: where it is to run, of `cpu`, `cuda`, `rocm` and `tpu`. None of them need be here. With several, the
-        StableHLO function takes the platform's index first; `Exported.call` supplies that.
+      platforms: where it is to run, of `cpu`, `cuda`, `rocm` and `tpu`. None of them need be here.
+        With several, the StableHLO function takes the platform's index first; `Exported.call`
+        supplies that.
 
     Returns:
-      Bytes for `jax.export.deserialize`. The function maps float32 images [B, H, W, C] in [0, 1], for any B from 1 up,
-      to log-probabilities [B, classes].
+      Bytes for `jax.export.deserialize`. The function maps float32 images [B, H, W, C] in [0, 1],
+      for any B from 1 up, to log-probabilities [B, classes].
 
     Example:
       >>> import jax, sr_jax
@@ -98,9 +107,15 @@ def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
       (ShapedArray(float32[batch,10]),)
     """
     if not platforms or not set(platforms) <= set(_PLATFORMS):
-        raise UserError(f"StableHLO's platforms are among {', '.join(_PLATFORMS)}, not {list(platforms)}.")
+        raise UserError(
+            f"StableHLO's platforms are among {', '.join(_PLATFORMS)}, not {list(platforms)}."
+        )
     # Pallas kernels are outside StableHLO's promise of compatibility.
-    network = model.network if model.network.implementation == "plain" else model.network.clone(implementation="fast")
+    network = (
+        model.network
+        if model.network.implementation == "plain"
+        else model.network.clone(implementation="fast")
+    )
     variables = jax.device_get(model.variables)
 
     def arranged_for(platform: str, variables: PyTree, images: Array) -> Any:
@@ -108,13 +123,17 @@ def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
             return network.apply(variables, images)
 
     def log_probabilities(images: Array) -> Array:
-        on_cpu, on_accelerator = (functools.partial(arranged_for, platform) for platform in ("cpu", "gpu"))
+        on_cpu, on_accelerator = (
+            functools.partial(arranged_for, platform) for platform in ("cpu", "gpu")
+        )
         return lax.platform_dependent(variables, images, cpu=on_cpu, default=on_accelerator)
 
     def one_at_a_time(images: Array) -> Array:
         return lax.map(lambda image: log_probabilities(image[None])[0], images)
 
-    images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *model.image_shape), jnp.float32)
+    images = jax.ShapeDtypeStruct(
+        (*jax.export.symbolic_shape("batch"), *model.image_shape), jnp.float32
+    )
     export = functools.partial(jax.export.export, platforms=tuple(dict.fromkeys(platforms)))
     with _without_source_paths():
         try:
@@ -122,15 +141,18 @@ def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
         except (TypeError, jax.errors.InconclusiveDimensionOperation):
             exported = export(jax.jit(one_at_a_time))(images)
             console.warn(
-                "a part of this model needs the batch size as a number, so the file takes a batch one image at a time. "
-                "Writing x.shape[0] for len(x) usually avoids that."
+                "a part of this model needs the batch size as a number, so the file takes a "
+                "batch one image at a time. Writing x.shape[0] for len(x) usually avoids that."
             )
     return bytes(exported.serialize())
 
 
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """Keeps this machine's file paths out of the export. By default, each operation names the file that made it."""
+    """Keeps this machine's file paths out of the export.
+
+    By default, each operation names the file that made it.
+    """
     option = "jax_traceback_in_locations_limit"
     before = jax.config.values[option]
     jax.config.update(option, 0)
@@ -169,9 +191,13 @@ def convert(
         raise UserError(f"There is no format {to!r}. Use one of: {', '.join(_FORMATS)}.")
     target = storage.locate(out)
     if target.is_dir():
-        raise UserError(f"{out} is a folder. Name the file to write, such as {target / f'model.{to}'}.")
+        raise UserError(
+            f"{out} is a folder. Name the file to write, such as {target / f'model.{to}'}."
+        )
     if target.exists() and not overwrite:
-        raise UserError(f"{out} already exists. Choose another name, or add --overwrite to replace it.")
+        raise UserError(
+            f"{out} already exists. Choose another name, or add --overwrite to replace it."
+        )
     model = loading.open_model(run, changes or {})
     content = _FORMATS[to](model, **options)
     storage.write(target, content)

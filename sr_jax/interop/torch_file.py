@@ -1,4 +1,6 @@
-"""Reads what `torch.save` writes, in either format, without PyTorch and without running code from the file."""
+"""Reads what `torch.save` writes, in either format, without PyTorch and without running code from
+the file.
+"""
 
 import dataclasses
 import io
@@ -17,9 +19,17 @@ from sr_jax.runtime import pickles
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES: dict[str, Any] = {
-    "Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": jnp.bfloat16,
-    "Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?",
-}  # fmt: skip
+    "Double": "<f8",
+    "Float": "<f4",
+    "Half": "<f2",
+    "BFloat16": jnp.bfloat16,
+    "Long": "<i8",
+    "Int": "<i4",
+    "Short": "<i2",
+    "Char": "i1",
+    "Byte": "u1",
+    "Bool": "?",
+}
 
 
 @dataclasses.dataclass
@@ -37,8 +47,12 @@ class _Tensor:
 
     def array(self) -> np.ndarray:
         values = np.frombuffer(self.storage.data, self.storage.dtype)
-        last = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        if min(self.offset, *self.shape, *self.strides, 0) < 0 or max(last + 1, math.prod(self.shape)) > len(values):
+        last = self.offset + sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        if min(self.offset, *self.shape, *self.strides, 0) < 0 or max(
+            last + 1, math.prod(self.shape)
+        ) > len(values):
             raise ValueError("a tensor reaches outside its storage")
         strides = [stride * values.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(values[self.offset :], self.shape, strides).copy()
@@ -51,10 +65,15 @@ _ALLOWED = {
         storage, offset, shape, strides
     ),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    # These occur beside the weights: a scheduler's milestones, and an accuracy that is a NumPy number.
+    # These occur beside the weights: a scheduler's milestones, and an accuracy that is a NumPy
+    # number.
     "collections.Counter": pickles.Inert,
     "collections.defaultdict": pickles.Inert,
-    **{f"{module}.{name}": pickles.Inert for module in ("builtins", "__builtin__") for name in ("dict", "set")},
+    **{
+        f"{module}.{name}": pickles.Inert
+        for module in ("builtins", "__builtin__")
+        for name in ("dict", "set")
+    },
     **{f"numpy.{core}.multiarray.scalar": pickles.Inert for core in ("core", "_core")},
 }
 
@@ -80,17 +99,24 @@ def read_state(path: Path) -> dict[str, np.ndarray]:
         content = _read_zip(data) if data[:2] == b"PK" else _read_legacy(io.BytesIO(data))
         state = content.get("model_state", content)
         if not state or not all(isinstance(value, _Tensor) for value in state.values()):
-            raise ValueError(f"it has no model_state of tensors, only {', '.join(map(str, list(content)[:8]))}")
+            raise ValueError(
+                f"it has no model_state of tensors, only {', '.join(map(str, list(content)[:8]))}"
+            )
         return {name.removeprefix("module."): tensor.array() for name, tensor in state.items()}
     except Exception as error:  # Damaged bytes make an unpickler raise anything.
-        raise UserError(f"{path} cannot be read as a PyTorch checkpoint: {error or type(error).__name__}.") from error
+        raise UserError(
+            f"{path} cannot be read as a PyTorch checkpoint: {error or type(error).__name__}."
+        ) from error
 
 
 def _read_zip(data: bytes) -> Any:
     storages: dict[str, _Storage] = {}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         root = archive.namelist()[0].partition("/")[0]
-        if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") != b"little":
+        if (
+            f"{root}/byteorder" in archive.namelist()
+            and archive.read(f"{root}/byteorder") != b"little"
+        ):
             raise ValueError("it was written on a big-endian machine")
         content = _Reader(io.BytesIO(archive.read(f"{root}/data.pkl")), storages).load()
         for key, storage in storages.items():
@@ -99,7 +125,9 @@ def _read_zip(data: bytes) -> Any:
 
 
 def _read_legacy(file: IO[bytes]) -> Any:
-    """Five pickles (magic, protocol, system, content, storage keys), then each storage after its length."""
+    """Five pickles (magic, protocol, system, content, storage keys), then each storage after its
+    length.
+    """
     storages: dict[str, _Storage] = {}
     if _Reader(file, storages).load() != _LEGACY_MAGIC:
         raise ValueError("it does not start as one")

@@ -28,9 +28,14 @@ class JaxModule(torch.nn.Module):
         shape = getattr(self.model, "image_shape", None)
         wanted = (shape[2], *shape[:2]) if shape else ("C", "H", "W")
         if images.ndim != 4 or (shape and tuple(images.shape[1:]) != wanted):
-            raise UserError(f"The module takes images [B, {', '.join(map(str, wanted))}], not {list(images.shape)}.")
+            raise UserError(
+                f"The module takes images [B, {', '.join(map(str, wanted))}], not "
+                f"{list(images.shape)}."
+            )
         if not images.is_floating_point():
-            raise UserError(f"The module takes float pixels in [0, 1], not {images.dtype}. Divide by 255.")
+            raise UserError(
+                f"The module takes float pixels in [0, 1], not {images.dtype}. Divide by 255."
+            )
         pixels = images.permute(0, 2, 3, 1)
         if pixels.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(pixels, self.model)
@@ -67,9 +72,15 @@ def _pull(pullback: Any, cotangent: Array) -> Array:
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A copy, with zero rows added: attacks drop images as they succeed, and each new batch size would be compiled."""
+    """A copy, with zero rows added: attacks drop images as they succeed, and each new batch size
+    would be compiled.
+    """
     rows = len(tensor)
-    padded = 1 << max(rows - 1, 0).bit_length() if rows <= 16 else rows + -rows % (16 if rows <= 128 else 64)
+    padded = (
+        1 << max(rows - 1, 0).bit_length()
+        if rows <= 16
+        else rows + -rows % (16 if rows <= 128 else 64)
+    )
     values = tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
     return np.pad(values, [(0, padded - rows)] + [(0, 0)] * (values.ndim - 1))
 

@@ -24,7 +24,9 @@ _CONV_NAMES = {
 
 
 def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]) -> PyTree:
-    """Flax variables for `network`, in the state's own float type, or a `UserError` that says what does not fit."""
+    """Flax variables for `network`, in the state's own float type, or a `UserError` that says what
+    does not fit.
+    """
     variables, problems, used = {}, [], set()
     for path, wanted in flatten_dict(variable_shapes(network, image_shape), sep="/").items():
         name = _their_name(path.partition("/")[2])
@@ -33,21 +35,34 @@ def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]
         if name not in state:
             problems.append(f"{name} is missing")
         elif state[name].shape != shape:
-            problems.append(f"{name} is {list(state[name].shape)}, where the config needs {list(shape)}")
+            problems.append(
+                f"{name} is {list(state[name].shape)}, where the config needs {list(shape)}"
+            )
         else:
             variables[path] = _convert(name, state[name], wanted.shape, network)
     # The authors' code gives DR's ConvCaps a BN that it never applies.
     unused = r".*num_batches_tracked" + (r"|norm_layers\..*" if network.head == "dynamic" else "")
     problems += [
-        f"{name} has no place in the model" for name in state if name not in used and not re.fullmatch(unused, name)
+        f"{name} has no place in the model"
+        for name in state
+        if name not in used and not re.fullmatch(unused, name)
     ]
     if problems:
-        given = {field: value for field, value in guess_fields(state).items() if getattr(network, field) != value}
+        given = {
+            field: value
+            for field, value in guess_fields(state).items()
+            if getattr(network, field) != value
+        }
         flags = " ".join(f"--config.model.{field}={value}" for field, value in given.items())
         raise UserError(
-            f"The checkpoint does not fit the config, in {len(problems)} array(s):\n  " + "\n  ".join(problems[:4])
-            + (f"\nIt looks like another model. Try: {flags}" if flags else "\nWas it trained on another data set?")
-        )  # fmt: skip
+            f"The checkpoint does not fit the config, in {len(problems)} array(s):\n  "
+            + "\n  ".join(problems[:4])
+            + (
+                f"\nIt looks like another model. Try: {flags}"
+                if flags
+                else "\nWas it trained on another data set?"
+            )
+        )
     return unflatten_dict(variables, sep="/")
 
 
@@ -59,21 +74,34 @@ def guess_fields(state: State) -> dict[str, str | int]:
     elif "layers.0.weight" in state:
         fields["backbone"] = "convnet"
     for name, field, unit in (
-        ("conv1.weight", "channels", 1), ("layers.0.weight", "channels", 1),
-        ("conv_pose.weight", "capsules", POSE_SIZE), ("conv_.weight", "capsules", POSE_SIZE),
-    ):  # fmt: skip
+        ("conv1.weight", "channels", 1),
+        ("layers.0.weight", "channels", 1),
+        ("conv_pose.weight", "capsules", POSE_SIZE),
+        ("conv_.weight", "capsules", POSE_SIZE),
+    ):
         if name in state and state[name].ndim:
             fields[field] = len(state[name]) // unit
-    marks = {"fc.W2": "self", "fc.beta_u": "em", "fc.W": "dynamic", "conv_.weight": "conv", "fc.weight": "avgpool"}
+    marks = {
+        "fc.W2": "self",
+        "fc.beta_u": "em",
+        "fc.W": "dynamic",
+        "conv_.weight": "conv",
+        "fc.weight": "avgpool",
+    }
     if head := next((head for name, head in marks.items() if name in state), None):
         fields["head"] = head
     if "conv_pose.weight" in state:
-        fields["depth"] = 1 + len({name.split(".")[1] for name in state if name.startswith("conv_layers.")})
+        fields["depth"] = 1 + len(
+            {name.split(".")[1] for name in state if name.startswith("conv_layers.")}
+        )
     return fields
 
 
 def first_stride(state: State, network: Classifier, image_shape: tuple[int, ...]) -> int:
-    """The authors' `convnet` has stride 1 in its first ConvCaps. The class layer's children show which it is."""
+    """The authors' `convnet` has stride 1 in its first ConvCaps.
+
+    The class layer's children show which it is.
+    """
     weights = state.get("fc.W2", state.get("fc.W"))
     for stride in (network.first_stride, 1, 2):
         if weights is not None and weights.shape[:1] == (
@@ -109,12 +137,21 @@ def _their_shape(name: str, shape: tuple[int, ...], head: str) -> tuple[int, ...
         return (shape[3], shape[2], *shape[:2]) if len(shape) == 4 else shape[::-1]
     if leaf == "W1" or (leaf == "W" and head != "em"):
         return (shape[0], shape[1] * shape[2], shape[3])
-    return {"b2": (1, 1, *shape), "beta_a": (1, 1, *shape), "beta_u": (1, 1, *shape, 1)}.get(leaf, shape)
+    return {"b2": (1, 1, *shape), "beta_a": (1, 1, *shape), "beta_u": (1, 1, *shape, 1)}.get(
+        leaf, shape
+    )
 
 
-def _convert(name: str, value: np.ndarray, shape: tuple[int, ...], network: Classifier) -> np.ndarray:
-    if name == "fc.weight" and network.head == "conv":  # Their input is (channel, row, column); ours has channels last.
-        value = value.reshape(len(value), network.capsules * POSE_SIZE, -1).swapaxes(1, 2).reshape(value.shape)
+def _convert(
+    name: str, value: np.ndarray, shape: tuple[int, ...], network: Classifier
+) -> np.ndarray:
+    # Their input is (channel, row, column); ours has channels last.
+    if name == "fc.weight" and network.head == "conv":
+        value = (
+            value.reshape(len(value), network.capsules * POSE_SIZE, -1)
+            .swapaxes(1, 2)
+            .reshape(value.shape)
+        )
     if name.endswith(".weight"):
         return value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
     return value.reshape(shape)

@@ -1,4 +1,7 @@
-"""The fast forms of the computations in `routing` and `layers`. Tests hold each one equal to its plain form."""
+"""The fast forms of the computations in `routing` and `layers`.
+
+Tests hold each one equal to its plain form.
+"""
 
 from sr_jax.kernels.blocks import map_blocks
 from sr_jax.kernels.convolution import Convolution, activate, max_pool, subsample_and_pad

@@ -15,10 +15,15 @@ _POLICY = jax.checkpoint_policies.save_only_these_names(_KEPT)
 
 
 def split_rows(x: Array, most: int) -> Array:
-    """[B, ...] -> [blocks, b, ...] with b <= `most`, as evenly as possible. Rows of zeros fill the last block."""
+    """[B, ...] -> [blocks, b, ...] with b <= `most`, as evenly as possible.
+
+    Rows of zeros fill the last block.
+    """
     rows, most = x.shape[0], max(most, 1)
     if jax.export.is_symbolic_dim(rows):  # JAX cannot prove that the padding below is not negative.
-        places = jnp.arange((rows + most - 1) // most)[:, None] * most + jnp.arange(jax.core.min_dim(rows, most))
+        places = jnp.arange((rows + most - 1) // most)[:, None] * most + jnp.arange(
+            jax.core.min_dim(rows, most)
+        )
         return jnp.take(x, places, axis=0, fill_value=0)
     blocks = -(-rows // most)
     size = -(-rows // blocks)
@@ -33,14 +38,19 @@ def join_rows(x: Array, rows: int) -> Array:
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:rows]
 
 
-def map_blocks(route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int, least: int) -> PyTree:
-    """`route(*inputs)`, one block of examples at a time. The backward pass makes each block's votes again.
+def map_blocks(
+    route: Callable[..., PyTree], inputs: Sequence[Array], votes_per_example: int, least: int
+) -> PyTree:
+    """`route(*inputs)`, one block of examples at a time.
+
+    The backward pass makes each block's votes again.
 
     Args:
       route: maps arrays [b, ...] to arrays [b, ...], and treats each example on its own.
       inputs: arrays [B, ...].
       votes_per_example: N · D · M.
-      least: a block may hold this many examples, even if they exceed the platform's `block_bytes`, or a multiple of it.
+      least: a block may hold this many examples, even if they exceed the platform's `block_bytes`,
+        or a multiple of it.
     """
     most = max(platforms.tuning().block_bytes // (4 * votes_per_example * least), 1) * least
     route = jax.checkpoint(route, prevent_cse=False, policy=_POLICY)

@@ -1,4 +1,6 @@
-"""The convolution with what follows it: by the CPU's kernels where they apply, and otherwise by XLA."""
+"""The convolution with what follows it: by the CPU's kernels where they apply, and otherwise by
+XLA.
+"""
 
 import dataclasses
 
@@ -40,13 +42,19 @@ class Convolution:
             if bias is not None:
                 scaled_bias = bias if factor is None else bias * factor
                 offset = scaled_bias if offset is None else offset + scaled_bias
-            return cpu.Convolution(self.stride, self.padding, relu)(x, kernel, factor, offset, shortcut)[0]
+            return cpu.Convolution(self.stride, self.padding, relu)(
+                x, kernel, factor, offset, shortcut
+            )[0]
         return activate(self._in_xla(x, kernel, bias), factor, offset, shortcut, relu, self.plain)
 
-    def with_moments(self, x: Array, kernel: Array, bias: Array | None = None) -> tuple[Array, Moments]:
+    def with_moments(
+        self, x: Array, kernel: Array, bias: Array | None = None
+    ) -> tuple[Array, Moments]:
         """y = conv(x) + bias, and the mean of y and of y² for each channel."""
         if cpu := self._cpu_kernels(x, kernel, bias):
-            return cpu.Convolution(self.stride, self.padding, gives_moments=True)(x, kernel, None, bias, None)
+            return cpu.Convolution(self.stride, self.padding, gives_moments=True)(
+                x, kernel, None, bias, None
+            )
         y = self._in_xla(x, kernel, bias)
         return y, xla_convolution.moments(y)
 
@@ -86,11 +94,16 @@ def max_pool(x: Array, size: int, stride: int, padding: int, plain: bool = False
 
 
 def subsample_and_pad(x: Array, stride: int, features: int, plain: bool = False) -> Array:
-    """Every `stride`-th row and column of x [B, H, W, C], with zeros around its channels to make `features`."""
+    """Every `stride`-th row and column of x [B, H, W, C], with zeros around its channels to make
+    `features`.
+    """
     channels = x.shape[-1]
     before = (features - channels) // 2
     if stride > 1 and not plain and (cpu := cpu_kernels(x)):
-        # XLA would move one number at a time. A convolution with ones and zeros is faster, and just as exact.
+        # XLA would move one number at a time. A convolution with ones and zeros is faster, and just
+        # as exact.
         kernel = np.eye(channels, features, before, np.float32)[None, None]
         return cpu.Convolution(stride, 0)(x, kernel, None, None, None)[0]
-    return jnp.pad(x[:, ::stride, ::stride], [(0, 0), (0, 0), (0, 0), (before, features - channels - before)])
+    return jnp.pad(
+        x[:, ::stride, ::stride], [(0, 0), (0, 0), (0, 0), (before, features - channels - before)]
+    )

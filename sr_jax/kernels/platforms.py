@@ -1,4 +1,7 @@
-"""What is arranged differently on a CPU and on an accelerator. None of it changes a result beyond rounding."""
+"""What is arranged differently on a CPU and on an accelerator.
+
+None of it changes a result beyond rounding.
+"""
 
 import contextlib
 import contextvars
@@ -13,10 +16,12 @@ class Tuning:
     """One platform's choices.
 
     Attributes:
-      block_bytes: the most that a routing layer holds at once of votes, or of votes and their gradient.
+      block_bytes: the most that a routing layer holds at once of votes, or of votes and their
+        gradient.
       most_votes: XLA's form of the paper's routings cuts a batch that has more votes than this.
       steps_per_dispatch: train steps in one compiled call.
-      shares_host_memory: reading a result is no transfer, so training may look at it within an epoch.
+      shares_host_memory: reading a result is no transfer, so training may look at it within an
+        epoch.
       inference_batch: images in one call when evaluating or attacking.
     """
 

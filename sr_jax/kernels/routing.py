@@ -1,8 +1,8 @@
 """Runs each routing in the form that its `implementation` selects on the current platform.
 
           CPU                               TPU                 GPU
-fast      Numba's kernels, or else blocks   the whole batch     the whole batch
-pallas    the TPU's kernels, interpreted    Pallas kernels      Mosaic GPU kernels, or else the whole batch
+fast      Numba's kernels, or else blocks   the whole batch     the whole batch pallas    the TPU's
+kernels, interpreted    Pallas kernels      Mosaic GPU kernels, or else the whole batch
 
 This file chooses the CPU's kernels, and `xla_routing.py` has all the rest.
 """
@@ -17,7 +17,9 @@ from sr_jax.types import Array, Capsules
 def self_routing(
     implementation: str, w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules
 ) -> tuple[Array, Array]:
-    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B, M]."""
+    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B,
+    M].
+    """
     if cpu := _cpu_kernels(implementation, dtype, w1, w2, b2, *children):
         return cpu.SelfRouting()(w1, w2, b2, *children)
     return xla_routing.self_routing(implementation, w1, w2, b2, dtype, children)
@@ -30,7 +32,9 @@ def self_routing_classes(implementation: str, w2: Array, b2: Array, children: Ca
     return xla_routing.self_routing_classes(implementation, w2, b2, children)
 
 
-def dynamic_routing(implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any) -> Array:
+def dynamic_routing(
+    implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any
+) -> Array:
     """W [N, M, D, C] and pose [B, N, C] -> the sums before the last squash [B, M, D]."""
     if cpu := _cpu_kernels(implementation, dtype, weights, pose):
         return cpu.DynamicRouting(iterations)(weights, pose)
@@ -47,7 +51,9 @@ def em_routing(
     iterations: int,
     dtype: Any,
 ) -> tuple[Array, Array]:
-    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu and logit a'."""
+    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu
+    and logit a'.
+    """
     weights = transforms, beta_u, beta_a, offsets
     if cpu := _cpu_kernels(implementation, dtype, *weights, *children):
         return cpu.EMRouting(iterations)(*weights, *children)

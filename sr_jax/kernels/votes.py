@@ -1,4 +1,6 @@
-"""Runs a routing's own equations on its votes [N, M, D, b], and gives them sums over the votes that are fast."""
+"""Runs a routing's own equations on its votes [N, M, D, b], and gives them sums over the votes that
+are fast.
+"""
 
 import functools
 import operator
@@ -14,7 +16,10 @@ from sr_jax.numerics import weighted_square
 from sr_jax.types import Array
 
 CHILD, PARENT, ENTRY = range(3)
-"""The axes of the votes. The examples come last, so that a sum over any of these three runs over whole vectors."""
+"""The axes of the votes.
+
+The examples come last, so that a sum over any of these three runs over whole vectors.
+"""
 
 Term = Callable[..., Array]
 
@@ -24,7 +29,10 @@ def _product(*factors: Array) -> Array:
 
 
 def plain_sum(axis: int, *operands: Array, term: Term = _product) -> Array:
-    """Σ_axis term(*operands), with `axis` kept. `term` is an elementwise function of the operands alone."""
+    """Σ_axis term(*operands), with `axis` kept.
+
+    `term` is an elementwise function of the operands alone.
+    """
     return term(*operands).sum(axis, keepdims=True)
 
 
@@ -39,13 +47,18 @@ class Votes(NamedTuple):
     dtype: Any
 
     @classmethod
-    def of(cls, weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any) -> "Votes":
+    def of(
+        cls, weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any
+    ) -> "Votes":
         """See `xla_routing.votes`."""
         array = xla_routing.votes(weights, pose, offsets, as_matrices, dtype)
         return cls(array, weights, pose, offsets, as_matrices, dtype)
 
     def fast_sum(self, axis: int, *operands: Array, term: Term = _product) -> Array:
-        """`plain_sum`. On a CPU, the usual sums are kernels that make the votes again, and have only a reverse mode.
+        """`plain_sum`.
+
+        On a CPU, the usual sums are kernels that make the votes again, and have only a reverse
+        mode.
 
         If the equations use the votes in no other way, the compiler drops the array.
         """
@@ -54,14 +67,25 @@ class Votes(NamedTuple):
         children, parents, entries, examples = self.array.shape
         pairs, state = (children, parents, 1, examples), (1, parents, entries, examples)
         shape = {CHILD: pairs, ENTRY: state}.get(axis)
-        if not cpu or not shape or not _fits(factor, shape) or not (centre is None or _fits(centre, state)):
+        if (
+            not cpu
+            or not shape
+            or not _fits(factor, shape)
+            or not (centre is None or _fits(centre, state))
+        ):
             return plain_sum(axis, *operands, term=term)
-        factor, centre = jnp.broadcast_to(factor, shape), None if centre is None else jnp.broadcast_to(centre, state)
+        factor, centre = (
+            jnp.broadcast_to(factor, shape),
+            None if centre is None else jnp.broadcast_to(centre, state),
+        )
         total = cpu.SumOfVotes(axis == CHILD, self.as_matrices)
         return keep(total(self.weights, self.pose, self.offsets, factor, centre))
 
     def _factor_and_centre(self, operands: tuple[Array, ...], term: Term) -> tuple[Any, Any]:
-        """Reads the term as factor · v, or as factor · (v − centre)². If it is neither, the factor is None."""
+        """Reads the term as factor · v, or as factor · (v − centre)².
+
+        If it is neither, the factor is None.
+        """
         others = [x for x in operands if x is not self.array]
         if len(others) == len(operands) - 1:
             if term is _product:

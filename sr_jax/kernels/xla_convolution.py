@@ -1,4 +1,7 @@
-"""The convolution, batch norm's two passes and the ReLU as XLA's own operations. They are the specification."""
+"""The convolution, batch norm's two passes and the ReLU as XLA's own operations.
+
+They are the specification.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +29,10 @@ def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
 
 
 def convolve_groups(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    """`convolve` as a product with the windows. On a CPU, XLA's gradient of a large kernel in groups is far slower."""
+    """`convolve` as a product with the windows.
+
+    On a CPU, XLA's gradient of a large kernel in groups is far slower.
+    """
     size, _, channels, features = kernel.shape
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
     rows, columns = (range(0, side - size + 1, stride) for side in x.shape[1:3])
@@ -41,7 +47,9 @@ def convolve_groups(x: Array, kernel: Array, stride: int, padding: int) -> Array
 def max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
     """The largest entry of each window of x [B, H, W, C]. The padding never wins."""
     margins = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
-    return lax.reduce_window(x, -jnp.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), margins)
+    return lax.reduce_window(
+        x, -jnp.inf, lax.max, (1, size, size, 1), (1, stride, stride, 1), margins
+    )
 
 
 def moments(x: Array) -> Moments:
@@ -50,7 +58,9 @@ def moments(x: Array) -> Moments:
     return widen(x).mean(axes), jnp.square(widen(x)).mean(axes)
 
 
-def activate(y: Array, factor: Array | None, offset: Array | None, shortcut: Array | None, relu: bool) -> Array:
+def activate(
+    y: Array, factor: Array | None, offset: Array | None, shortcut: Array | None, relu: bool
+) -> Array:
     """ReLU(y [..., C] · factor [C] + offset [C] + shortcut), without the terms that are None.
 
     The first two steps are computed in float32 or wider, and rounded to the type of y.

@@ -1,4 +1,7 @@
-"""The routings as XLA's own operations or as Pallas kernels. `routing.py` describes the arguments."""
+"""The routings as XLA's own operations or as Pallas kernels.
+
+`routing.py` describes the arguments.
+"""
 
 import dataclasses
 import functools
@@ -14,7 +17,13 @@ from sr_jax.kernels.passes import dynamic, em
 from sr_jax.kernels.passes import self_routing as self_passes
 from sr_jax.kernels.passes.skeleton import Backend, Layer
 from sr_jax.kernels.passes.xla import WholeBatch
-from sr_jax.numerics import as_linear_maps, log_weighted_mean, product, transpose_poses, with_offsets
+from sr_jax.numerics import (
+    as_linear_maps,
+    log_weighted_mean,
+    product,
+    transpose_poses,
+    with_offsets,
+)
 from sr_jax.types import Array, Capsules
 
 _LONGEST_GPU_POSE = 64  # A longer one does not fit in shared memory.
@@ -24,8 +33,15 @@ _ROUNDING_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "b
 def self_routing(
     implementation: str, w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules
 ) -> tuple[Array, Array]:
-    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B, M]."""
-    return _run(self_passes.sums, implementation, Layer(children.pose, w1, children.activation, w2, b2), dtype)
+    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B,
+    M].
+    """
+    return _run(
+        self_passes.sums,
+        implementation,
+        Layer(children.pose, w1, children.activation, w2, b2),
+        dtype,
+    )
 
 
 def self_routing_classes(implementation: str, w2: Array, b2: Array, children: Capsules) -> Array:
@@ -39,9 +55,16 @@ def self_routing_classes(implementation: str, w2: Array, b2: Array, children: Ca
     return log_weighted_mean(jax.nn.log_softmax(logits, axis=1), children.activation.T).T
 
 
-def dynamic_routing(implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any) -> Array:
+def dynamic_routing(
+    implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any
+) -> Array:
     """W [N, M, D, C] and pose [B, N, C] -> the sums before the last squash [B, M, D]."""
-    return _run(functools.partial(dynamic.sums, iterations=iterations), implementation, Layer(pose, weights), dtype)
+    return _run(
+        functools.partial(dynamic.sums, iterations=iterations),
+        implementation,
+        Layer(pose, weights),
+        dtype,
+    )
 
 
 def em_routing(
@@ -54,32 +77,44 @@ def em_routing(
     iterations: int,
     dtype: Any,
 ) -> tuple[Array, Array]:
-    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu and logit a'."""
+    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu
+    and logit a'.
+    """
     route = functools.partial(em.route, betas=(beta_u, beta_a), iterations=iterations)
     # The zeros of the block-diagonal maps cost a matrix unit next to nothing.
     weights, pose = with_offsets(as_linear_maps(transforms), children.pose, offsets)
     return _run(route, implementation, Layer(pose, weights, children.activation), dtype)
 
 
-def votes(weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any) -> Array:
+def votes(
+    weights: Array, pose: Array, offsets: Array | None, as_matrices: bool, dtype: Any
+) -> Array:
     """W [N, M, D, C], u [b, N, C] and offsets [N, D] -> W u + offsets, as [N, M, D, b].
 
-    With `as_matrices`, W is [N, M, P, P], and the result is (u @ W + offsets)ᵀ. It is transposed because Wᵀ uᵀ is one
-    matrix product for all parents and examples of a child.
+    With `as_matrices`, W is [N, M, P, P], and the result is (u @ W + offsets)ᵀ. It is transposed
+    because Wᵀ uᵀ is one matrix product for all parents and examples of a child.
     """
     n, m, d, c = weights.shape
     if as_matrices:
         columns = pose.reshape(-1, n, c, c).transpose(1, 3, 2, 0).reshape(n, c, -1)
         found = product("nqk,nkr->nqr", weights.swapaxes(2, 3).reshape(n, m * c, c), columns, dtype)
-        found, offsets = found.reshape(n, m, c * c, -1), None if offsets is None else transpose_poses(offsets)
+        found, offsets = (
+            found.reshape(n, m, c * c, -1),
+            None if offsets is None else transpose_poses(offsets),
+        )
     else:
-        found = product("nkc,ncb->nkb", weights.reshape(n, m * d, c), pose.transpose(1, 2, 0), dtype)
+        found = product(
+            "nkc,ncb->nkb", weights.reshape(n, m * d, c), pose.transpose(1, 2, 0), dtype
+        )
         found = found.reshape(n, m, d, -1)
     return found if offsets is None else found + offsets[:, None, :, None]
 
 
 def why_no_kernels(pose_size: int = 16) -> str | None:
-    """Why the GPU that is being compiled for gets no kernels. It is None if it gets them, and on other platforms."""
+    """Why the GPU that is being compiled for gets no kernels.
+
+    It is None if it gets them, and on other platforms.
+    """
     if platforms.platform() != "gpu":
         return None
     if jax.__version_info__ < (0, 11, 2):
@@ -87,14 +122,18 @@ def why_no_kernels(pose_size: int = 16) -> str | None:
     if pose_size > _LONGEST_GPU_POSE:
         return f"the GPU kernels take poses of at most {_LONGEST_GPU_POSE} entries"
     if not cards.current().has_kernels:
-        return "the GPU kernels need an NVIDIA card of the Ampere generation or later, such as an A100 or an RTX 3090"
+        return (
+            "the GPU kernels need an NVIDIA card of the Ampere "
+            "generation or later, such as an A100 or an RTX 3090"
+        )
     return None
 
 
 def _promoted(layer: Layer) -> Layer:
     dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(layer))
     layer = jax.tree.map(lambda x: jnp.asarray(x, dtype), layer)
-    # Under `shard_map`, the weights' gradient varies between the devices as the poses do, so the weights must too.
+    # Under `shard_map`, the weights' gradient varies between the devices as the poses do, so the
+    # weights must too.
     varying = jax.typeof(layer.pose).manual_axis_type.varying
 
     def as_varying(x: Array) -> Array:
@@ -105,13 +144,21 @@ def _promoted(layer: Layer) -> Layer:
 
 
 def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:
-    """Chooses the back end. It records the precision, because the backward pass may be traced under another one."""
+    """Chooses the back end.
+
+    It records the precision, because the backward pass may be traced under another one.
+    """
     (rows, children, pose_size), platform = layer.pose.shape, platforms.platform()
-    parents, entries = (layer.router.shape[1], 0) if layer.weights is None else layer.weights.shape[1:3]
+    parents, entries = (
+        (layer.router.shape[1], 0) if layer.weights is None else layer.weights.shape[1:3]
+    )
     narrow = None if dtype is None or jnp.dtype(dtype) == layer.pose.dtype else jnp.dtype(dtype)
     exact = jax.config.jax_default_matmul_precision not in _ROUNDING_PRECISIONS
-    whole = WholeBatch(rows, children, parents, entries, pose_size, narrow, exact, layer.router is not None)
-    is_32_bit = jax.dtypes.canonicalize_dtype(float) == jnp.float32  # A device's kernels have no wider types.
+    whole = WholeBatch(
+        rows, children, parents, entries, pose_size, narrow, exact, layer.router is not None
+    )
+    # A device's kernels have no wider types.
+    is_32_bit = jax.dtypes.canonicalize_dtype(float) == jnp.float32
     has_types = platform == "cpu" or (is_32_bit and narrow in (None, jnp.bfloat16))
     has_rows = not jax.export.is_symbolic_dim(rows) and rows > 0
     if implementation != "pallas" or not has_types or not has_rows or why_no_kernels(pose_size):
@@ -127,19 +174,27 @@ def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:
     return tpu if tpu.fits else whole
 
 
-def _run(passes: Callable[[Backend, Layer], Any], implementation: str, layer: Layer, dtype: Any) -> Any:
+def _run(
+    passes: Callable[[Backend, Layer], Any], implementation: str, layer: Layer, dtype: Any
+) -> Any:
     layer = _promoted(layer)
     backend = _backend(implementation, layer, dtype)
     rows, votes = backend.rows, backend.children * backend.parents * backend.entries
     most_votes = platforms.tuning().most_votes
-    # A batch of unknown size stays whole on an accelerator, where a loop over small blocks would waste the device.
-    fits = platforms.platform() != "cpu" if jax.export.is_symbolic_dim(rows) else rows * votes <= most_votes
+    # A batch of unknown size stays whole on an accelerator, where a loop over small blocks would
+    # waste the device.
+    fits = (
+        platforms.platform() != "cpu"
+        if jax.export.is_symbolic_dim(rows)
+        else rows * votes <= most_votes
+    )
     if fits or not isinstance(backend, WholeBatch):
         return passes(backend, layer)
 
     def route_block(pose: Array, activation: Array | None = None) -> Any:
         return passes(
-            dataclasses.replace(backend, rows=pose.shape[0]), layer._replace(pose=pose, activation=activation)
+            dataclasses.replace(backend, rows=pose.shape[0]),
+            layer._replace(pose=pose, activation=activation),
         )
 
     inputs = jax.tree.leaves((layer.pose, layer.activation))

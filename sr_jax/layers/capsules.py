@@ -31,8 +31,8 @@ class PrimaryCaps(nn.Module):
       conv: makes a convolution with batch norm from `features` and `name`.
       squash: from poses to squashed capsules.
       has_activations: if not, every activation is 1.
-      norm: of the poses: `batch`, `capsule` (BN with one mean and scale for a whole capsule), `layer` or `none`. With
-        the last two, the activations have no BN either.
+      norm: of the poses: `batch`, `capsule` (BN with one mean and scale for a whole capsule),
+        `layer` or `none`. With the last two, the activations have no BN either.
       axis_name: the `pmap` axis over which `capsule` shares its statistics.
 
     Example:
@@ -69,7 +69,8 @@ class PrimaryCaps(nn.Module):
 
 
 class ConvCaps(nn.Module):
-    """Routes each window of a map, with weights shared between windows; then BN, if the routing wants it.
+    """Routes each window of a map, with weights shared between windows; then BN, if the routing
+    wants it.
 
     Children are ordered (row, column, capsule). Those in the padding have pose 0 and activation 0.
 
@@ -98,7 +99,9 @@ class ConvCaps(nn.Module):
         require_window_fits(self, children.pose, self.kernel, self.padding)
         cut = jax.tree.map(lambda x: windows(x, self.kernel, self.stride, self.padding), children)
         grid = cut.activation.shape[:3]
-        parents = call(self.routing.__call__, jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut), train)
+        parents = call(
+            self.routing.__call__, jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut), train
+        )
         pose, activation = (x.reshape(*grid, *x.shape[1:]) for x in parents)
         norm = self.norm or ("batch" if self.routing.wants_batch_norm else "none")
         return _record(self, Capsules(_normalised(pose, norm, self.axis_name, train), activation))
@@ -119,7 +122,9 @@ class ClassCaps(nn.Module):
 
     routing: Routing
 
-    def __call__(self, children: Capsules, votes_only: bool = False, *, train: bool = False) -> Array:
+    def __call__(
+        self, children: Capsules, votes_only: bool = False, *, train: bool = False
+    ) -> Array:
         flat = _flattened(children)
         if votes_only:
             return self.routing.vote_logits(flat)
@@ -128,7 +133,10 @@ class ClassCaps(nn.Module):
         return log_activation
 
     def poses(self, children: Capsules, train: bool = False) -> Array:
-        """The classes' poses, [B, classes, D]. This routes a second time, so the losses that it sows are ignored."""
+        """The classes' poses, [B, classes, D].
+
+        This routes a second time, so the losses that it sows are ignored.
+        """
 
         def class_pose(routing: Routing, children: Capsules) -> Array:
             return call(routing.class_pose, children, train)
@@ -137,22 +145,31 @@ class ClassCaps(nn.Module):
 
 
 def windows(x: Array, kernel: int, stride: int, padding: int) -> Array:
-    """[B, H, W, K, ...] -> [B, H', W', kernel² · K, ...], zero-padded, in the order (row, column, K)."""
+    """[B, H, W, K, ...] -> [B, H', W', kernel² · K, ...], zero-padded, in the order (row, column,
+    K).
+    """
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding)] + [(0, 0)] * (x.ndim - 3))
     rows, columns = x.shape[1] - kernel + 1, x.shape[2] - kernel + 1
-    taps = [x[:, r : r + rows : stride, c : c + columns : stride] for r in range(kernel) for c in range(kernel)]
+    taps = [
+        x[:, r : r + rows : stride, c : c + columns : stride]
+        for r in range(kernel)
+        for c in range(kernel)
+    ]
     return jnp.concatenate(taps, axis=3)
 
 
 def _normalised(pose: Array, norm: str, axis_name: str | None, train: bool) -> Array:
     """Poses [B, H, W, K, D], after the `norm` that `PrimaryCaps` describes."""
-    # These maps are small, so they take the plain form, which every implementation of the network can use.
+    # These maps are small, so they take the plain form, which every implementation of the network
+    # can use.
     batch_norm = functools.partial(BatchNorm, axis_name, plain=True, name="norm")
     if norm == "batch":
         return batch_norm()(pose.reshape(*pose.shape[:3], -1), train).reshape(pose.shape)
     if norm == "capsule":
         return batch_norm()(pose.swapaxes(3, 4), train).swapaxes(3, 4)
-    return nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose) if norm == "layer" else pose
+    return (
+        nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose) if norm == "layer" else pose
+    )
 
 
 def _flattened(capsules: Capsules) -> Capsules:

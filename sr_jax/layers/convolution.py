@@ -13,7 +13,8 @@ from sr_jax.types import Array
 
 
 class ConvNorm(nn.Module):
-    """BN(conv(x)) + shortcut: [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding − size) // stride + 1.
+    """BN(conv(x)) + shortcut: [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding −
+    size) // stride + 1.
 
     Attributes:
       dtype: the type of the convolution and of the result. By default, the input's.
@@ -41,9 +42,18 @@ class ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool, shortcut: Array | None = None) -> Array:
-        kernel = self.param("kernel", he_kernel, (self.size, self.size, x.shape[-1] // self.groups, self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32) if self.bias else None
-        dtype, padding = self.dtype or x.dtype, self.size // 2 if self.padding is None else self.padding
+        kernel = self.param(
+            "kernel", he_kernel, (self.size, self.size, x.shape[-1] // self.groups, self.features)
+        )
+        bias = (
+            self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+            if self.bias
+            else None
+        )
+        dtype, padding = (
+            self.dtype or x.dtype,
+            self.size // 2 if self.padding is None else self.padding,
+        )
         x, kernel = x.astype(dtype), kernel.astype(dtype)
         require_window_fits(self, x, self.size, padding)
         convolve = kernels.Convolution(self.stride, padding, self.plain)
@@ -63,17 +73,19 @@ def require_window_fits(layer: nn.Module, x: Array, kernel: int, padding: int) -
     """Refuses a map [B, H, W, ...] that is smaller than the layer's window."""
     if min(x.shape[1:3]) + 2 * padding < kernel:
         raise UserError(
-            f"The {kernel}×{kernel} window of {'/'.join(layer.path)} does not fit its {x.shape[1]}×{x.shape[2]} input "
-            f"with a padding of {padding}. Use larger images, a smaller kernel, or more padding."
+            f"The {kernel}×{kernel} window of {'/'.join(layer.path)} does not fit its "
+            f"{x.shape[1]}×{x.shape[2]} input with a padding of {padding}. Use larger images, a "
+            "smaller kernel, or more padding."
         )
 
 
 class BatchNorm(nn.Module):
-    """Normalises over all axes but the last: biased variance, epsilon 1e-5, running = 0.9 running + 0.1 batch.
+    """Normalises over all axes but the last: biased variance, epsilon 1e-5, running = 0.9 running +
+    0.1 batch.
 
-    The statistics are float32 or wider, and shared over the `pmap` axis `axis_name`. They are folded into
-    one factor and one offset a channel, so that the backward pass is two sums and one pass over the input.
-    `nn.BatchNorm` has the same variables.
+    The statistics are float32 or wider, and shared over the `pmap` axis `axis_name`. They are
+    folded into one factor and one offset a channel, so that the backward pass is two sums and one
+    pass over the input. `nn.BatchNorm` has the same variables.
 
     Attributes:
       plain: leave the derivative to JAX on every platform, so that `jax.jvp` works.
@@ -83,12 +95,19 @@ class BatchNorm(nn.Module):
     plain: bool = False
 
     def __call__(self, x: Array, train: bool) -> Array:
-        factor, offset = self.factor_and_offset(x.shape[-1], kernels.moments(x) if train else None, train)
+        factor, offset = self.factor_and_offset(
+            x.shape[-1], kernels.moments(x) if train else None, train
+        )
         return kernels.activate(x, factor, offset, plain=self.plain)
 
     @nn.compact
-    def factor_and_offset(self, channels: int, moments: kernels.Moments | None, train: bool) -> tuple[Array, Array]:
-        """BN(x) = x · factor + offset. Training needs the `moments`: the mean of x and of x² in this device's batch."""
+    def factor_and_offset(
+        self, channels: int, moments: kernels.Moments | None, train: bool
+    ) -> tuple[Array, Array]:
+        """BN(x) = x · factor + offset.
+
+        Training needs the `moments`: the mean of x and of x² in this device's batch.
+        """
         shape = (channels,)
         scale = self.param("scale", nn.initializers.ones, shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, shape, jnp.float32)

@@ -31,7 +31,9 @@ def cross_entropy(log_probs: Array, labels: Array) -> Array:
     return -jnp.take_along_axis(log_probs, labels[:, None], axis=1)[:, 0]
 
 
-def smoothed_cross_entropy(log_scores: Array, labels: Array, smoothing: float, scale: float = 1.0) -> Array:
+def smoothed_cross_entropy(
+    log_scores: Array, labels: Array, smoothing: float, scale: float = 1.0
+) -> Array:
     """−(1 − s) log p[y] − s/K Σ_j log p[j], where p = softmax(scale · log_scores).
 
     Args:
@@ -71,12 +73,17 @@ def margin(scores: Array, labels: Array) -> Array:
     Reference:
       Sabour, Frosst and Hinton, Dynamic Routing Between Capsules, 2017.
     """
-    present, absent = jnp.square(jax.nn.relu(0.9 - scores)), 0.5 * jnp.square(jax.nn.relu(scores - 0.1))
+    present, absent = (
+        jnp.square(jax.nn.relu(0.9 - scores)),
+        0.5 * jnp.square(jax.nn.relu(scores - 0.1)),
+    )
     return jnp.where(_is_label(scores, labels), present, absent).sum(axis=1)
 
 
 def spread(scores: Array, labels: Array, m: Array | float = 0.2) -> Array:
-    """Σ_{j≠y} max(0, m − (s[y] − s[j]))². The authors' code also counts j = y, which adds m² and changes no gradient.
+    """Σ_{j≠y} max(0, m − (s[y] − s[j]))².
+
+    The authors' code also counts j = y, which adds m² and changes no gradient.
 
     Args:
       scores: the class activations s, [B, K], in [0, 1].
@@ -115,23 +122,31 @@ def spread_loss(log_scores: Array, labels: Array, progress: Array | float) -> Ar
 @functools.cache  # Equal settings give the same function, so their runs share a compiled step.
 def smoothed_loss(smoothing: float, scale: float) -> Loss:
     """`train.loss=cross_entropy` with `train.label_smoothing` or `model.logit_scale`."""
-    return lambda log_scores, labels, progress: smoothed_cross_entropy(log_scores, labels, smoothing, scale)
+    return lambda log_scores, labels, progress: smoothed_cross_entropy(
+        log_scores, labels, smoothing, scale
+    )
 
 
 def find(name: str) -> Loss:
     """The function that `train.loss` calls `name`."""
     loss = parts.find("train.loss", name)
-    return (lambda log_scores, labels, progress: loss(log_scores, labels)) if parts.is_own(name) else loss
+    return (
+        (lambda log_scores, labels, progress: loss(log_scores, labels))
+        if parts.is_own(name)
+        else loss
+    )
 
 
 def by_name(name: str, log_scores: Array, labels: Array, progress: Array | float = 0.0) -> Array:
     """The loss that `train.loss` calls `name`.
 
     Args:
-      name: one of `NAMES`, or `package.module:function` for a function of `log_scores` and `labels`.
+      name: one of `NAMES`, or `package.module:function` for a function of `log_scores` and
+        `labels`.
       log_scores: a classifier's, [B, K]: the log of the class activations, which need not sum to 1.
       labels: integers [B].
-      progress: the share of the epochs that are finished. The spread loss has m = 0.2 + 0.2 · progress.
+      progress: the share of the epochs that are finished. The spread loss has m = 0.2 + 0.2 ·
+        progress.
 
     Returns:
       [B].

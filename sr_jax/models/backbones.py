@@ -15,7 +15,10 @@ RESNET_BLOCKS = {"resnet20": 3, "resnet32": 5, "resnet44": 7, "resnet56": 9, "re
 
 
 class Block(nn.Module):
-    """ReLU(shortcut(x) + BN(conv(ReLU(BN(conv(x)))))). The shortcut subsamples and adds zero channels."""
+    """ReLU(shortcut(x) + BN(conv(ReLU(BN(conv(x)))))).
+
+    The shortcut subsamples and adds zero channels.
+    """
 
     features: int
     stride: int
@@ -41,25 +44,32 @@ class ResNet(nn.Module):
         for stage in range(3):
             for block in range(self.blocks):
                 stride = 2 if stage > 0 and block == 0 else 1
-                x = Block(self.channels << stage, stride, self.conv, name=f"stage{stage + 1}_block{block}")(x, train)
+                x = Block(
+                    self.channels << stage, stride, self.conv, name=f"stage{stage + 1}_block{block}"
+                )(x, train)
         return x
 
 
 class ConvNet(nn.Module):
-    """The six convolutions of the paper's 7-layer CNN: -> [B, H/8, W/8, 8 · channels], sizes rounded up."""
+    """The six convolutions of the paper's 7-layer CNN: -> [B, H/8, W/8, 8 · channels], sizes
+    rounded up.
+    """
 
     channels: int = 16
     conv: Callable[..., nn.Module] = ConvNorm
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        for index, (width, stride) in enumerate(zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)):
+        for index, (width, stride) in enumerate(
+            zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)
+        ):
             x = self.conv(width * self.channels, stride, relu=True, name=f"conv{index}")(x, train)
         return x
 
 
 class OneConv(nn.Module):
-    """One convolution and a ReLU, as under most published capsule networks: -> [B, H', W', channels].
+    """One convolution and a ReLU, as under most published capsule networks: -> [B, H', W',
+    channels].
 
     Attributes:
       batch_norm: the convolution has BN in place of a bias.
@@ -78,14 +88,22 @@ class OneConv(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Array:
         x = nn.standardize(x, (1, 2, 3)) if self.standardise else x
         conv = self.conv(
-            self.channels, self.stride, size=self.kernel, padding=self.padding, bias=not self.batch_norm,
-            normalises=self.batch_norm, relu=True, name="conv0",
-        )  # fmt: skip
+            self.channels,
+            self.stride,
+            size=self.kernel,
+            padding=self.padding,
+            bias=not self.batch_norm,
+            normalises=self.batch_norm,
+            relu=True,
+            name="conv0",
+        )
         return conv(x, train)
 
 
 class EfficientConvs(nn.Module):
-    """Efficient-CapsNet's four convolutions, with leaky ReLU and instance norm: 48×48 -> [B, 8, 8, 4 · channels]."""
+    """Efficient-CapsNet's four convolutions, with leaky ReLU and instance norm: 48×48 -> [B, 8, 8,
+    4 · channels].
+    """
 
     channels: int = 32
     conv: Callable[..., nn.Module] = ConvNorm
@@ -99,7 +117,9 @@ class EfficientConvs(nn.Module):
         return x
 
 
-resnet20, resnet32, resnet44, resnet56, resnet110 = (functools.partial(ResNet, n) for n in RESNET_BLOCKS.values())
+resnet20, resnet32, resnet44, resnet56, resnet110 = (
+    functools.partial(ResNet, n) for n in RESNET_BLOCKS.values()
+)
 
 
 def find(name: str) -> Callable[..., nn.Module]:

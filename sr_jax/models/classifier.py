@@ -30,11 +30,13 @@ class Classifier(nn.Module):
       mean, std: one entry a channel.
       axis_name: the `pmap` axis over which BN shares its statistics.
       decoded_shape: (H, W, C) of the decoder's images. With None there is no decoder.
-      backbone, head: a built-in name, or the user's class. A `package.module:Class` is replaced by the class, so a
-        network whose class was defined again in a notebook is a different network, and is compiled again.
-        `timm:NAME` gives only the architecture here; training puts the pretrained weights in. The user's head
-        is a `Routing`, or a module with the attribute `classes` that maps (features, train) to `log_scores`.
-      logit_scale: the log-probabilities are log_softmax(`logit_scale` · `log_scores`). It changes no prediction.
+      backbone, head: a built-in name, or the user's class. A `package.module:Class` is replaced by
+        the class, so a network whose class was defined again in a notebook is a different network,
+        and is compiled again. `timm:NAME` gives only the architecture here; training puts the
+        pretrained weights in. The user's head is a `Routing`, or a module with the attribute
+        `classes` that maps (features, train) to `log_scores`.
+      logit_scale: the log-probabilities are log_softmax(`logit_scale` · `log_scores`). It changes
+        no prediction.
 
     The other attributes are the config's `model` fields.
 
@@ -71,20 +73,35 @@ class Classifier(nn.Module):
         if isinstance(self.backbone, str) and parts.is_own(self.backbone):
             self.backbone = backbones.find(self.backbone)
         self.head = find_head(self.head)
-        self.layers = parts.hashable([_with_own_routing(index, layer) for index, layer in enumerate(self.layers)])
-        self.backbone_args, self.head_args = parts.hashable(self.backbone_args), parts.hashable(self.head_args)
+        self.layers = parts.hashable(
+            [_with_own_routing(index, layer) for index, layer in enumerate(self.layers)]
+        )
+        self.backbone_args, self.head_args = (
+            parts.hashable(self.backbone_args),
+            parts.hashable(self.head_args),
+        )
         super().__post_init__()
 
     @property
     def plan(self) -> tuple[layer_plan.Layer, ...]:
-        """The capsule layers, from PrimaryCaps to the class layer. There are none if the head does not route."""
+        """The capsule layers, from PrimaryCaps to the class layer.
+
+        There are none if the head does not route.
+        """
         if (default := routing_of(self.head)) is None:
             return ()
-        given = [{**layer, "routing": routing_of(layer.get("routing", default))} for layer in self.layers]
+        given = [
+            {**layer, "routing": routing_of(layer.get("routing", default))} for layer in self.layers
+        ]
         return layer_plan.filled(
-            given or [{}] * (self.depth + 1), self.classes, self.first_stride, routing=default, capsules=self.capsules,
-            pose_size=None if self.pose_size == POSE_SIZE else self.pose_size, iterations=self.iterations,
-        )  # fmt: skip
+            given or [{}] * (self.depth + 1),
+            self.classes,
+            self.first_stride,
+            routing=default,
+            capsules=self.capsules,
+            pose_size=None if self.pose_size == POSE_SIZE else self.pose_size,
+            iterations=self.iterations,
+        )
 
     def __call__(self, images: Array, train: bool = False) -> Array:
         log_scores = self.log_scores(images, train)
@@ -101,7 +118,8 @@ class Classifier(nn.Module):
 
     @nn.compact
     def log_scores(self, images: Array, train: bool = False, votes_only: bool = False) -> Array:
-        """The log of the class activations, not normalised; for a CNN head, the log-probabilities. [B, classes].
+        """The log of the class activations, not normalised; for a CNN head, the log-probabilities.
+        [B, classes].
 
         With `votes_only`, the logits of the vote attack's surrogate, which only a capsule head has.
         """
@@ -118,21 +136,28 @@ class Classifier(nn.Module):
         """`log_scores`, and the class capsules' poses [B, classes, D]."""
         x, head = self.features(images, train), self._head()
         if not isinstance(head, heads.CapsuleHead):
-            raise UserError(f"The {parts.name_of(self.head)} head has no capsules, and so no poses.")
+            raise UserError(
+                f"The {parts.name_of(self.head)} head has no capsules, and so no poses."
+            )
         with self._at_precision():
             log_scores, poses = head.with_poses(x, train)
         if not poses.shape[-1]:
             raise UserError(
-                f"{parts.name_of(self.plan[-1].routing)} gives its classes no pose. Give it a `class_pose` method. "
-                "For a decoder, give it the trait `class_layer_has_pose = False`."
+                f"{parts.name_of(self.plan[-1].routing)} gives its classes no pose. Give it a "
+                "`class_pose` method. For a decoder, give it the trait `class_layer_has_pose = "
+                "False`."
             )
         return log_scores, poses
 
     @nn.compact
     def decode(self, poses: Array, labels: Array) -> Array:
-        """The images [B, H, W, C] that the decoder draws from the poses [B, classes, D] of the classes `labels`."""
+        """The images [B, H, W, C] that the decoder draws from the poses [B, classes, D] of the
+        classes `labels`.
+        """
         if self.decoded_shape is None:
-            raise UserError("This model has no decoder. Train one with train.reconstruction=0.0005.")
+            raise UserError(
+                "This model has no decoder. Train one with train.reconstruction=0.0005."
+            )
         with self._at_precision():
             return Decoder(self.decoded_shape, name="decoder")(poses, labels)
 
@@ -143,16 +168,22 @@ class Classifier(nn.Module):
             return imagenet.ResNet(**attributes, conv=self._conv(), name="backbone")
         if isinstance(self.backbone, str):
             built_in = backbones.find(self.backbone)
-            return built_in(channels=self.channels, conv=self._conv(), **self.backbone_args, name="backbone")
+            return built_in(
+                channels=self.channels, conv=self._conv(), **self.backbone_args, name="backbone"
+            )
         return self.backbone(**self.backbone_args, name="backbone")
 
     @nn.nowrap
     def _head(self) -> nn.Module:
         if plan := self.plan:
             learns_poses = self.decoded_shape is not None
-            return heads.CapsuleHead(plan, self._routing, self._conv(), self.axis_name, learns_poses, name="head")
+            return heads.CapsuleHead(
+                plan, self._routing, self._conv(), self.axis_name, learns_poses, name="head"
+            )
         if isinstance(self.head, str):
-            return heads.CNNHead(self.head, self.classes, self.capsules, self._conv(), self.pose_size, name="head")
+            return heads.CNNHead(
+                self.head, self.classes, self.capsules, self._conv(), self.pose_size, name="head"
+            )
         own: Callable[..., nn.Module] = self.head
         return own(classes=self.classes, **self.head_args, name="head")
 
@@ -160,14 +191,19 @@ class Classifier(nn.Module):
     def _routing(self, algorithm: type[Routing], **sizes: Any) -> Routing:
         """`head_args` go to the layers whose routing is the head's."""
         return algorithm(
-            implementation=self.implementation, init_scheme=self.init_scheme, dtype=self._narrow_dtype(), **sizes,
+            implementation=self.implementation,
+            init_scheme=self.init_scheme,
+            dtype=self._narrow_dtype(),
+            **sizes,
             **(self.head_args if algorithm is routing_of(self.head) else {}),
-        )  # fmt: skip
+        )
 
     @nn.nowrap
     def _conv(self) -> Callable[..., nn.Module]:
         is_plain = self.implementation == "plain"
-        return functools.partial(ConvNorm, dtype=self._narrow_dtype(), plain=is_plain, axis_name=self.axis_name)
+        return functools.partial(
+            ConvNorm, dtype=self._narrow_dtype(), plain=is_plain, axis_name=self.axis_name
+        )
 
     @nn.nowrap
     def _narrow_dtype(self) -> Any:
@@ -175,13 +211,19 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _at_precision(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.precision == "default" else jax.default_matmul_precision(self.precision)
+        return (
+            contextlib.nullcontext()
+            if self.precision == "default"
+            else jax.default_matmul_precision(self.precision)
+        )
 
 
 def find_head(head: str | type[nn.Module]) -> str | type[nn.Module]:
     """The user's class for a `package.module:Class`. Anything else stays as it is."""
     if isinstance(head, str) and parts.is_own(head):
-        return parts.find("model.head", head, nn.Module, "sr_jax.routing.Routing or flax.linen.Module")
+        return parts.find(
+            "model.head", head, nn.Module, "sr_jax.routing.Routing or flax.linen.Module"
+        )
     return head
 
 
@@ -199,7 +241,10 @@ def _with_own_routing(index: int, layer: Mapping[str, Any]) -> Mapping[str, Any]
 
 
 def initialise(network: Classifier, key: Array, image_shape: tuple[int, ...]) -> PyTree:
-    """Fresh `params` and `batch_stats` for images of `image_shape`, (H, W, C). Without BN the second is empty."""
+    """Fresh `params` and `batch_stats` for images of `image_shape`, (H, W, C).
+
+    Without BN the second is empty.
+    """
 
     def use_every_layer(network: Classifier, images: Array) -> Array:
         if getattr(network, "decoded_shape", None) is None:
@@ -222,10 +267,18 @@ def count(tree: PyTree) -> int:
 
 
 def class_layer_children(network: Classifier, image_shape: tuple[int, ...]) -> int:
-    """The number of children with weights of their own in the class layer. The `conv` head counts as capsules."""
+    """The number of children with weights of their own in the class layer.
+
+    The `conv` head counts as capsules.
+    """
     images = jax.ShapeDtypeStruct((1, *image_shape, 1)[:4], jnp.float32)
-    features = functools.partial(network.clone(mean=(0.0,), std=(1.0,)).init_with_output, method="features")
-    sides, capsules = jax.eval_shape(features, jax.random.key(0), images)[0].shape[1:3], network.capsules
+    features = functools.partial(
+        network.clone(mean=(0.0,), std=(1.0,)).init_with_output, method="features"
+    )
+    sides, capsules = (
+        jax.eval_shape(features, jax.random.key(0), images)[0].shape[1:3],
+        network.capsules,
+    )
     for layer in network.plan[:-1]:
         sides, capsules = [layer.side(side) for side in sides], layer.capsules
     return capsules * (1 if network.plan and network.plan[-1].shared else math.prod(sides))

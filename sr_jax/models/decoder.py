@@ -10,7 +10,8 @@ from sr_jax.types import Array
 
 
 class Decoder(nn.Module):
-    """Draws an image from one class's pose: the other poses are set to 0, and dense layers end in a sigmoid.
+    """Draws an image from one class's pose: the other poses are set to 0, and dense layers end in a
+    sigmoid.
 
     Attributes:
       image_shape: (H, W, C).

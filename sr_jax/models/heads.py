@@ -20,14 +20,17 @@ from sr_jax.types import Array, Capsules
 def _max_pool(x: Array) -> Array:
     """[B, H, W, C] -> [B, C], by index.
 
-    The gradient of `max` looks for entries that equal the maximum, and XLA may compute them again with other rounding.
+    The gradient of `max` looks for entries that equal the maximum, and XLA may compute them again
+    with other rounding.
     """
     x = x.reshape(x.shape[0], -1, x.shape[-1])
     return jnp.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1)[:, 0]
 
 
 class CNNHead(nn.Module):
-    """Pooling over the whole map, or conv, BN, ReLU and flatten; then a dense layer and log-softmax."""
+    """Pooling over the whole map, or conv, BN, ReLU and flatten; then a dense layer and
+    log-softmax.
+    """
 
     kind: str
     classes: int
@@ -38,7 +41,9 @@ class CNNHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         if self.kind == "conv":
-            x = self.conv(self.capsules * self.pose_size, relu=True, name="conv")(x, train).reshape(x.shape[0], -1)
+            x = self.conv(self.capsules * self.pose_size, relu=True, name="conv")(x, train).reshape(
+                x.shape[0], -1
+            )
         else:
             x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else _max_pool(x)
         dense = nn.Dense(self.classes, kernel_init=he_kernel, name=CLASS_LAYER)
@@ -51,7 +56,8 @@ class CapsuleHead(nn.Module):
     Attributes:
       plan: those layers, in order.
       route: makes a routing module from its class and its sizes.
-      learns_poses: the classes have poses of their own, as a decoder needs, even if the routing would do without.
+      learns_poses: the classes have poses of their own, as a decoder needs, even if the routing
+        would do without.
     """
 
     plan: tuple[Layer, ...]
@@ -78,38 +84,62 @@ class CapsuleHead(nn.Module):
         capsules = self._primary(first, x.shape[-1])(x, train)
         for layer in hidden:
             window = layer.stride, layer.kernel, layer.padding
-            conv_caps = ConvCaps(self._routing(layer), *window, self.axis_name, layer.norm, name=layer.name)
+            conv_caps = ConvCaps(
+                self._routing(layer), *window, self.axis_name, layer.norm, name=layer.name
+            )
             capsules = conv_caps(capsules, train)
         if last.shared and not last.routing.can_share:
             raise UserError(
-                f"model.layers: {last.routing.__name__} cannot share its weights between positions. Take them from "
-                "`self.child_param`, add `self.coordinate_offsets` to the votes, and declare `can_share = True`."
+                f"model.layers: {last.routing.__name__} cannot share its weights between "
+                "positions. Take them from `self.child_param`, add `self.coordinate_offsets` to "
+                "the votes, and declare `can_share = True`."
             )
         sharing = {"shared_over": capsules.activation.shape[1:3]} if last.shared else {}
         is_class_layer = last.routing.class_layer_has_pose or not self.learns_poses
-        return ClassCaps(self._routing(last, is_class_layer=is_class_layer, **sharing), name=last.name), capsules
+        return ClassCaps(
+            self._routing(last, is_class_layer=is_class_layer, **sharing), name=last.name
+        ), capsules
 
     @nn.nowrap
     def _routing(self, layer: Layer, **attributes: Any) -> Routing:
         if layer.pose_size:
             attributes["pose_size"] = layer.pose_size
         # With parent=None a routing's weights are filed under the layer that it is given to.
-        return self.route(layer.routing, parents=layer.capsules, iterations=layer.iterations, parent=None, **attributes)
+        return self.route(
+            layer.routing,
+            parents=layer.capsules,
+            iterations=layer.iterations,
+            parent=None,
+            **attributes,
+        )
 
     @nn.nowrap
     def _primary(self, layer: Layer, channels: int) -> PrimaryCaps:
         routing, pose_size = layer.routing, layer.pose_size or POSE_SIZE
-        fewest = layer.capsules * (pose_size if routing.squashes or not routing.has_activations else 1)
+        fewest = layer.capsules * (
+            pose_size if routing.squashes or not routing.has_activations else 1
+        )
         if layer.depthwise and fewest % channels:
             raise UserError(
-                f"model.layers: a depthwise PrimaryCaps needs a multiple of the backbone's {channels} channels, and "
-                f"one of its convolutions has {fewest}."
+                "model.layers: a depthwise PrimaryCaps needs a multiple of the backbone's "
+                f"{channels} channels, and one of its convolutions has {fewest}."
             )
         conv = functools.partial(
-            self.conv, stride=layer.stride, size=layer.kernel, padding=layer.padding, bias=layer.bias,
+            self.conv,
+            stride=layer.stride,
+            size=layer.kernel,
+            padding=layer.padding,
+            bias=layer.bias,
             groups=channels if layer.depthwise else 1,
-        )  # fmt: skip
+        )
         return PrimaryCaps(
-            layer.capsules, routing.squashes, pose_size, conv, routing.squashed_capsules, routing.has_activations,
-            layer.norm or "batch", self.axis_name, name=layer.name,
-        )  # fmt: skip
+            layer.capsules,
+            routing.squashes,
+            pose_size,
+            conv,
+            routing.squashed_capsules,
+            routing.has_activations,
+            layer.norm or "batch",
+            self.axis_name,
+            name=layer.name,
+        )

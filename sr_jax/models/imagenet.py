@@ -15,9 +15,22 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "resnet18": {"layers": (2, 2, 2, 2)},
     "resnet34": {"layers": (3, 4, 6, 3)},
     **{f"resnet{n}": {"layers": layers, "bottleneck": True} for n, layers in _BOTTLENECKS.items()},
-    **{f"wide_resnet{n}_2": {"layers": _BOTTLENECKS[n], "bottleneck": True, "base_width": 128} for n in ("50", "101")},
-    "resnext50_32x4d": {"layers": _BOTTLENECKS["50"], "bottleneck": True, "cardinality": 32, "base_width": 4},
-    "resnext101_32x8d": {"layers": _BOTTLENECKS["101"], "bottleneck": True, "cardinality": 32, "base_width": 8},
+    **{
+        f"wide_resnet{n}_2": {"layers": _BOTTLENECKS[n], "bottleneck": True, "base_width": 128}
+        for n in ("50", "101")
+    },
+    "resnext50_32x4d": {
+        "layers": _BOTTLENECKS["50"],
+        "bottleneck": True,
+        "cardinality": 32,
+        "base_width": 4,
+    },
+    "resnext101_32x8d": {
+        "layers": _BOTTLENECKS["101"],
+        "bottleneck": True,
+        "cardinality": 32,
+        "base_width": 8,
+    },
 }
 """For each of timm's names, the attributes of `ResNet`."""
 SIZES = ("layers", "channels", "cardinality", "base_width")
@@ -25,7 +38,9 @@ SIZES = ("layers", "channels", "cardinality", "base_width")
 
 
 class Block(nn.Module):
-    """ReLU(shortcut(x) + convolutions(x)). If the shape changes, the shortcut is a 1×1 convolution with BN.
+    """ReLU(shortcut(x) + convolutions(x)).
+
+    If the shape changes, the shortcut is a 1×1 convolution with BN.
 
     Attributes:
       convolutions: the arguments of each `conv`. There is a ReLU between one and the next.
@@ -44,19 +59,23 @@ class Block(nn.Module):
             y = self.conv(**arguments, relu=True, name=f"conv{number}")(y, train)
         if self.stride > 1 or x.shape[-1] != last["features"]:
             shortcut = self.conv(last["features"], self.stride, size=1, name="downsample")(x, train)
-        return self.conv(**last, relu=True, name=f"conv{len(self.convolutions)}")(y, train, shortcut)
+        return self.conv(**last, relu=True, name=f"conv{len(self.convolutions)}")(
+            y, train, shortcut
+        )
 
 
 class ResNet(nn.Module):
-    """Standardised images [B, H, W, C] -> [B, H/32, W/32, F], sizes rounded up. By default it is ResNet-18.
+    """Standardised images [B, H, W, C] -> [B, H/32, W/32, F], sizes rounded up.
+
+    By default it is ResNet-18.
 
     F is the last of `channels`, or four times that with `bottleneck`.
 
     Attributes:
       layers, channels: the number of blocks and the width of each stage.
       bottleneck: a block has a 1×1, a 3×3 and a 1×1 convolution, in place of two 3×3 ones.
-      cardinality, base_width: a bottleneck's 3×3 convolution has `cardinality` groups. In a stage of 64 channels,
-        each group has `base_width`.
+      cardinality, base_width: a bottleneck's 3×3 convolution has `cardinality` groups. In a stage
+        of 64 channels, each group has `base_width`.
 
     Reference:
       He et al., Deep Residual Learning for Image Recognition, 2016.
@@ -76,9 +95,12 @@ class ResNet(nn.Module):
         for stage, (blocks, channels) in enumerate(zip(self.layers, self.channels, strict=True), 1):
             for block in range(blocks):
                 stride = 2 if stage > 1 and block == 0 else 1
-                x = Block(self._convolutions(channels, stride), stride, self.conv, name=f"layer{stage}_{block}")(
-                    x, train
-                )
+                x = Block(
+                    self._convolutions(channels, stride),
+                    stride,
+                    self.conv,
+                    name=f"layer{stage}_{block}",
+                )(x, train)
         return x
 
     @nn.nowrap
@@ -98,7 +120,8 @@ def attributes(name: str, described: Mapping[str, Any]) -> dict[str, Any]:
 
     Args:
       name: such as `timm:resnet18.a1_in1k`.
-      described: may have an `architecture`, which then counts in place of the name's, and any of `SIZES`.
+      described: may have an `architecture`, which then counts in place of the name's, and any of
+        `SIZES`.
     """
     architecture = described.get("architecture", name.removeprefix("timm:").partition(".")[0])
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
@@ -106,4 +129,7 @@ def attributes(name: str, described: Mapping[str, Any]) -> dict[str, Any]:
             f"model.backbone={name}: sr_jax cannot run the architecture {architecture!r}. "
             f"It runs: {', '.join(ARCHITECTURES)}."
         )
-    return {**ARCHITECTURES[architecture], **{key: described[key] for key in SIZES if key in described}}
+    return {
+        **ARCHITECTURES[architecture],
+        **{key: described[key] for key in SIZES if key in described},
+    }

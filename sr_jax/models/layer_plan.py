@@ -12,7 +12,9 @@ CLASS_LAYER = "classes"
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One capsule layer, with every gap filled. The attributes are the keys of `model.layers`, and these:
+    """One capsule layer, with every gap filled.
+
+    The attributes are the keys of `model.layers`, and these:
 
     Attributes:
       name: `primary`, `conv_caps0`, `conv_caps1`, ... or `classes`.
@@ -39,12 +41,26 @@ class Layer:
         return (before + 2 * self.padding - self.kernel) // self.stride + 1
 
 
-def filled(given: Sequence[Mapping[str, Any]], classes: int, first_stride: int, **defaults: Any) -> tuple[Layer, ...]:
-    """The layers from PrimaryCaps to the class layer. `defaults` has the attributes that other fields give."""
+def filled(
+    given: Sequence[Mapping[str, Any]], classes: int, first_stride: int, **defaults: Any
+) -> tuple[Layer, ...]:
+    """The layers from PrimaryCaps to the class layer.
+
+    `defaults` has the attributes that other fields give.
+    """
     names = ["primary", *(f"conv_caps{index}" for index in range(len(given) - 2)), CLASS_LAYER]
     layers = []
     for name, keys in zip(names, given, strict=True):
-        values = {**defaults, "kernel": 3, "stride": first_stride if name == "conv_caps0" else 1, **keys}
+        values = {
+            **defaults,
+            "kernel": 3,
+            "stride": first_stride if name == "conv_caps0" else 1,
+            **keys,
+        }
         layers.append(Layer(name, **{"padding": values["kernel"] // 2, **values}))
     first, *between, last = layers
-    return dataclasses.replace(first, routing=layers[1].routing), *between, dataclasses.replace(last, capsules=classes)
+    return (
+        dataclasses.replace(first, routing=layers[1].routing),
+        *between,
+        dataclasses.replace(last, capsules=classes),
+    )

@@ -22,28 +22,39 @@ from sr_jax.types import Json
 Interval = tuple[float, float]
 
 PERCENT = (0.0, 100.0)
-SUMMARIES: dict[str, Summary] = {kind.summary.name: kind.summary for kind in (*EVALUATIONS, Transfer)}
+SUMMARIES: dict[str, Summary] = {
+    kind.summary.name: kind.summary for kind in (*EVALUATIONS, Transfer)
+}
 _MOST_STEPS = 400
 
 
 def _numbers(result: Json) -> Iterator[Json]:
     for key, value in result.items():
         if key not in ("examples", "limit", "sample", "seen") and type(value) in (int, float):
-            yield {"result": re.sub(r"_other[0-9a-f]{8}$", "", result["result_name"]), "figure": key, "value": value}
+            yield {
+                "result": re.sub(r"_other[0-9a-f]{8}$", "", result["result_name"]),
+                "figure": key,
+                "value": value,
+            }
 
 
 OTHER_RESULTS = Summary(
     kind="",
     name="other_results",
     title="Other results",
-    introduction="These are the numbers at the top level of the results that your own evaluations stored.",
+    introduction=(
+        "These are the numbers at the top level of the results that your own evaluations stored."
+    ),
     rows=_numbers,
     figures=("value",),
     columns=("figure", "images", "value"),
     sections=("result",),
     bounds={"value": (-math.inf, math.inf)},
 )
-"""The results of the user's own evaluations. They have no `Summary`, because a report imports no user code."""
+"""The results of the user's own evaluations.
+
+They have no `Summary`, because a report imports no user code.
+"""
 
 
 class Stat(NamedTuple):
@@ -55,7 +66,10 @@ class Stat(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float], scale: float = 1) -> "Stat":
         """The statistics of one value for each seed, times `scale`."""
-        return cls(scale * statistics.fmean(values), scale * statistics.stdev(values) if len(values) > 1 else None)
+        return cls(
+            scale * statistics.fmean(values),
+            scale * statistics.stdev(values) if len(values) > 1 else None,
+        )
 
 
 @dataclasses.dataclass
@@ -63,7 +77,8 @@ class Row:
     """One variant's figures under one setting of an evaluation, averaged over seeds and folds.
 
     Attributes:
-      settings: what the seeds share: the evaluation's own settings, `split`, `images` and `measured_on`.
+      settings: what the seeds share: the evaluation's own settings, `split`, `images` and
+        `measured_on`.
       figures: a figure is None unless every seed has it.
       results, entries: the stored result of each run, and that run.
       interval: the 95% interval of the main figure.
@@ -79,7 +94,10 @@ class Row:
 
 
 class _Measurement(NamedTuple):
-    """One row of one seed's stored result. Those of several seeds are averaged if their `key` is the same."""
+    """One row of one seed's stored result.
+
+    Those of several seeds are averaged if their `key` is the same.
+    """
 
     key: str
     entry: Entry
@@ -91,17 +109,24 @@ class _Measurement(NamedTuple):
 def interval_95(
     stat: Stat, over_images: Sequence[Interval | None], bounds: Interval, entries: Sequence[Entry]
 ) -> Interval | None:
-    """Student's interval over seeds, cut to `bounds`. `over_images` has the interval of each of `entries`, or None.
+    """Student's interval over seeds, cut to `bounds`.
 
-    With one run, or with runs that agree exactly, it is the interval over images instead. With k of K folds, it is
-    over folds, since more seeds bring no new images. Folds share training images, so the variance of their mean is
-    taken to be (1/k + 1/(K − 1)) times that of one run, and not 1/k times.
+    `over_images` has the interval of each of `entries`, or None.
+
+    With one run, or with runs that agree exactly, it is the interval over images instead. With k of
+    K folds, it is over folds, since more seeds bring no new images. Folds share training images, so
+    the variance of their mean is taken to be (1/k + 1/(K − 1)) times that of one run, and not 1/k
+    times.
     """
     if stat.deviation:
         size, overlap = len(entries), 0.0
         if (folds := counts(entries)["folds"] or 0) > 1:
             size, overlap = folds, 1 / (entries[0].config.data.folds - 1)
-        half = float(scipy.special.stdtrit(size - 1, 0.975)) * stat.deviation * math.sqrt(1 / size + overlap)
+        half = (
+            float(scipy.special.stdtrit(size - 1, 0.975))
+            * stat.deviation
+            * math.sqrt(1 / size + overlap)
+        )
         low, high = stat.mean - half, stat.mean + half
     elif known := [ends for ends in over_images if ends]:
         low, high = min(ends[0] for ends in known), max(ends[1] for ends in known)
@@ -119,7 +144,11 @@ def results_of(entry: Entry, kind: str) -> Iterator[tuple[Entry, str, Json]]:
     """(folder, name, result) for each result of a kind in a run or in a copy of it."""
     for source in (entry, *entry.copies):
         for name, result in source.results(kind).items():
-            known = [summary.kind for summary in SUMMARIES.values() if f"{name}_".startswith(f"{summary.kind}_")]
+            known = [
+                summary.kind
+                for summary in SUMMARIES.values()
+                if f"{name}_".startswith(f"{summary.kind}_")
+            ]
             if name == result.get("split") or (kind in known if kind else not known):
                 yield source, name, result
 
@@ -129,7 +158,9 @@ def rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
     found = []
     for variant in variants:
         # A run and its copy may both have a result. It counts once.
-        groups = [[same[0] for same in by_seed] for by_seed in _by_setting_and_seed(summary, variant)]
+        groups = [
+            [same[0] for same in by_seed] for by_seed in _by_setting_and_seed(summary, variant)
+        ]
         groups.sort(key=lambda seeds: _place(seeds[0].settings))
         found += [_average(summary, variant, seeds) for seeds in groups]
     return found
@@ -145,12 +176,19 @@ def points(summary: Summary, curve: Curve, variants: Sequence[Variant]) -> list[
 
 
 def _steps(summary: Summary, curve: Curve, variant: Variant) -> Iterator[Row]:
-    """Averages step functions. Each seed has its own steps, so all are read at the steps of every seed."""
+    """Averages step functions.
+
+    Each seed has its own steps, so all are read at the steps of every seed.
+    """
     for by_seed in _by_setting_and_seed(summary, variant, ignoring=curve.x):
-        seeds = [{point.values[curve.x]: point.values[curve.y] for point in line} for line in by_seed]
+        seeds = [
+            {point.values[curve.x]: point.values[curve.y] for point in line} for line in by_seed
+        ]
         grid = np.unique([x for steps in seeds for x in steps])
         grid = grid[np.unique(np.linspace(0, len(grid) - 1, _MOST_STEPS).round().astype(int))]
-        for x, *heights in zip(grid.tolist(), *(_heights(steps, grid) for steps in seeds), strict=True):
+        for x, *heights in zip(
+            grid.tolist(), *(_heights(steps, grid) for steps in seeds), strict=True
+        ):
             yield Row(variant, {**by_seed[0][0].settings, curve.x: x}, {curve.y: Stat.of(heights)})
 
 
@@ -159,10 +197,15 @@ def _heights(steps: dict[float, float], grid: np.ndarray) -> list[float]:
     return [steps[xs[max(index - 1, 0)]] for index in np.searchsorted(xs, grid, side="right")]
 
 
-def _by_setting_and_seed(summary: Summary, variant: Variant, ignoring: str = "") -> list[list[list[_Measurement]]]:
+def _by_setting_and_seed(
+    summary: Summary, variant: Variant, ignoring: str = ""
+) -> list[list[list[_Measurement]]]:
     """A variant's measurements, grouped by every setting except `ignoring`, and then by seed."""
     measurements = [m for entry in variant.entries for m in _measurements(summary, entry, ignoring)]
-    return [list(grouped(same, lambda m: m.entry).values()) for same in grouped(measurements, lambda m: m.key).values()]
+    return [
+        list(grouped(same, lambda m: m.entry).values())
+        for same in grouped(measurements, lambda m: m.key).values()
+    ]
 
 
 def _measurements(summary: Summary, entry: Entry, ignoring: str) -> list[_Measurement]:
@@ -172,10 +215,16 @@ def _measurements(summary: Summary, entry: Entry, ignoring: str) -> list[_Measur
             # A table that has a column for the source model averages over that model's runs too.
             basis = {**result, "transfer_weights": None} if "source" in summary.columns else result
             common = {"split": result.get("split", ""), "measured_on": source.measured_on(basis)}
-            # Each seed or fold may have its own test set, so the key has no fingerprint of the run's own data.
+            # Each seed or fold may have its own test set, so the key has no fingerprint of the
+            # run's own data.
             size = {"images": count} if (count := source.shared_size(result)) else {}
-            for values in [_checked(summary, values) for values in summary.rows({**result, "result_name": name})]:
-                settings = common | {key: value for key, value in values.items() if key not in not_settings}
+            for values in [
+                _checked(summary, values)
+                for values in summary.rows({**result, "result_name": name})
+            ]:
+                settings = common | {
+                    key: value for key, value in values.items() if key not in not_settings
+                }
                 settings.setdefault("images", result.get("examples"))
                 shared = {key: value for key, value in (settings | size).items() if key != ignoring}
                 found.append(_Measurement(_key(shared, basis), entry, settings, values, result))
@@ -196,27 +245,45 @@ def _checked(summary: Summary, values: Json) -> Json:
 
 
 def _place(settings: Json) -> list[tuple[int, object]]:
-    return [(0, value) if isinstance(value, int | float) else (1, str(value)) for value in settings.values()]
+    return [
+        (0, value) if isinstance(value, int | float) else (1, str(value))
+        for value in settings.values()
+    ]
 
 
 def _average(summary: Summary, variant: Variant, seeds: Sequence[_Measurement]) -> Row:
-    row = Row(variant, dict(seeds[0].settings), {}, [seed.result for seed in seeds], [seed.entry for seed in seeds])
+    row = Row(
+        variant,
+        dict(seeds[0].settings),
+        {},
+        [seed.result for seed in seeds],
+        [seed.entry for seed in seeds],
+    )
     notes = [_folds_note(row.entries), *(seed.values.get("note") for seed in seeds)]
     for figure in summary.figures:
         values = [value for seed in seeds if (value := seed.values.get(figure)) is not None]
         row.figures[figure] = Stat.of(values) if len(values) == len(seeds) else None
         if 0 < len(values) < len(seeds):
             name = figure.removesuffix("_percent").replace("_", " ")
-            notes.append(f"“{name}” has no mean, because {len(seeds) - len(values)} {_unit(variant)}(s) lack it.")
+            notes.append(
+                f"“{name}” has no mean, because {len(seeds) - len(values)} {_unit(variant)}(s) "
+                "lack it."
+            )
     if main := row.figures[summary.figures[0]]:
         over_images = [seed.values.get("interval") for seed in seeds]
-        row.interval = interval_95(main, over_images, bounds_of(summary, summary.figures[0]), row.entries)
+        row.interval = interval_95(
+            main, over_images, bounds_of(summary, summary.figures[0]), row.entries
+        )
     sizes = [seed.settings["images"] for seed in seeds]
     if any(size != sizes[0] for size in sizes):
         row.settings["images"] = round(statistics.fmean(sizes))
-        notes.append(f"The {_unit(variant)}s were tested on {min(sizes):,} to {max(sizes):,} images.")
+        notes.append(
+            f"The {_unit(variant)}s were tested on {min(sizes):,} to {max(sizes):,} images."
+        )
     if seen := max(result.get("seen", 0) for result in row.results):
-        notes.append(f"Up to {seen:,} image(s) were left out, because the model had trained on them.")
+        notes.append(
+            f"Up to {seen:,} image(s) were left out, because the model had trained on them."
+        )
     row.notes = list(dict.fromkeys(filter(None, [*notes, *_training_notes(variant)])))
     return row
 
@@ -229,8 +296,15 @@ def _folds_note(entries: Sequence[Entry]) -> str | None:
     if not (whole := entries[0].config.data.folds):
         return None
     seeds, folds = counts(entries).values()
-    note = f"Cross-validation: the mean ± standard deviation of {len(entries)} run(s), on {folds} of {whole} folds"
-    gap = " Some runs are missing, so not all images count equally." if len(entries) < seeds * whole else ""
+    note = (
+        "Cross-validation: the mean ± standard deviation of "
+        f"{len(entries)} run(s), on {folds} of {whole} folds"
+    )
+    gap = (
+        " Some runs are missing, so not all images count equally."
+        if len(entries) < seeds * whole
+        else ""
+    )
     return f"{note} with {seeds} seed(s). “Images” is the number for one run.{gap}"
 
 
@@ -238,8 +312,14 @@ def _training_notes(variant: Variant) -> Iterator[str]:
     first = variant.entries[0]
     if unfinished := sum(not entry.is_done for entry in variant.entries):
         yield f"{unfinished} more {_unit(variant)}(s) did not finish."
-    if first.config.data.name == "custom" and len({entry.info.split_rule for entry in variant.entries}) > 1:
-        yield "Some seeds were split by an earlier release, which did not keep copies of an image in one split."
+    if (
+        first.config.data.name == "custom"
+        and len({entry.info.split_rule for entry in variant.entries}) > 1
+    ):
+        yield (
+            "Some seeds were split by an earlier release, which "
+            "did not keep copies of an image in one split."
+        )
     if first.config.train.select_on != "validation":
         yield SELECTED_ON_TEST
     elif first.metrics and first.metrics[-1].get("validation_accuracy") is None:

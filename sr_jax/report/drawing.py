@@ -1,4 +1,7 @@
-"""Draws the kinds of plot that a report has. Lines differ in marker and dash as well as colour, to suit print."""
+"""Draws the kinds of plot that a report has.
+
+Lines differ in marker and dash as well as colour, to suit print.
+"""
 
 import io
 import math
@@ -22,7 +25,10 @@ Line = list[tuple[float, Stat]]
 
 _NO_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _SETTINGS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "sr_jax"}
-"""Conferences refuse Type 3 fonts, so PDFs get TrueType. The salt gives the same plot the same bytes."""
+"""Conferences refuse Type 3 fonts, so PDFs get TrueType.
+
+The salt gives the same plot the same bytes.
+"""
 
 
 class Plot(NamedTuple):
@@ -66,34 +72,55 @@ def rendered(name: str, caption: str, figure: Figure, kind: str = "svg") -> Plot
     """Renders a figure as `kind` for the page, and as a PDF for a paper."""
     files = {kind: io.BytesIO(), "pdf": io.BytesIO()}
     with mpl.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # A path may be in a script that the font lacks.
+        # A path may be in a script that the font lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         warnings.filterwarnings("ignore", "constrained_layout not applied")
         for suffix, file in files.items():
             figure.savefig(file, format=suffix, dpi=110, metadata=_NO_DATE.get(suffix))
-            figure.set_layout_engine("none")  # The layout takes half the time, and is needed only once.
+            # The layout takes half the time, and is needed only once.
+            figure.set_layout_engine("none")
     return Plot(name, caption, kind, files[kind].getvalue(), files["pdf"].getvalue())
 
 
 def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
-    """A grid of panels with one legend. A line's place in `order` sets its style; other lines come after those."""
-    names = list(dict.fromkeys(name for panel in panels for name, line in panel.lines.items() if line))
+    """A grid of panels with one legend.
+
+    A line's place in `order` sets its style; other lines come after those.
+    """
+    names = list(
+        dict.fromkeys(name for panel in panels for name, line in panel.lines.items() if line)
+    )
     order = list(dict.fromkeys([*order, *names]))
     columns = min(len(panels), 2 if len(panels) <= 4 else 3)
-    rows, legend_width = math.ceil(len(panels) / columns), 0.8 + 0.075 * max(map(len, names), default=0)
+    rows, legend_width = (
+        math.ceil(len(panels) / columns),
+        0.8 + 0.075 * max(map(len, names), default=0),
+    )
     width, height = (4.0, 3.0) if columns < 3 else (2.9, 2.4)
-    figure = Figure((width * columns + legend_width, max(height * rows, 0.22 * len(names))), layout="constrained")
+    figure = Figure(
+        (width * columns + legend_width, max(height * rows, 0.22 * len(names))),
+        layout="constrained",
+    )
     handles: dict[str, Line2D] = {}
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
         axes.set_title(panel.title, parse_math=False)
         axes.set_xlabel(panel.x_label, parse_math=False)
         axes.set_ylabel(panel.y_label, parse_math=False)
-        handles |= {name: _line(axes, panel, line, order.index(name)) for name, line in panel.lines.items() if line}
+        handles |= {
+            name: _line(axes, panel, line, order.index(name))
+            for name, line in panel.lines.items()
+            if line
+        }
         axes.grid(alpha=0.25)
         if all(x == round(x) for line in panel.lines.values() for x, _ in line):
-            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+            axes.xaxis.set_major_locator(
+                MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+            )
     names.sort(key=order.index)
-    legend = figure.legend([handles[n] for n in names], names, loc="outside right upper", frameon=False, fontsize=9)
+    legend = figure.legend(
+        [handles[n] for n in names], names, loc="outside right upper", frameon=False, fontsize=9
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
@@ -106,17 +133,33 @@ def band(line: Line, bounds: Interval) -> np.ndarray:
 
 
 def _line(axes: Axes, panel: Panel, line: Line, style: int) -> Line2D:
-    x, mean, colour = [x for x, _ in line], [stat.mean for _, stat in line], COLOURS[style % len(COLOURS)]
+    x, mean, colour = (
+        [x for x, _ in line],
+        [stat.mean for _, stat in line],
+        COLOURS[style % len(COLOURS)],
+    )
     low, high = band(line, panel.bounds)
-    axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0, step="post" if panel.steps else None)
+    axes.fill_between(
+        x, low, high, color=colour, alpha=0.12, linewidth=0, step="post" if panel.steps else None
+    )
     return axes.plot(
-        x, mean, ("-", "--", "-.")[style % 3], color=colour, marker=MARKERS[style % len(MARKERS)], ms=4, lw=1.3,
-        markevery=max(1, len(x) // 8), drawstyle="steps-post" if panel.steps else "default",
-    )[0]  # fmt: skip
+        x,
+        mean,
+        ("-", "--", "-.")[style % 3],
+        color=colour,
+        marker=MARKERS[style % len(MARKERS)],
+        ms=4,
+        lw=1.3,
+        markevery=max(1, len(x) // 8),
+        drawstyle="steps-post" if panel.steps else "default",
+    )[0]
 
 
 def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
-    """For each model, its errors on two sets of images as bars side by side. The paper's errors are diamonds."""
+    """For each model, its errors on two sets of images as bars side by side.
+
+    The paper's errors are diamonds.
+    """
     models = list(dict.fromkeys(bar.model for bars in sides.values() for bar in bars))
     figure = Figure((7.5, 3.4), layout="constrained")
     axes, theirs = figure.subplots(), []
@@ -124,7 +167,15 @@ def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
         line = [(models.index(bar.model) + 0.4 * side - 0.2, bar.error) for bar in bars]
         places, heights = [x for x, _ in line], [bar.error.mean for bar in bars]
         whiskers = np.abs(band(line, PERCENT) - heights)
-        axes.bar(places, heights, 0.38, yerr=whiskers, hatch="//" * side, color=COLOURS[5 - side], label=name)
+        axes.bar(
+            places,
+            heights,
+            0.38,
+            yerr=whiskers,
+            hatch="//" * side,
+            color=COLOURS[5 - side],
+            label=name,
+        )
         theirs += [(x, bar.paper.mean) for x, bar in zip(places, bars, strict=True) if bar.paper]
     if theirs:
         axes.plot(*zip(*theirs, strict=True), "kD", mfc="white", label="the paper")
@@ -136,14 +187,25 @@ def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
 
 def confusion_matrices(matrices: Sequence[Confusion]) -> Figure:
     """A grid of matrices with one colour bar. Each row shows shares of its true class."""
-    columns, side = min(len(matrices), 4), 1.7 + 0.1 * max(len(matrix.counts) for matrix in matrices)
+    columns, side = (
+        min(len(matrices), 4),
+        1.7 + 0.1 * max(len(matrix.counts) for matrix in matrices),
+    )
     rows = math.ceil(len(matrices) / columns)
     figure = Figure((side * columns + 1, side * rows), layout="constrained")
     for place, (title, classes, counts) in enumerate(matrices, 1):
         axes = figure.add_subplot(rows, columns, place, aspect=1)
-        mesh = axes.pcolormesh(100 * counts / counts.sum(axis=1, keepdims=True).clip(1), cmap="Blues", clim=PERCENT)
+        mesh = axes.pcolormesh(
+            100 * counts / counts.sum(axis=1, keepdims=True).clip(1), cmap="Blues", clim=PERCENT
+        )
         names, ticks = pictures.class_captions(classes, 12), np.arange(len(classes)) + 0.5
-        axes.set_xticks(ticks, names, rotation=90 if max(map(len, names)) > 2 else 0, fontsize=8, parse_math=False)
+        axes.set_xticks(
+            ticks,
+            names,
+            rotation=90 if max(map(len, names)) > 2 else 0,
+            fontsize=8,
+            parse_math=False,
+        )
         axes.set_yticks(ticks, names, fontsize=8, parse_math=False)
         axes.set(xlabel="predicted", ylabel="true", ylim=(len(names), 0))
         axes.set_title(title, fontsize=9, parse_math=False)
@@ -153,18 +215,35 @@ def confusion_matrices(matrices: Sequence[Confusion]) -> Figure:
 
 
 def transfer_matrix(success: Mapping[tuple[str, str], float]) -> Figure:
-    """A matrix of percentages by (source, target), with a row for each source. A cell that is missing stays empty."""
+    """A matrix of percentages by (source, target), with a row for each source.
+
+    A cell that is missing stays empty.
+    """
     targets = list(dict.fromkeys(target for _, target in success))
     sources = list(dict.fromkeys([*targets, *(source for source, _ in success)]))
-    cells = np.array([[success.get((source, target), np.nan) for target in targets] for source in sources])
+    cells = np.array(
+        [[success.get((source, target), np.nan) for target in targets] for source in sources]
+    )
     margin = 0.075 * max(map(len, sources))
-    figure = Figure((0.55 * len(targets) + margin + 2, 0.45 * len(sources) + 0.5 * margin + 1.2), layout="constrained")
+    figure = Figure(
+        (0.55 * len(targets) + margin + 2, 0.45 * len(sources) + 0.5 * margin + 1.2),
+        layout="constrained",
+    )
     axes = figure.subplots()
     mesh = axes.pcolormesh(cells, cmap="Blues", clim=PERCENT, edgecolors="white")
     for row, column in np.argwhere(~np.isnan(cells)):
         value = cells[row, column]
-        axes.text(column + 0.5, row + 0.5, f"{value:.1f}", ha="center", va="center", color="w" if value > 60 else "k")
-    axes.set_xticks(np.arange(len(targets)) + 0.5, targets, rotation=30, ha="right", parse_math=False)
+        axes.text(
+            column + 0.5,
+            row + 0.5,
+            f"{value:.1f}",
+            ha="center",
+            va="center",
+            color="w" if value > 60 else "k",
+        )
+    axes.set_xticks(
+        np.arange(len(targets)) + 0.5, targets, rotation=30, ha="right", parse_math=False
+    )
     axes.set_yticks(np.arange(len(sources)) + 0.5, sources, parse_math=False)
     axes.set(xlabel="tried on", ylabel="made for", ylim=(len(sources), 0))
     bar: Any = figure.colorbar(mesh, label="success, %")
@@ -173,7 +252,8 @@ def transfer_matrix(success: Mapping[tuple[str, str], float]) -> Figure:
 
 
 def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str]) -> Figure:
-    """Grids side by side, each with a row of clean images and a row of attacked images for each model.
+    """Grids side by side, each with a row of clean images and a row of attacked images for each
+    model.
 
     Args:
       grids: title -> model -> the arrays that the attack stored.
@@ -182,10 +262,16 @@ def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str
     models = list(dict.fromkeys(model for grid in grids.values() for model in grid))
     clean = next(arrays for grid in grids.values() for arrays in grid.values())
     count, names = min(5, len(clean["shown_clean"])), pictures.class_captions(classes)
-    figure = Figure(((0.95 * count + 0.5) * len(grids), 1.05 * len(models) + 1.4), layout="constrained")
-    for part, (title, grid) in zip(figure.subfigures(1, len(grids), squeeze=False)[0], grids.items(), strict=True):
+    figure = Figure(
+        ((0.95 * count + 0.5) * len(grids), 1.05 * len(models) + 1.4), layout="constrained"
+    )
+    for part, (title, grid) in zip(
+        figure.subfigures(1, len(grids), squeeze=False)[0], grids.items(), strict=True
+    ):
         part.suptitle(title)
-        for row, model in zip(part.subplots(len(models) + 1, count, squeeze=False), ["clean", *models], strict=True):
+        for row, model in zip(
+            part.subplots(len(models) + 1, count, squeeze=False), ["clean", *models], strict=True
+        ):
             for index, axes in enumerate(row):
                 at = clean["shown"][index]
                 label = clean["labels"][at]
@@ -193,7 +279,9 @@ def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str
                     pictures.show(axes, clean["shown_clean"][index], names[label])
                 elif model in grid and np.array_equal(grid[model]["shown"], clean["shown"]):
                     given = grid[model]["adversarial_predictions"][at]
-                    pictures.show(axes, grid[model]["shown_adversarial"][index], names[given], given != label)
+                    pictures.show(
+                        axes, grid[model]["shown_adversarial"][index], names[given], given != label
+                    )
                 else:
                     axes.set(xticks=[], yticks=[], frame_on=False)
             row[0].set_ylabel(model, fontsize=8, parse_math=False)

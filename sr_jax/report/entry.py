@@ -1,4 +1,7 @@
-"""Reads one run's folder for a report. A damaged file is listed in `run.damage`, and the other files are still used."""
+"""Reads one run's folder for a report.
+
+A damaged file is listed in `run.damage`, and the other files are still used.
+"""
 
 import contextlib
 import functools
@@ -19,12 +22,15 @@ class Entry:
     """The contents of one run's folder.
 
     Attributes:
-      is_readable: whether the run has started and its description is whole. Only then does it have `config`, `info`,
-        `weights` and `code`.
+      is_readable: whether the run has started and its description is whole. Only then does it have
+        `config`, `info`, `weights` and `code`.
       copies: other folders with the same run. They may hold results that this one lacks.
-      not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial of a learning rate.
-      run_names: the names of the report's runs by the digest of their weights, to name a transfer attack's source.
-      searched_rates: for a fold whose learning rate was picked by a search, the rates that were tried.
+      not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial of a
+        learning rate.
+      run_names: the names of the report's runs by the digest of their weights, to name a transfer
+        attack's source.
+      searched_rates: for a fold whose learning rate was picked by a search, the rates that were
+        tried.
     """
 
     config: Config
@@ -58,7 +64,9 @@ class Entry:
 
     @contextlib.contextmanager
     def reading(self, file: epath.Path) -> Iterator[None]:
-        """If `file` does not hold what the block expects, records it as damaged and skips the rest of the block."""
+        """If `file` does not hold what the block expects, records it as damaged and skips the rest
+        of the block.
+        """
         try:
             yield
         except UserError as error:
@@ -86,9 +94,9 @@ class Entry:
     def results(self, kind: str) -> dict[str, Json]:
         """The stored results of the final weights whose names start with `kind`, by name.
 
-        A result with other data or settings than the run's own has a `label` and its `differences`. If the images
-        differ, it also has `other_data`. The scores from the end of training count as results of the kind `eval`,
-        and are named after their splits.
+        A result with other data or settings than the run's own has a `label` and its `differences`.
+        If the images differ, it also has `other_data`. The scores from the end of training count as
+        results of the kind `eval`, and are named after their splits.
         """
         found = {name: result for name, result in self._stored.items() if name.startswith(kind)}
         if kind != "eval" or not self.is_done:
@@ -100,7 +108,9 @@ class Entry:
         return {**scores, **found}
 
     def measured_on(self, result: Json) -> str:
-        """How a result differs from the usual one: in its images, arithmetic, code, or transfer attack's source."""
+        """How a result differs from the usual one: in its images, arithmetic, code, or transfer
+        attack's source.
+        """
         parts = [result.get("label"), "a sample" if result.get("sample") else None]
         if source := result.get("transfer_weights"):
             name = self.run_names.setdefault(source, result.get("transfer_from") or "a model")
@@ -108,17 +118,21 @@ class Entry:
         return ", ".join(filter(None, parts))
 
     def shared_size(self, result: Json) -> int | None:
-        """The size by which results of several runs are matched. None means their actual number of images.
+        """The size by which results of several runs are matched.
 
-        Each seed or fold may have its own test set, of another size. So all whole splits count as one size, and the
-        results of folds count by the number that was asked for.
+        None means their actual number of images.
+
+        Each seed or fold may have its own test set, of another size. So all whole splits count as
+        one size, and the results of folds count by the number that was asked for.
         """
         if "other_data" in result:
             return None
         if self.config.data.folds:
             return int(result.get("limit") or result.get("sample") or sys.maxsize)
         size = self.info.examples.get(result.get("split", ""), 0)
-        return sys.maxsize if result.get("examples") in (size, size - result.get("seen", 0)) else None
+        return (
+            sys.maxsize if result.get("examples") in (size, size - result.get("seen", 0)) else None
+        )
 
     @functools.cached_property
     def _stored(self) -> dict[str, Json]:
@@ -129,8 +143,13 @@ class Entry:
                     continue
                 different = result_files.differences(self.run, result)
                 label = result.get("label") or result_files.label(different)
-                if label.startswith("other data"):  # An imported run may have no data of its own to differ from.
+                # An imported run may have no data of its own to differ from.
+                if label.startswith("other data"):
                     different["fingerprint"] = result["fingerprint"]
-                marks = {"label": label, "differences": different, "other_data": "fingerprint" in different}
+                marks = {
+                    "label": label,
+                    "differences": different,
+                    "other_data": "fingerprint" in different,
+                }
                 found[name] = {**result, **{key: value for key, value in marks.items() if value}}
         return found

@@ -1,4 +1,7 @@
-"""Writes tables as CSV, Markdown and LaTeX, and the page as HTML. In each format, the user's text stays text."""
+"""Writes tables as CSV, Markdown and LaTeX, and the page as HTML.
+
+In each format, the user's text stays text.
+"""
 
 import base64
 import csv
@@ -28,20 +31,57 @@ _HEADINGS = {
 }
 _LATEX_SYMBOLS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}",
-    '"': r"\texttt{\char34}", "±": r"$\pm$", "×": r"$\times$", "ε": r"$\epsilon$", "σ": r"$\sigma$", "−": "$-$",
-    "∞": r"$\infty$", "≤": r"$\leq$", "≥": r"$\geq$", "°": r"\textdegree{}", "…": r"\dots{}", "–": "--", "—": "---",
-    "‘": "`", "’": "'", "“": "``", "”": "''", "ß": r"\ss{}", "æ": r"\ae{}", "Æ": r"\AE{}", "ø": r"\o{}", "Ø": r"\O{}",
-    "œ": r"\oe{}", "Œ": r"\OE{}", "ł": r"\l{}", "Ł": r"\L{}", "ı": r"\i{}",
-}  # fmt: skip
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "ε": r"$\epsilon$",
+    "σ": r"$\sigma$",
+    "−": "$-$",
+    "∞": r"$\infty$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "°": r"\textdegree{}",
+    "…": r"\dots{}",
+    "–": "--",
+    "—": "---",
+    "‘": "`",
+    "’": "'",
+    "“": "``",
+    "”": "''",
+    "ß": r"\ss{}",
+    "æ": r"\ae{}",
+    "Æ": r"\AE{}",
+    "ø": r"\o{}",
+    "Ø": r"\O{}",
+    "œ": r"\oe{}",
+    "Œ": r"\OE{}",
+    "ł": r"\l{}",
+    "Ł": r"\L{}",
+    "ı": r"\i{}",
+}
 _LATEX_ACCENTS = dict(
-    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
 )
 
 
 class Printed(NamedTuple):
-    """Rows as they are printed on the page and in LaTeX: without empty columns, and with numbers for their notes."""
+    """Rows as they are printed on the page and in LaTeX: without empty columns, and with numbers
+    for their notes.
+    """
 
     headings: list[str]
     alignments: list[str]
@@ -50,15 +90,29 @@ class Printed(NamedTuple):
 
 
 def to_csv(table: Table) -> str:
-    """The numbers are not rounded. Each standard deviation, and each end of the interval, has its own column."""
-    columns = (*table.sections, *table.columns, *(("low", "high") if "interval" in table.columns else ()))
+    """The numbers are not rounded.
+
+    Each standard deviation, and each end of the interval, has its own column.
+    """
+    columns = (
+        *table.sections,
+        *table.columns,
+        *(("low", "high") if "interval" in table.columns else ()),
+    )
     header = []
     for column in columns:
-        header += [column, f"{column.removesuffix('_percent')}_deviation"] if column in table.figures else [column]
+        header += (
+            [column, f"{column.removesuffix('_percent')}_deviation"]
+            if column in table.figures
+            else [column]
+        )
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(header)
-    writer.writerows([field for column in columns for field in _csv_fields(table, row, column)] for row in table.rows)
+    writer.writerows(
+        [field for column in columns for field in _csv_fields(table, row, column)]
+        for row in table.rows
+    )
     return out.getvalue()
 
 
@@ -70,11 +124,19 @@ def to_markdown(table: Table) -> str:
 
     columns = table.sections + table.columns
     cells = [[escape(_text(row, column)) for column in columns] for row in table.rows]
-    return tabulate(cells, [escape(_heading(column)) for column in columns], "github", disable_numparse=True) + "\n"
+    return (
+        tabulate(
+            cells, [escape(_heading(column)) for column in columns], "github", disable_numparse=True
+        )
+        + "\n"
+    )
 
 
 def to_latex(table: Table) -> str:
-    """A `tabular` with the rules of booktabs. Each section has a heading, and the notes stand below the table."""
+    """A `tabular` with the rules of booktabs.
+
+    Each section has a heading, and the notes stand below the table.
+    """
     parts = _titled_sections(table)
     printed = _printed(table.columns, [row for _, rows in parts for row in rows])
 
@@ -82,27 +144,45 @@ def to_latex(table: Table) -> str:
         return latex_escape(re.sub(r"(?<!\w)-", "−", text) if alignment == "right" else text)
 
     grid = [list(map(cell, row, printed.alignments)) for row in (printed.headings, *printed.rows)]
-    lines = tabulate(grid, tablefmt=simple_separated_format(" & "), colalign=printed.alignments, disable_numparse=True)
+    lines = tabulate(
+        grid,
+        tablefmt=simple_separated_format(" & "),
+        colalign=printed.alignments,
+        disable_numparse=True,
+    )
     return _render("table.tex", printed=printed, sections=parts, lines=iter(lines.split("\n")))
 
 
 def latex_document(tables: Sequence[Table], captions: Mapping[str, str]) -> str:
-    """A document that includes each table that has rows, and each plot. `captions` are by the plots' names."""
+    """A document that includes each table that has rows, and each plot.
+
+    `captions` are by the plots' names.
+    """
     return _render("report.tex", tables=tables, captions=captions)
 
 
 def latex_escape(text: str) -> str:
-    """LaTeX that prints `text`. It compiles for any text, which tabulate's own escaping does not ensure."""
+    """LaTeX that prints `text`.
+
+    It compiles for any text, which tabulate's own escaping does not ensure.
+    """
     characters = unicodedata.normalize("NFC", text)
     return "".join(
-        _latex_character(character) + ("{}" if character == following and character in "-'," else "")  # No ligature.
+        # No ligature.
+        _latex_character(character)
+        + ("{}" if character == following and character in "-'," else "")
         for character, following in zip(characters, f"{characters[1:]} ", strict=False)
     )
 
 
 def page(name: str, chapters: Sequence[Any]) -> str:
-    """The HTML page. It has no script and loads nothing, so it can be mailed or printed as it is."""
-    return _render("page.html", name=name, chapters=chapters, sections=_titled_sections, printed=_printed)
+    """The HTML page.
+
+    It has no script and loads nothing, so it can be mailed or printed as it is.
+    """
+    return _render(
+        "page.html", name=name, chapters=chapters, sections=_titled_sections, printed=_printed
+    )
 
 
 def _render(template: str, **values: Any) -> str:
@@ -114,7 +194,10 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"latex": latex_escape, "base64": lambda content: base64.b64encode(content).decode()}
+    environment.filters |= {
+        "latex": latex_escape,
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
     environment.globals |= {"zip": zip, "next": next}
     return environment.get_template(template).render(values)
 
@@ -124,7 +207,10 @@ def _heading(column: str) -> str:
 
 
 def _text(row: Json, column: str) -> str:
-    """A cell as one line of text. A control character is written as its code, and a missing value as nothing."""
+    """A cell as one line of text.
+
+    A control character is written as its code, and a missing value as nothing.
+    """
     value = row.get(column)
     if isinstance(value, Stat):
         digits = decimals(column, value.mean)
@@ -161,15 +247,24 @@ def _printed(columns: Sequence[str], rows: Sequence[Json]) -> Printed:
     def cell(row: Json, column: str) -> str:
         text = _text(row, column)
         if column == "note" and text:
-            return f"{'not comparable ' if 'not comparable' in text else ''}[{notes.index(text) + 1}]"
+            return (
+                f"{'not comparable ' if 'not comparable' in text else ''}[{notes.index(text) + 1}]"
+            )
         return text
 
     def alignment(column: str) -> str:
-        is_number = column == "interval" or any(isinstance(row.get(column), Stat | int | float) for row in rows)
+        is_number = column == "interval" or any(
+            isinstance(row.get(column), Stat | int | float) for row in rows
+        )
         return "right" if is_number else "left"
 
     cells = [[cell(row, column) for column in shown] for row in rows]
-    return Printed([_heading(column) for column in shown], [alignment(column) for column in shown], cells, notes)
+    return Printed(
+        [_heading(column) for column in shown],
+        [alignment(column) for column in shown],
+        cells,
+        notes,
+    )
 
 
 def _latex_character(character: str) -> str:
@@ -178,6 +273,11 @@ def _latex_character(character: str) -> str:
     base, *marks = list(unicodedata.normalize("NFD", character))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _LATEX_ACCENTS:
         return f"\\{_LATEX_ACCENTS[marks[0]]}{{{base}}}"
-    # pdfLaTeX stops at a character that it has no font for. XeLaTeX and LuaLaTeX take any character.
+    # pdfLaTeX stops at a character that it has no font for. XeLaTeX and LuaLaTeX take any
+    # character.
     number = f"{{[}}U+{ord(character):04X}{{]}}"
-    return rf"\ifdefined\Umathcode {character}\else{number}\fi{{}}" if character.isprintable() else number
+    return (
+        rf"\ifdefined\Umathcode {character}\else{number}\fi{{}}"
+        if character.isprintable()
+        else number
+    )

@@ -1,4 +1,7 @@
-"""Writes a report's files. It replaces or removes only files that an earlier report wrote and nobody has edited."""
+"""Writes a report's files.
+
+It replaces or removes only files that an earlier report wrote and nobody has edited.
+"""
 
 import hashlib
 import itertools
@@ -22,29 +25,48 @@ def file_names(names: Iterable[str]) -> list[str]:
     found: list[str] = []
     for name in names:
         plain = re.sub(r"[^a-z0-9]+", "_", name.lower().replace("∞", "inf")).strip("_")[:100]
-        candidates = itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))
+        candidates = itertools.chain(
+            [plain], (f"{plain}_{number}" for number in itertools.count(2))
+        )
         found.append(next(candidate for candidate in candidates if candidate not in found))
     return found
 
 
 def write(folder: epath.Path, files: Mapping[str, bytes | str]) -> None:
-    """Makes `files` the report in `folder`. If that would overwrite a file of the user's, it writes nothing."""
+    """Makes `files` the report in `folder`.
+
+    If that would overwrite a file of the user's, it writes nothing.
+    """
     contents = {
         name: content.encode(errors="backslashreplace") if isinstance(content, str) else content
         for name, content in files.items()
     }
-    new, recorded = {name: _digest(content) for name, content in contents.items()}, _recorded(folder)
-    present = {name: _digest_of(folder / name) for name in [*new, *recorded] if storage.exists(folder / name)}
-    theirs = [name for name, digest in present.items() if digest not in (*recorded.get(name, ()), new.get(name))]
+    new, recorded = (
+        {name: _digest(content) for name, content in contents.items()},
+        _recorded(folder),
+    )
+    present = {
+        name: _digest_of(folder / name)
+        for name in [*new, *recorded]
+        if storage.exists(folder / name)
+    }
+    theirs = [
+        name
+        for name, digest in present.items()
+        if digest not in (*recorded.get(name, ()), new.get(name))
+    ]
     if in_the_way := [name for name in theirs if name in new]:
         raise UserError(
-            f"{folder} has files that sr_jax did not write, or that were changed since: {', '.join(in_the_way)}. "
-            "The report would overwrite them. Move or delete them, or give another folder with --out."
+            f"{folder} has files that sr_jax did not write, or that were changed since: "
+            f"{', '.join(in_the_way)}. The report would overwrite them. Move or delete them, or "
+            "give another folder with --out."
         )
     ours = {name: digest for name, digest in present.items() if name not in theirs}
-    # Record the old and the new digests first, so that the next report knows its files even if this one is killed.
+    # Record the old and the new digests first, so that the next report knows its files even if this
+    # one is killed.
     storage.write_json(
-        folder / _RECORD, {name: [d for d in (ours.get(name), new.get(name)) if d] for name in [*ours, *new]}
+        folder / _RECORD,
+        {name: [d for d in (ours.get(name), new.get(name)) if d] for name in [*ours, *new]},
     )
     for name, content in contents.items():
         if ours.get(name) != new[name]:
@@ -63,9 +85,17 @@ def _recorded(folder: epath.Path) -> dict[str, list[str]]:
             raise UserError(
                 f"{file} is damaged. Delete the report's files, or give another folder with --out."
             ) from error
-        return {name: digests for name, digests in record.items() if re.fullmatch(r"(plots/)?\w+\.\w+", name)}
+        return {
+            name: digests
+            for name, digests in record.items()
+            if re.fullmatch(r"(plots/)?\w+\.\w+", name)
+        }
     if storage.exists(page) and not storage.is_folder(page) and _TITLE in storage.read(page):
-        return {f.name: [_digest_of(f)] for f in storage.entries(folder) if _FIRST_RELEASE.fullmatch(f.name)}
+        return {
+            f.name: [_digest_of(f)]
+            for f in storage.entries(folder)
+            if _FIRST_RELEASE.fullmatch(f.name)
+        }
     return {}
 
 

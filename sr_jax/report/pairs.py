@@ -1,7 +1,8 @@
 """Compares two models under the same attack, on the images that both classify correctly.
 
-A success rate on a model's own correct images favours the less accurate model, because its hard images are never
-attacked. A pair shares its images, which also makes the interval of the difference narrower.
+A success rate on a model's own correct images favours the less accurate model, because its hard
+images are never attacked. A pair shares its images, which also makes the interval of the difference
+narrower.
 """
 
 import itertools
@@ -23,19 +24,43 @@ from sr_jax.report.tables import Table, with_folds
 from sr_jax.types import Json
 
 _SHARED_FIELDS = (
-    "train.recipe", "train.epochs", "train.init_from", "train.freeze", "model.backbone", "model.channels", "data.",
+    "train.recipe",
+    "train.epochs",
+    "train.init_from",
+    "train.freeze",
+    "model.backbone",
+    "model.channels",
+    "data.",
     "adversary.",
-)  # fmt: skip
-"""The two models of a pair agree in every field whose name starts with one of these. Runs are paired by fold."""
+)
+"""The two models of a pair agree in every field whose name starts with one of these.
+
+Runs are paired by fold.
+"""
 _FIGURES = ("clean_percent", "its_clean_percent", "success_percent", "its_success_percent")
 _COLUMNS = (
-    "model", "optimiser", "clean_percent", "against", "its_optimiser", "its_clean_percent", "measured_on", "eps",
-    "images", "success_percent", "its_success_percent", "difference", "interval", "seeds",
-)  # fmt: skip
+    "model",
+    "optimiser",
+    "clean_percent",
+    "against",
+    "its_optimiser",
+    "its_clean_percent",
+    "measured_on",
+    "eps",
+    "images",
+    "success_percent",
+    "its_success_percent",
+    "difference",
+    "interval",
+    "seeds",
+)
 
 
 class _Attacked(NamedTuple):
-    """One attack on one run. `across_seeds` is its trial without what may differ from seed to seed."""
+    """One attack on one run.
+
+    `across_seeds` is its trial without what may differ from seed to seed.
+    """
 
     across_seeds: Trial
     images: ImageOutcomes
@@ -44,8 +69,9 @@ class _Attacked(NamedTuple):
 def interval(first: np.ndarray, second: np.ndarray) -> Interval:
     """A 95% interval for mean(first) − mean(second), of two boolean arrays over the same images.
 
-    With n = #images + 2, b = (#only first + 1) / n and c likewise, it is b − c ± 1.96 sqrt((b + c − (b − c)²) / n).
-    Without the added counts, the interval would shrink to a point when no image differs.
+    With n = #images + 2, b = (#only first + 1) / n and c likewise, it is b − c ± 1.96 sqrt((b + c −
+    (b − c)²) / n). Without the added counts, the interval would shrink to a point when no image
+    differs.
     """
     n = len(first) + 2
     b, c = (int((first & ~second).sum()) + 1) / n, (int((second & ~first).sum()) + 1) / n
@@ -54,31 +80,48 @@ def interval(first: np.ndarray, second: np.ndarray) -> Interval:
 
 
 def pairs(variants: Sequence[Variant]) -> Table:
-    """Compares self-routing, and the user's own routings, with each model that was trained alike and is no deeper."""
-    attacks = {v: {entry.seed_and_fold: _attacks_on(entry) for entry in v.entries} for v in variants}
+    """Compares self-routing, and the user's own routings, with each model that was trained alike
+    and is no deeper.
+    """
+    attacks = {
+        v: {entry.seed_and_fold: _attacks_on(entry) for entry in v.entries} for v in variants
+    }
     rows = []
     for ours, theirs in _matched(variants):
         trials: dict[Trial, dict[Entry, tuple[ImageOutcomes, ImageOutcomes]]] = {}
         for entry in ours.entries:
-            own, other = (attacks[variant].get(entry.seed_and_fold, {}) for variant in (ours, theirs))
+            own, other = (
+                attacks[variant].get(entry.seed_and_fold, {}) for variant in (ours, theirs)
+            )
             for trial in sorted(own.keys() & other.keys()):
                 if (own[trial].images.correct & other[trial].images.correct).any():
-                    trials.setdefault(own[trial].across_seeds, {})[entry] = own[trial].images, other[trial].images
+                    trials.setdefault(own[trial].across_seeds, {})[entry] = (
+                        own[trial].images,
+                        other[trial].images,
+                    )
         rows += [_names(ours, theirs, trial) | _compare(trials[trial]) for trial in sorted(trials)]
     sections = ("data", "split", "attack", "aim", "protocol")
     return with_folds(Table("pairs", "Models in pairs", sections, _COLUMNS, rows, _FIGURES))
 
 
 def at_smallest_eps(table: Table) -> Table:
-    """Shortens the table for the page: an attack that has many sizes keeps only its smallest ε above 0."""
-    least = min((row["size"] for row in table.rows if row["size"] and row["has_many_sizes"]), default=0)
-    return table._replace(rows=[row for row in table.rows if not row["has_many_sizes"] or row["size"] == least])
+    """Shortens the table for the page: an attack that has many sizes keeps only its smallest ε
+    above 0.
+    """
+    least = min(
+        (row["size"] for row in table.rows if row["size"] and row["has_many_sizes"]), default=0
+    )
+    return table._replace(
+        rows=[row for row in table.rows if not row["has_many_sizes"] or row["size"] == least]
+    )
 
 
 def _attacks_on(entry: Entry) -> dict[Trial, _Attacked]:
     """The outcome for each image, from every evaluation that stores one."""
     found: dict[Trial, _Attacked] = {}
-    for kind, outcomes in ((summary.kind, summary.outcomes) for summary in SUMMARIES.values() if summary.outcomes):
+    for kind, outcomes in (
+        (summary.kind, summary.outcomes) for summary in SUMMARIES.values() if summary.outcomes
+    ):
         for source, name, result in results_of(entry, kind):
             file = source.run.result_file(name, ".npz")
             with source.reading(file):
@@ -86,7 +129,9 @@ def _attacks_on(entry: Entry) -> dict[Trial, _Attacked]:
                     raise UserError(f"{file} is missing.")
                 trial, images = outcomes(result, arrays)
                 if any(array.shape != (trial.images,) or array.dtype != bool for array in images):
-                    raise ValueError(f"it does not have an outcome for each of {trial.images} images")
+                    raise ValueError(
+                        f"it does not have an outcome for each of {trial.images} images"
+                    )
                 trial = trial._replace(measured_on=source.measured_on(result))
                 # Each seed or fold may have its own test set, perhaps of another size.
                 across_seeds = trial._replace(
@@ -102,7 +147,11 @@ def _matched(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Variant]]:
         return 2 if is_own(variant.config.model.head) else int(variant.config.model.head == "self")
 
     training = [
-        {name: value for name, value in configs.essentials(variant.config).items() if name.startswith(_SHARED_FIELDS)}
+        {
+            name: value
+            for name, value in configs.essentials(variant.config).items()
+            if name.startswith(_SHARED_FIELDS)
+        }
         | {"data": variant.data, "data.fold": None}
         for variant in variants
     ]

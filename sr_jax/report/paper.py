@@ -46,7 +46,9 @@ def errors() -> list[Published]:
             "model": row["model"],
             "capsules": None if row["model"] == "AvgPool" else 32,
         }
-        found.append(Published(identity, Stat(float(row["error_percent"]), float(row["deviation"]))))
+        found.append(
+            Published(identity, Stat(float(row["error_percent"]), float(row["deviation"])))
+        )
     return found
 
 
@@ -63,7 +65,9 @@ def attacks() -> list[Published]:
             "eps": float(row["eps"]),
         }
         figure = Stat(float(row["success_percent"])) if row["success_percent"] else None
-        found.append(Published(identity, figure, row["note"] and f"the paper's cell: {row['note']}"))
+        found.append(
+            Published(identity, figure, row["note"] and f"the paper's cell: {row['note']}")
+        )
     return found
 
 
@@ -73,11 +77,19 @@ def departures(config: Config) -> list[str]:
         return ["not a data set of the paper"]
     ours = configs.essentials(config)
     same = {name: ours[name] for name in _VARIED}
-    same["model.head"] = config.model.head if config.model.head in HEADS else "self"  # Never import the user's code.
+    # Never import the user's code.
+    same["model.head"] = config.model.head if config.model.head in HEADS else "self"
     same["model.depth"] = max(config.model.depth, 1)
     if config.train.learning_rate in LEARNING_RATES:
         same["train.learning_rate"] = config.train.learning_rate
     file = configs.shipped_folder("configs") / f"{config.data.name}_sr.py"
     theirs = configs.essentials(resolve(configs.load(file, same)))
-    ignored = ("model.head", *(_FROM_RECIPE if ours["train.recipe"] != theirs["train.recipe"] else ()))
-    return [f"{name}={value}" for name, value in ours.items() if value != theirs[name] and name not in ignored]
+    ignored = (
+        "model.head",
+        *(_FROM_RECIPE if ours["train.recipe"] != theirs["train.recipe"] else ()),
+    )
+    return [
+        f"{name}={value}"
+        for name, value in ours.items()
+        if value != theirs[name] and name not in ignored
+    ]

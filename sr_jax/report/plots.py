@@ -1,4 +1,6 @@
-"""Chooses what each plot shows: learning curves, the plots of a `Summary`, and our versions of the paper's plots."""
+"""Chooses what each plot shows: learning curves, the plots of a `Summary`, and our versions of the
+paper's plots.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,14 +26,19 @@ def learning_curves(variants: Sequence[Variant]) -> Iterator[Plot]:
     """Training loss and validation accuracy by epoch, for each data set."""
     for data, group in grouped(variants, lambda variant: variant.data).items():
         loss = {variant.label: _by_epoch(variant, "train_loss", 1) for variant in group}
-        accuracy = {variant.label: _by_epoch(variant, "validation_accuracy", 100) for variant in group}
-        is_signed = any(stat.mean < 0 for line in loss.values() for _, stat in line)  # The user's own loss may be.
+        accuracy = {
+            variant.label: _by_epoch(variant, "validation_accuracy", 100) for variant in group
+        }
+        # The user's own loss may be.
+        is_signed = any(stat.mean < 0 for line in loss.values() for _, stat in line)
         panels = [
             Panel("training loss", "epoch", "", loss, (-math.inf if is_signed else 0, math.inf)),
             Panel("validation accuracy, %", "epoch", "", accuracy, PERCENT),
         ]
         if panels := [panel for panel in panels if any(panel.lines.values())]:
-            yield _line_plot(f"learning_curves {data}", f"{data}: learning curves. {_BANDS}", panels, variants)
+            yield _line_plot(
+                f"learning_curves {data}", f"{data}: learning curves. {_BANDS}", panels, variants
+            )
 
 
 def curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
@@ -39,30 +46,47 @@ def curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     for curve in summary.curves:
         rows = averages.points(summary, curve, variants)
         points, bounds = _with_line_names(rows, curve), averages.bounds_of(summary, curve.y)
-        for (data, split, *values), shown in sections(points, ["data", "split", *curve.split_by]).items():
+        for (data, split, *values), shown in sections(
+            points, ["data", "split", *curve.split_by]
+        ).items():
             panels = [
                 Panel(
-                    ", ".join(map(str, key)), curve.x_label.format(**found[0]), curve.y_label,
-                    _lines(found, "line", curve.x, curve.y), bounds, curve.steps,
+                    ", ".join(map(str, key)),
+                    curve.x_label.format(**found[0]),
+                    curve.y_label,
+                    _lines(found, "line", curve.x, curve.y),
+                    bounds,
+                    curve.steps,
                 )
                 for key, found in sections(shown, curve.panels).items()
-            ]  # fmt: skip
+            ]
             place = data if split == "test" else f"{data}, {split}"
             is_mean = any(point[curve.y].deviation is not None for point in shown)
-            caption = f"{place}: {curve.caption.format(**shown[0])}" + (f" {_BANDS}" if is_mean else "")
-            yield _line_plot(" ".join(map(str, [curve.name, place, *values[:1]])), caption, panels, variants)
+            caption = f"{place}: {curve.caption.format(**shown[0])}" + (
+                f" {_BANDS}" if is_mean else ""
+            )
+            yield _line_plot(
+                " ".join(map(str, [curve.name, place, *values[:1]])), caption, panels, variants
+            )
 
 
 def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     """Each model's confusion matrix, summed over seeds, for each data set and split."""
     if not summary.confusion:
         return
-    small = [variant for variant in variants if len(variant.entries[0].info.classes) <= _MOST_CLASSES]
-    by_place = grouped(tables.distinct_rows(summary, small), lambda row: (row.variant.data, row.settings["split"]))
+    small = [
+        variant for variant in variants if len(variant.entries[0].info.classes) <= _MOST_CLASSES
+    ]
+    by_place = grouped(
+        tables.distinct_rows(summary, small), lambda row: (row.variant.data, row.settings["split"])
+    )
     for (data, split), rows in by_place.items():
         matrices = []
         for row in rows:
-            entry, title = row.variant.entries[0], f"{row.variant.label}\n{row.settings['measured_on']}".strip()
+            entry, title = (
+                row.variant.entries[0],
+                f"{row.variant.label}\n{row.settings['measured_on']}".strip(),
+            )
             size = len(entry.info.classes)
             with entry.reading(entry.run.result_file("").parent):
                 if all(seeds := [summary.confusion(result) for result in row.results]):
@@ -70,29 +94,47 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
                     matrices.append(Confusion(title, entry.info.classes, counts))
         if matrices:
             caption = f"{data}, {split}: confusion matrices, summed over each model's runs."
-            yield rendered(f"confusion {data} {split}", caption, drawing.confusion_matrices(matrices))
+            yield rendered(
+                f"confusion {data} {split}", caption, drawing.confusion_matrices(matrices)
+            )
 
 
 def viewpoints(errors: Table) -> Iterator[Plot]:
     """The errors on smallNORB's familiar and novel views, with the paper's."""
-    ours = [row for row in _on_own_test_set(errors) if row["split"] in ("test_familiar", "test_novel")]
+    ours = [
+        row for row in _on_own_test_set(errors) if row["split"] in ("test_familiar", "test_novel")
+    ]
     for (data,), rows in sections(ours, ["data"]).items():
         sides = {
-            f"{split.removeprefix('test_')} views": [Bar(r["label"], r["error_percent"], r.get("paper")) for r in found]
+            f"{split.removeprefix('test_')} views": [
+                Bar(r["label"], r["error_percent"], r.get("paper")) for r in found
+            ]
             for (split,), found in sorted(sections(rows, ["split"]).items())
         }
-        yield rendered(f"viewpoints {data}", f"{data}: familiar and novel viewpoints.", drawing.paired_bars(sides))
+        yield rendered(
+            f"viewpoints {data}",
+            f"{data}: familiar and novel viewpoints.",
+            drawing.paired_bars(sides),
+        )
 
 
 def success_rates(attacks: Table, variants: Sequence[Variant]) -> Iterator[Plot]:
-    """Success against ε for the widest of each model. Then success against width, at the smallest ε."""
+    """Success against ε for the widest of each model.
+
+    Then success against width, at the smallest ε.
+    """
     ours = _on_own_test_set(attacks)
     for (data, protocol), rows in sections(ours, ["data", "protocol"]).items():
         widest = {model: max(widths) for model, widths in _widths(rows).items()}
         shown = [row for row in rows if (row["capsules"] or 0) == widest[row["model"]]]
         panels = _attack_panels(shown, "label", "eps", "ε, standardised")
-        caption = f"{data}, {protocol} protocol: success against ε. {RELEASED_CLAMP if protocol == 'released' else ''}"
-        yield _line_plot(f"success_against_eps {data} {protocol}", caption.strip(), panels, variants)
+        caption = (
+            f"{data}, {protocol} protocol: "
+            f"success against ε. {RELEASED_CLAMP if protocol == 'released' else ''}"
+        )
+        yield _line_plot(
+            f"success_against_eps {data} {protocol}", caption.strip(), panels, variants
+        )
     with_width = [row for row in ours if row["eps"] and row["capsules"]]
     for (data, protocol), rows in sections(with_width, ["data", "protocol"]).items():
         eps, widths = min(row["eps"] for row in rows), _widths(rows)
@@ -103,29 +145,48 @@ def success_rates(attacks: Table, variants: Sequence[Variant]) -> Iterator[Plot]
 
 
 def adversarial_images(variants: Sequence[Variant]) -> Iterator[Plot]:
-    """The same test images after FGSM at ε = 0.1, with a row for each head. The corrected protocol is preferred."""
+    """The same test images after FGSM at ε = 0.1, with a row for each head.
+
+    The corrected protocol is preferred.
+    """
     for data, group in grouped(variants, lambda variant: variant.data).items():
         for protocol in ("corrected", "released"):
-            names = {targeting(aim): PaperAttack("fgsm", protocol, aim).result_name(0.1) for aim in (False, True)}
-            if grids := {title: grid for title, name in names.items() if (grid := _attacked_images(group, name))}:
+            names = {
+                targeting(aim): PaperAttack("fgsm", protocol, aim).result_name(0.1)
+                for aim in (False, True)
+            }
+            if grids := {
+                title: grid
+                for title, name in names.items()
+                if (grid := _attacked_images(group, name))
+            }:
                 caption = (
-                    f"{data}: FGSM at ε = 0.1, {protocol} protocol, from each head's first seed. The target is the "
-                    "next class. Under each image is the model's label, in bold where it is wrong."
+                    f"{data}: FGSM at ε = 0.1, {protocol} protocol, from each head's first seed. "
+                    "The target is the next class. Under each image is the model's label, in "
+                    "bold where it is wrong."
                 )
                 figure = drawing.image_grids(grids, group[0].entries[0].info.classes)
                 yield rendered(f"adversarial_images {data}", caption, figure, "png")
                 break
 
 
-def _line_plot(name: str, caption: str, panels: Sequence[Panel], variants: Sequence[Variant]) -> Plot:
+def _line_plot(
+    name: str, caption: str, panels: Sequence[Panel], variants: Sequence[Variant]
+) -> Plot:
     """Gives a model the same style in every plot."""
     drawn = {line for panel in panels for line in panel.lines}
-    order = [*(variant.label for variant in variants), *(v.model for v in variants if v.model in drawn)]
+    order = [
+        *(variant.label for variant in variants),
+        *(v.model for v in variants if v.model in drawn),
+    ]
     return rendered(name, caption, drawing.lines(panels, order))
 
 
 def _lines(points: Sequence[Json], name: str, x: str, y: str) -> dict[str, Line]:
-    """A line for each value of `name`. If a point was measured more than once, the one with most images is drawn."""
+    """A line for each value of `name`.
+
+    If a point was measured more than once, the one with most images is drawn.
+    """
     lines: dict[str, dict[float, Stat]] = {point[name]: {} for point in points}
     for point in sorted(points, key=lambda point: point["images"] or 0):
         lines[point[name]][point[x]] = point[y]
@@ -133,47 +194,89 @@ def _lines(points: Sequence[Json], name: str, x: str, y: str) -> dict[str, Line]
 
 
 def _by_epoch(variant: Variant, key: str, scale: float) -> Line:
-    records = [row for entry in variant.entries for row in entry.metrics if isinstance(row.get(key), int | float)]
+    records = [
+        row
+        for entry in variant.entries
+        for row in entry.metrics
+        if isinstance(row.get(key), int | float)
+    ]
     epochs = grouped(records, lambda record: record["epoch"])
-    return [(epoch, Stat.of([scale * record[key] for record in seeds])) for epoch, seeds in epochs.items()]
+    return [
+        (epoch, Stat.of([scale * record[key] for record in seeds]))
+        for epoch, seeds in epochs.items()
+    ]
 
 
 def _with_line_names(rows: Sequence[Row], curve: Curve) -> list[Json]:
-    """Names each point's `line` by its model, what it was measured on, and the settings that vary within its plot."""
+    """Names each point's `line` by its model, what it was measured on, and the settings that vary
+    within its plot.
+    """
     points, same_plot = [], ("split", "measured_on", *curve.split_by)
-    for own in grouped(rows, lambda row: (row.variant, *(row.settings[key] for key in same_plot))).values():
-        varying = [key for key in curve.lines if any(row.settings[key] != own[0].settings[key] for row in own)]
+    for own in grouped(
+        rows, lambda row: (row.variant, *(row.settings[key] for key in same_plot))
+    ).values():
+        varying = [
+            key
+            for key in curve.lines
+            if any(row.settings[key] != own[0].settings[key] for row in own)
+        ]
         for row in own:
-            parts = [row.settings["measured_on"], *(f"{key}: {row.settings[key]}" for key in varying)]
-            line = f"{row.variant.label} ({'; '.join(filter(None, parts))})" if any(parts) else row.variant.label
+            parts = [
+                row.settings["measured_on"],
+                *(f"{key}: {row.settings[key]}" for key in varying),
+            ]
+            line = (
+                f"{row.variant.label} ({'; '.join(filter(None, parts))})"
+                if any(parts)
+                else row.variant.label
+            )
             points.append({"data": row.variant.data, **row.settings, **row.figures, "line": line})
     return points
 
 
 def _on_own_test_set(table: Table) -> list[Json]:
-    """Leaves out the rows that only the paper has, and results on other images or with other arithmetic."""
-    return [row for row in table.rows if "label" in row and not row["measured_on"] and row["split"].startswith("test")]
+    """Leaves out the rows that only the paper has, and results on other images or with other
+    arithmetic.
+    """
+    return [
+        row
+        for row in table.rows
+        if "label" in row and not row["measured_on"] and row["split"].startswith("test")
+    ]
 
 
 def _widths(rows: Sequence[Json]) -> dict[str, set[int]]:
-    return {model: {row["capsules"] or 0 for row in own} for (model,), own in sections(rows, ["model"]).items()}
+    return {
+        model: {row["capsules"] or 0 for row in own}
+        for (model,), own in sections(rows, ["model"]).items()
+    }
 
 
 def _attack_panels(rows: Sequence[Json], line: str, x: str, x_label: str) -> list[Panel]:
     panels = []
-    for (split, attack, aim), found in sorted(sections(rows, ["split", "attack", "aim"]).items(), reverse=True):
+    for (split, attack, aim), found in sorted(
+        sections(rows, ["split", "attack", "aim"]).items(), reverse=True
+    ):
         title = f"{attack.upper()}, {aim}" + ("" if split == "test" else f", {split}")
-        panels.append(Panel(title, x_label, "success, %", _lines(found, line, x, "success_percent"), PERCENT))
+        panels.append(
+            Panel(title, x_label, "success, %", _lines(found, line, x, "success_percent"), PERCENT)
+        )
     return panels
 
 
 def _attacked_images(variants: Sequence[Variant], result_name: str) -> dict[str, Arrays]:
-    """For each head, the stored images of its shallowest and widest model, if they are those of the other heads."""
+    """For each head, the stored images of its shallowest and widest model, if they are those of the
+    other heads.
+    """
     found: dict[str, Arrays] = {}
     for same_head in grouped(variants, lambda variant: variant.config.model.head).values():
-        variant = min(same_head, key=lambda variant: (variant.config.model.depth, -(variant.capsules or 0)))
+        variant = min(
+            same_head, key=lambda variant: (variant.config.model.depth, -(variant.capsules or 0))
+        )
         arrays = next(_stored_images(variant, result_name), None)
-        if arrays and all(np.array_equal(arrays["shown_clean"], other["shown_clean"]) for other in found.values()):
+        if arrays and all(
+            np.array_equal(arrays["shown_clean"], other["shown_clean"]) for other in found.values()
+        ):
             found[variant.label] = arrays
     return found
 

@@ -1,4 +1,7 @@
-"""Makes the report's tables. An evaluation's table follows from its `Summary`; two also get the paper's figures."""
+"""Makes the report's tables.
+
+An evaluation's table follows from its `Summary`; two also get the paper's figures.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -44,7 +47,11 @@ def with_folds(table: Table) -> Table:
     """Adds the column `folds` after `seeds`, if any row is of a cross-validation."""
     at = table.columns.index("seeds") + 1
     has_folds = any(row["folds"] for row in table.rows)
-    return table._replace(columns=(*table.columns[:at], "folds", *table.columns[at:])) if has_folds else table
+    return (
+        table._replace(columns=(*table.columns[:at], "folds", *table.columns[at:]))
+        if has_folds
+        else table
+    )
 
 
 def decimals(column: str, value: float) -> int:
@@ -61,21 +68,36 @@ def of_summary(summary: Summary, variants: Sequence[Variant]) -> Table:
 
 def errors(variants: Sequence[Variant]) -> Table:
     """Test errors and the size of each model, beside the paper's errors on the same data sets."""
-    rows, data_sets = distinct_rows(SUMMARIES["errors"], variants), {variant.data for variant in variants}
+    rows, data_sets = (
+        distinct_rows(SUMMARIES["errors"], variants),
+        {variant.data for variant in variants},
+    )
     table = _table(SUMMARIES["errors"], rows)
     for cells, row in zip(table.rows, rows, strict=True):
         cells |= row.variant.size
     table = table._replace(columns=(*_MODEL, *SIZES, *table.columns[len(_MODEL) :]))
-    return _beside_paper(table, rows, [their for their in paper.errors() if their.identity["data"] in data_sets])
+    return _beside_paper(
+        table, rows, [their for their in paper.errors() if their.identity["data"] in data_sets]
+    )
 
 
 def attacks(variants: Sequence[Variant]) -> Table:
     """The success rates of the paper's attacks, beside the paper's rates."""
     rows = distinct_rows(SUMMARIES["attacks"], variants)
-    rows.sort(key=lambda r: (r.settings["attack"], r.settings["aim"] == targeting(True), r.settings["protocol"]))
+    rows.sort(
+        key=lambda r: (
+            r.settings["attack"],
+            r.settings["aim"] == targeting(True),
+            r.settings["protocol"],
+        )
+    )
     table = _table(SUMMARIES["attacks"], rows)
     shown = sections(table.rows, table.sections)
-    published = [their for their in paper.attacks() if tuple(their.identity[key] for key in table.sections) in shown]
+    published = [
+        their
+        for their in paper.attacks()
+        if tuple(their.identity[key] for key in table.sections) in shown
+    ]
     return _beside_paper(table, rows, published)
 
 
@@ -84,14 +106,18 @@ def models(variants: Sequence[Variant]) -> Table:
     rows = []
     for variant in variants:
         train, is_imported = variant.config.train, variant.entries[0].is_imported
-        rows.append({
-            **_model_cells(variant),
-            **variant.size,
-            **({} if is_imported else {"recipe": train.recipe, "epochs": train.epochs}),
-            "backbone": without_folders(variant.config.model.backbone),
-            **counts([entry for entry in variant.entries if entry.is_done]),
-            "note": "" if variant.size else "The run did not store its size, and a report does not import your code.",
-        })  # fmt: skip
+        rows.append(
+            {
+                **_model_cells(variant),
+                **variant.size,
+                **({} if is_imported else {"recipe": train.recipe, "epochs": train.epochs}),
+                "backbone": without_folders(variant.config.model.backbone),
+                **counts([entry for entry in variant.entries if entry.is_done]),
+                "note": ""
+                if variant.size
+                else "The run did not store its size, and a report does not import your code.",
+            }
+        )
     columns = (*_MODEL, "backbone", "recipe", "epochs", *SIZES, "seeds", "note")
     return with_folds(Table("models", "Models", ("data",), columns, rows))
 
@@ -103,31 +129,63 @@ def runs(entries: Sequence[Entry]) -> Table:
         note = entry.status.get("message") or entry.not_counted
         row: Json = {"run": entry.name, "state": entry.status["state"], "note": note}
         if entry.is_readable:
-            train, validation = entry.config.train, entry.status.get("result", {}).get("validation_accuracy")
+            train, validation = (
+                entry.config.train,
+                entry.status.get("result", {}).get("validation_accuracy"),
+            )
             row |= {
                 "seed": entry.config.seed,
                 "fold": entry.config.data.fold,
-                "optimiser": f"{train.recipe}, {optimiser(entry.config)}" if entry.metrics else None,
+                "optimiser": f"{train.recipe}, {optimiser(entry.config)}"
+                if entry.metrics
+                else None,
                 "epochs": f"{len(entry.metrics)} of {train.epochs}" if entry.metrics else None,
-                "validation_percent": Stat(100 * validation) if isinstance(validation, int | float) else None,
+                "validation_percent": Stat(100 * validation)
+                if isinstance(validation, int | float)
+                else None,
                 "hardware": entry.hardware,
             }
         rows.append(row)
-    columns = ("run", "state", "seed", "fold", "optimiser", "epochs", "validation_percent", "hardware", "note")
+    columns = (
+        "run",
+        "state",
+        "seed",
+        "fold",
+        "optimiser",
+        "epochs",
+        "validation_percent",
+        "hardware",
+        "note",
+    )
     return Table("runs", "Runs", (), columns, rows)
 
 
 def distinct_rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
-    """The averaged rows. Where two would look the same, `measured_on` names the hidden settings that differ."""
-    rows, shown = averages.rows(summary, variants), ("split", "measured_on", *summary.sections, *summary.columns)
-    for alike in grouped(rows, lambda row: (row.variant, repr([row.settings.get(key) for key in shown]))).values():
+    """The averaged rows.
+
+    Where two would look the same, `measured_on` names the hidden settings that differ.
+    """
+    rows, shown = (
+        averages.rows(summary, variants),
+        ("split", "measured_on", *summary.sections, *summary.columns),
+    )
+    for alike in grouped(
+        rows, lambda row: (row.variant, repr([row.settings.get(key) for key in shown]))
+    ).values():
         if len(alike) == 1:
             continue
         keys = dict.fromkeys(key for row in alike for key in row.settings)
-        differing = [key for key in keys if any(row.settings.get(key) != alike[0].settings.get(key) for row in alike)]
+        differing = [
+            key
+            for key in keys
+            if any(row.settings.get(key) != alike[0].settings.get(key) for row in alike)
+        ]
         for row in alike:
             said = [f"{key}={row.settings.get(key)}" for key in differing]
-            parts = [row.settings["measured_on"], *(said or [f"images {row.results[0].get('fingerprint')}"])]
+            parts = [
+                row.settings["measured_on"],
+                *(said or [f"images {row.results[0].get('fingerprint')}"]),
+            ]
             row.settings["measured_on"] = ", ".join(filter(None, parts))
     return rows
 
@@ -135,7 +193,15 @@ def distinct_rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
 def _table(summary: Summary, rows: Sequence[Row]) -> Table:
     main = summary.figures[0]
     at = summary.columns.index(main) + 1
-    columns = (*_MODEL, "measured_on", *summary.columns[:at], "interval", *summary.columns[at:], "seeds", "note")
+    columns = (
+        *_MODEL,
+        "measured_on",
+        *summary.columns[:at],
+        "interval",
+        *summary.columns[at:],
+        "seeds",
+        "note",
+    )
     cells = [_cells(row, main) for row in rows]
     places = ("data", "split", *summary.sections)
     return with_folds(Table(summary.name, summary.title, places, columns, cells, summary.figures))
@@ -145,7 +211,10 @@ def _cells(row: Row, main: str) -> Json:
     cells = {**_model_cells(row.variant), **row.settings, **row.figures}
     cells |= {**counts(row.entries), "note": " ".join(row.notes), "interval": None}
     if row.interval:
-        (low, high), digits = row.interval, 1 if main.endswith("_percent") else decimals(main, cells[main].mean)
+        (low, high), digits = (
+            row.interval,
+            1 if main.endswith("_percent") else decimals(main, cells[main].mean),
+        )
         cells |= {"low": low, "high": high, "interval": f"{low:.{digits}f} to {high:.{digits}f}"}
     return cells
 
@@ -155,15 +224,24 @@ def _model_cells(variant: Variant) -> Json:
 
 
 def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.Published]) -> Table:
-    """Adds the paper's figure and the difference to our rows. The paper's other figures get rows of their own."""
-    departures = {variant: paper.departures(variant.config) for variant in {row.variant for row in rows}}
+    """Adds the paper's figure and the difference to our rows.
+
+    The paper's other figures get rows of their own.
+    """
+    departures = {
+        variant: paper.departures(variant.config) for variant in {row.variant for row in rows}
+    }
     same_task = []
     for cells, row in zip(table.rows, rows, strict=True):
         reasons = "; ".join([*departures[row.variant], *_other_departures(row)])
-        if reasons and row.variant.config.data.name != "custom":  # Nobody expects the paper to have their own images.
+        # Nobody expects the paper to have their own images.
+        if reasons and row.variant.config.data.name != "custom":
             cells["note"] = f"not comparable with the paper: {reasons}. {cells['note']}".strip()
-        # A score on the user's own images or on folds is of another task, so no figure of the paper stands beside it.
-        is_standard = all(result.get("official_data") or "other_data" not in result for result in row.results)
+        # A score on the user's own images or on folds is of another task, so no figure of the paper
+        # stands beside it.
+        is_standard = all(
+            result.get("official_data") or "other_data" not in result for result in row.results
+        )
         if is_standard and not row.variant.config.data.folds:
             same_task.append(cells)
     theirs_only = []
@@ -171,12 +249,18 @@ def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.P
         matches = [cells for cells in same_task if identity.items() <= cells.items()]
         for cells in matches:
             difference = figure and Stat(cells[table.figures[0]].mean - figure.mean)
-            cells |= {"paper": figure, "difference": difference, "note": f"{cells['note']} {note}".strip()}
+            cells |= {
+                "paper": figure,
+                "difference": difference,
+                "note": f"{cells['note']} {note}".strip(),
+            }
         if not matches:
             theirs_only.append({**identity, "paper": figure, "note": note})
     at = table.columns.index("interval") + 1
     columns = (*table.columns[:at], "paper", "difference", *table.columns[at:])
-    return table._replace(columns=columns, rows=table.rows + theirs_only, figures=(*table.figures, "paper"))
+    return table._replace(
+        columns=columns, rows=table.rows + theirs_only, figures=(*table.figures, "paper")
+    )
 
 
 def _other_departures(row: Row) -> Iterator[str]:
@@ -185,7 +269,8 @@ def _other_departures(row: Row) -> Iterator[str]:
         yield "imported, so its training is unknown"
     if any(result.get("official_data") is False for result in row.results):
         yield "these are not the official files"
-    if row.results[0].get("differences", {}).keys() - {"fingerprint"}:  # Other arithmetic, or edited code.
+    # Other arithmetic, or edited code.
+    if row.results[0].get("differences", {}).keys() - {"fingerprint"}:
         yield row.results[0]["label"]
     if row.settings.get("departure"):
         yield row.settings["departure"]

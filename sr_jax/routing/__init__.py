@@ -33,7 +33,10 @@ __getattr__, _, _ = lazy_loader.attach(__name__, ["conformance"])
 
 
 def find(name: str, field: str = "model.head") -> type[Routing]:
-    """The routing called `name`: one of `BUILT_IN`, or `package.module:Class`. A message blames `field`."""
+    """The routing called `name`: one of `BUILT_IN`, or `package.module:Class`.
+
+    A message blames `field`.
+    """
     return parts.find("model.head", name, Routing, "sr_jax.routing.Routing", shown_as=field)
 
 

@@ -17,7 +17,10 @@ from sr_jax.types import Array, Capsules
 RECORDED = "routing"
 """The Flax collection that receives coefficients and activations when a caller makes it mutable."""
 LOSSES = "losses"
-"""The Flax collection into which any part may sow a loss. Training adds its mean to the loss, and logs it by name."""
+"""The Flax collection into which any part may sow a loss.
+
+Training adds its mean to the loss, and logs it by name.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +31,10 @@ class Quick:
       optimizer: `sgd` or `adamw`.
       learning_rate: the peak learning rate.
       class_rate: the class layer's learning rate, as a multiple of `learning_rate`.
-      class_rate_per_child: is added to `class_rate` for each child of the class layer. A layer that averages over N
-        children gives each weight only 1/N of a gradient, and needs a larger rate.
-      logit_scale: the `model.logit_scale` of the `modern` recipe, which also uses the other attributes.
+      class_rate_per_child: is added to `class_rate` for each child of the class layer. A layer that
+        averages over N children gives each weight only 1/N of a gradient, and needs a larger rate.
+      logit_scale: the `model.logit_scale` of the `modern` recipe, which also uses the other
+        attributes.
     """
 
     optimizer: str = "sgd"
@@ -43,11 +47,13 @@ class Quick:
 class Routing(nn.Module):
     """Maps N children to M parents, and knows nothing of images.
 
-    A subclass writes `__call__` under `@nn.compact`, sets the traits that differ from the defaults, and
-    passes its coefficients to `record`. `sr_jax.routing.conformance.check` tests the rest of the contract.
+    A subclass writes `__call__` under `@nn.compact`, sets the traits that differ from the defaults,
+    and passes its coefficients to `record`. `sr_jax.routing.conformance.check` tests the rest of
+    the contract.
 
-    `__call__`, `log_activation` and `class_pose` may declare a second argument, `train`. While it is true, the routing
-    may draw from the `dropout` stream and update `batch_stats`. It may sow a loss into the collection `losses`.
+    `__call__`, `log_activation` and `class_pose` may declare a second argument, `train`. While it
+    is true, the routing may draw from the `dropout` stream and update `batch_stats`. It may sow a
+    loss into the collection `losses`.
 
     Attributes:
       parents: M.
@@ -55,22 +61,24 @@ class Routing(nn.Module):
       is_class_layer: only the activations are used, so the pose may be left with no entries.
       iterations: for algorithms that iterate.
       implementation: `plain`, `fast` or `pallas`. An algorithm with one form ignores it.
-      init_scheme: `he`, `convnet` (the authors' weights for that backbone) or `quick`. An algorithm with
-        one way to start ignores it.
-      dtype: what matrix products may round their operands to. Poses and activations are never narrower
-        than float32.
-      shared_over: (rows, columns) of the children's map, if all its positions are to share their weights.
+      init_scheme: `he`, `convnet` (the authors' weights for that backbone) or `quick`. An algorithm
+        with one way to start ignores it.
+      dtype: what matrix products may round their operands to. Poses and activations are never
+        narrower than float32.
+      shared_over: (rows, columns) of the children's map, if all its positions are to share their
+        weights.
 
     Traits:
-      squashes: an activation is the length of a squashed pose, so PrimaryCaps squashes its poses and has
-        no convolution for activations. `squashed_capsules` says how.
-      has_activations: if not, PrimaryCaps has no convolution for them, and every activation below the class layer is 1.
+      squashes: an activation is the length of a squashed pose, so PrimaryCaps squashes its poses
+        and has no convolution for activations. `squashed_capsules` says how.
+      has_activations: if not, PrimaryCaps has no convolution for them, and every activation below
+        the class layer is 1.
       coefficients_sum_to_one: each child's recorded coefficients do, over the parents.
       can_share: it follows `shared_over`, by taking its weights from `child_param` and adding
         `coordinate_offsets` to its votes.
       wants_batch_norm: ConvCaps normalises the poses that this algorithm returns.
-      class_layer_has_pose: as a class layer it still votes for poses. If not, a model with a decoder builds its
-        last layer as a hidden one.
+      class_layer_has_pose: as a class layer it still votes for poses. If not, a model with a
+        decoder builds its last layer as a hidden one.
       viewpoint_loss: the loss on smallNORB, where the paper gives each algorithm its original one.
       quick: how the `quick` recipe trains it.
     """
@@ -95,18 +103,26 @@ class Routing(nn.Module):
 
     def __call__(self, children: Capsules) -> Capsules:
         """Pose [B, N, C] and activation [B, N] -> pose [B, M, D] and activation [B, M]."""
-        raise NotImplementedError(f"{type(self).__name__} must define __call__(children) -> Capsules")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define __call__(children) -> Capsules"
+        )
 
     def log_activation(self, children: Capsules, train: bool = False) -> Array:
         """log a' [B, M], which the class layer calls. Override it if a' can fall below 1e-30."""
         return safe_log(call(self.__call__, children, train).activation)
 
     def class_pose(self, children: Capsules, train: bool = False) -> Array:
-        """u' [B, M, D] of the class layer, for a decoder and `Model.poses`. Override it if that layer gives none."""
+        """u' [B, M, D] of the class layer, for a decoder and `Model.poses`.
+
+        Override it if that layer gives none.
+        """
         return call(self.__call__, children, train).pose
 
     def vote_logits(self, children: Capsules) -> Array:
-        """Class logits [B, M] that skip the routing, for the vote attack (Gu et al. 2021). Optional."""
+        """Class logits [B, M] that skip the routing, for the vote attack (Gu et al. 2021).
+
+        Optional.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no vote_logits")
 
     @staticmethod
@@ -119,21 +135,37 @@ class Routing(nn.Module):
         """The number of positions that share one set of weights."""
         return math.prod(self.shared_over or ())
 
-    def child_param(self, name: str, initialiser: Callable[..., Array], shape: tuple[int, ...]) -> Array:
-        """Like `self.param`, for weights [N, ...]. With `shared_over`, one position's are stored and repeated."""
-        stored = self.param(name, lambda key: initialiser(key, shape)[: shape[0] // self.shared_positions])
+    def child_param(
+        self, name: str, initialiser: Callable[..., Array], shape: tuple[int, ...]
+    ) -> Array:
+        """Like `self.param`, for weights [N, ...].
+
+        With `shared_over`, one position's are stored and repeated.
+        """
+        stored = self.param(
+            name, lambda key: initialiser(key, shape)[: shape[0] // self.shared_positions]
+        )
         return jnp.concatenate([stored] * self.shared_positions)
 
     def coordinate_offsets(self, children: int) -> Array | None:
-        """Coordinate addition: what to add to each child's votes, [N, D]. It is None without `shared_over`.
+        """Coordinate addition: what to add to each child's votes, [N, D].
 
-        Entries 0 and 1 are the child's column and row, on a map that spans −½ to ½. The other entries are 0.
+        It is None without `shared_over`.
+
+        Entries 0 and 1 are the child's column and row, on a map that spans −½ to ½. The other
+        entries are 0.
         """
         if not self.shared_over:
             return None
-        rows, columns = jnp.meshgrid(*((jnp.arange(n) + 0.5) / n - 0.5 for n in self.shared_over), indexing="ij")
-        places = jnp.stack([columns.ravel(), rows.ravel()], axis=1).repeat(children // self.shared_positions, axis=0)
-        return jnp.pad(places, [(0, 0), (0, self.pose_size)])[:, : self.pose_size].astype(jnp.float32)
+        rows, columns = jnp.meshgrid(
+            *((jnp.arange(n) + 0.5) / n - 0.5 for n in self.shared_over), indexing="ij"
+        )
+        places = jnp.stack([columns.ravel(), rows.ravel()], axis=1).repeat(
+            children // self.shared_positions, axis=0
+        )
+        return jnp.pad(places, [(0, 0), (0, self.pose_size)])[:, : self.pose_size].astype(
+            jnp.float32
+        )
 
     @property
     def recording(self) -> bool:
@@ -142,7 +174,10 @@ class Routing(nn.Module):
 
     @property
     def plain(self) -> bool:
-        """Whether to run the plain form. Only it has the coefficients at hand, so recording uses it too."""
+        """Whether to run the plain form.
+
+        Only it has the coefficients at hand, so recording uses it too.
+        """
         return self.implementation == "plain" or self.recording
 
     def record(self, coefficients: Array) -> None:
@@ -161,8 +196,8 @@ class Routing(nn.Module):
         c = self.sizes(children)[1]
         if not c == self.pose_size == math.isqrt(c) ** 2:
             raise UserError(
-                f"{type(self).__name__} needs square poses of one size, such as a model.pose_size of 9 or 16, "
-                f"not {c} entries in and {self.pose_size} out."
+                f"{type(self).__name__} needs square poses of one size, such as a model.pose_size "
+                f"of 9 or 16, not {c} entries in and {self.pose_size} out."
             )
         return math.isqrt(c)
 
@@ -173,5 +208,7 @@ def takes_train(method: Callable[..., Any]) -> bool:
 
 
 def call(method: Callable[..., Any], children: Capsules, train: bool) -> Any:
-    """Calls a routing's method, and tells it whether the network is training if it declares `train`."""
+    """Calls a routing's method, and tells it whether the network is training if it declares
+    `train`.
+    """
     return method(children, train=train) if takes_train(method) else method(children)

@@ -46,11 +46,15 @@ class DynamicRouting(Routing):
             self._weights(children), children.pose, self.coordinate_offsets(children.pose.shape[1])
         )
         if self.plain:
-            route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
+            route = functools.partial(
+                _route_plain, weights, iterations=self.iterations, dtype=self.dtype
+            )
             total, coefficients = jax.vmap(route)(pose)
             self.record(coefficients)
         else:
-            total = kernels.dynamic_routing(self.implementation, weights, pose, self.iterations, self.dtype)
+            total = kernels.dynamic_routing(
+                self.implementation, weights, pose, self.iterations, self.dtype
+            )
         return self.squashed_capsules(total)
 
     @nn.compact
@@ -64,10 +68,12 @@ class DynamicRouting(Routing):
         if self.init_scheme == "convnet":
             return self.child_param("W", normal(0.1 if self.is_class_layer else 0.5), shape)
         if self.init_scheme == "quick" and not self.is_class_layer:
-            # Squash squares a small length, so from He weights class activations are 1e-12 at depth 3.
-            # A standard deviation of M / sqrt(N D) makes a sum as long as a child. Three times that does so
-            # even in a window that is all padding but for its centre.
-            return self.child_param("W", normal(3 * self.parents / math.sqrt(n * self.pose_size)), shape)
+            # Squash squares a small length, so from He weights class activations are 1e-12 at depth
+            # 3. A standard deviation of M / sqrt(N D) makes a sum as long as a child. Three times
+            # that does so even in a window that is all padding but for its centre.
+            return self.child_param(
+                "W", normal(3 * self.parents / math.sqrt(n * self.pose_size)), shape
+            )
         return self.child_param("W", he_uniform, shape)
 
 
@@ -83,5 +89,7 @@ def _route_plain(weights: Array, pose: Array, iterations: int, dtype: Any) -> tu
         return logits + agreement, total, coefficients
 
     start = jnp.zeros_like(votes[..., 0])
-    _, total, coefficients = lax.fori_loop(0, iterations, iterate, (start, jnp.zeros_like(votes[0]), start))
+    _, total, coefficients = lax.fori_loop(
+        0, iterations, iterate, (start, jnp.zeros_like(votes[0]), start)
+    )
     return total, coefficients

@@ -67,11 +67,15 @@ class EMRouting(Routing):
     def _route(self, children: Capsules) -> tuple[Array, Array]:
         weights = self._weights(children)
         if self.plain:
-            route = functools.partial(_route_plain, weights, iterations=self.iterations, dtype=self.dtype)
+            route = functools.partial(
+                _route_plain, weights, iterations=self.iterations, dtype=self.dtype
+            )
             pose, logit, coefficients = jax.vmap(route)(children)
             self.record(coefficients)
         else:
-            pose, logit = kernels.em_routing(self.implementation, *weights, children, self.iterations, self.dtype)
+            pose, logit = kernels.em_routing(
+                self.implementation, *weights, children, self.iterations, self.dtype
+            )
         if self.is_class_layer:  # With no active child, beta_a alone must not pick a class.
             logit = jnp.where(jnp.all(children.activation == 0, axis=1, keepdims=True), 0, logit)
         return pose, logit
@@ -82,9 +86,11 @@ class EMRouting(Routing):
         initialiser = _alike if self.init_scheme == "quick" and may_collapse else he_uniform
         beta_u = beta_a = 0.0
         if self.init_scheme == "quick" and self.is_class_layer:
-            # From betas of 0, λ keeps every logit near 0, the more so the fewer the children, and the loss is flat.
-            # These start a class's logit at 12 mass / N − 4.
-            beta_u, beta_a = (x / em_inverse_temperature(self.iterations) for x in (-12 / (n * c), -4))
+            # From betas of 0, λ keeps every logit near 0, the more so the fewer the children, and
+            # the loss is flat. These start a class's logit at 12 mass / N − 4.
+            beta_u, beta_a = (
+                x / em_inverse_temperature(self.iterations) for x in (-12 / (n * c), -4)
+            )
         return _Weights(
             self.child_param("W", initialiser, (n, self.parents, side, side)),
             self.param("beta_u", nn.initializers.constant(beta_u), (self.parents,), jnp.float32),
@@ -94,18 +100,22 @@ class EMRouting(Routing):
 
 
 def _alike(key: Array, shape: tuple[int, ...]) -> Array:
-    """A random rotation for each child, nearly the same for all of its parents, so that assignments start soft.
+    """A random rotation for each child, nearly the same for all of its parents, so that assignments
+    start soft.
 
-    An assignment is hard once a variance is small, and then passes back only noise. From He weights that happens by
-    the second iteration, as a parent fits one child. With one transform for all children it happens in the next
-    layer, whose children are then copies that vote alike. The factor of 30 slows the parents' drifting apart.
+    An assignment is hard once a variance is small, and then passes back only noise. From He weights
+    that happens by the second iteration, as a parent fits one child. With one transform for all
+    children it happens in the next layer, whose children are then copies that vote alike. The
+    factor of 30 slows the parents' drifting apart.
     """
     for_children, for_noise = jax.random.split(key)
     rotations = jax.random.orthogonal(for_children, shape[-1], (shape[0], 1), jnp.float32)
     return 30 * rotations + normal(0.02)(for_noise, shape)
 
 
-def _route_plain(weights: _Weights, children: Capsules, iterations: int, dtype: Any) -> tuple[Array, Array, Array]:
+def _route_plain(
+    weights: _Weights, children: Capsules, iterations: int, dtype: Any
+) -> tuple[Array, Array, Array]:
     """One example -> mu [M, P²], the logit of a' [M], and the last r, normalised, [N, M]."""
     n, m, p, _ = weights.transforms.shape
     vote = functools.partial(product, "pk,mkq->mpq", dtype=dtype)

@@ -14,16 +14,20 @@ from sr_jax.types import Array, Capsules
 
 
 class InvertedAttentionRouting(Routing):
-    """Parents compete for each child's attention. There are no activations. From c = 1/M, each iteration does
+    """Parents compete for each child's attention.
+
+    There are no activations. From c = 1/M, each iteration does
 
         u'[j] = LayerNorm(Σ_i c[i,j] v[i,j]);   c[i,j] = softmax_j(v[i,j] · u'[j] / sqrt(D))
 
-    If the children's and the parents' poses have P² entries, they are matrices: v[i,j] = u[i] @ W[i,j], and W is
-    [N, M, P, P]. Otherwise v[i,j] = W[i,j] u[i], and W is [N, M, D, C]. A class's logit is readout · u' + readout_bias.
-    Each layer finishes its iterations before the next one starts.
+    If the children's and the parents' poses have P² entries, they are matrices: v[i,j] = u[i] @
+    W[i,j], and W is [N, M, P, P]. Otherwise v[i,j] = W[i,j] u[i], and W is [N, M, D, C]. A class's
+    logit is readout · u' + readout_bias. Each layer finishes its iterations before the next one
+    starts.
 
     Reference:
-      Tsai, Srivastava, Goh and Salakhutdinov, Capsules with Inverted Dot-Product Attention Routing, 2020.
+      Tsai, Srivastava, Goh and Salakhutdinov, Capsules with Inverted Dot-Product Attention Routing,
+      2020.
     """
 
     has_activations: ClassVar[bool] = False
@@ -33,7 +37,10 @@ class InvertedAttentionRouting(Routing):
 
     def __call__(self, children: Capsules) -> Capsules:
         pose = self._route(children, self.iterations)
-        return Capsules(pose, nn.softmax(self.logits(pose)) if self.is_class_layer else jnp.ones_like(pose[..., 0]))
+        return Capsules(
+            pose,
+            nn.softmax(self.logits(pose)) if self.is_class_layer else jnp.ones_like(pose[..., 0]),
+        )
 
     def log_activation(self, children: Capsules, train: bool = False) -> Array:
         if not self.is_class_layer:
@@ -48,7 +55,9 @@ class InvertedAttentionRouting(Routing):
     def logits(self, pose: Array) -> Array:
         """The classes' poses [B, M, D] -> [B, M]."""
         initialiser = uniform(1 / math.sqrt(self.pose_size))
-        return pose @ self.param("readout", initialiser, pose.shape[2:]) + self.param("readout_bias", initialiser, (1,))
+        return pose @ self.param("readout", initialiser, pose.shape[2:]) + self.param(
+            "readout_bias", initialiser, (1,)
+        )
 
     @nn.compact
     def _route(self, children: Capsules, iterations: int) -> Array:
@@ -65,9 +74,14 @@ class InvertedAttentionRouting(Routing):
             coefficients = jnp.full_like(v[:, :, :1], 1 / self.parents)
             for t in range(1, iterations + 1):
                 s = total(CHILD, coefficients, v)
-                pose = nn.standardize(s, ENTRY, variance=s.var(ENTRY, keepdims=True)) * scale[:, None] + bias[:, None]
+                pose = (
+                    nn.standardize(s, ENTRY, variance=s.var(ENTRY, keepdims=True)) * scale[:, None]
+                    + bias[:, None]
+                )
                 if t < iterations:  # The authors' divisor changes nothing in float32.
-                    coefficients = nn.softmax(total(ENTRY, v, pose) / math.sqrt(d), PARENT) / (1 + 1e-10)
+                    coefficients = nn.softmax(total(ENTRY, v, pose) / math.sqrt(d), PARENT) / (
+                        1 + 1e-10
+                    )
             return coefficients, pose
 
         return route_votes(self, attend, weights, children)[0]

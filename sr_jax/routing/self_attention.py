@@ -14,7 +14,9 @@ from sr_jax.types import Array, Capsules
 
 
 class SelfAttentionRouting(Routing):
-    """A child prefers the parents where its vote v[i,j] = W[i,j] u[i] agrees with the others. There is one pass:
+    """A child prefers the parents where its vote v[i,j] = W[i,j] u[i] agrees with the others.
+
+    There is one pass:
 
         c[i,j] = softmax_j(v[i,j] · Σ_k v[k,j] / sqrt(D)) + b[i,j]
         u'[j]  = squash(Σ_i c[i,j] v[i,j]),   where squash(s) = (1 − exp(−|s|)) s / |s|
@@ -22,7 +24,8 @@ class SelfAttentionRouting(Routing):
     and a'[j] = |u'[j]|. Incoming activations are not used. W is [N, M, D, C], and b is [N, M].
 
     Reference:
-      Mazzia, Salvetti and Chiaberge, Efficient-CapsNet: Capsule Network with Self-Attention Routing, 2021.
+      Mazzia, Salvetti and Chiaberge, Efficient-CapsNet: Capsule Network with Self-Attention
+      Routing, 2021.
     """
 
     squashes: ClassVar[bool] = True
@@ -54,7 +57,9 @@ class SelfAttentionRouting(Routing):
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
         """log |squash(mean_i v[i,j])|."""
-        return safe_log(self.squashed_capsules(mean_vote(self._weights(children), children)).activation)
+        return safe_log(
+            self.squashed_capsules(mean_vote(self._weights(children), children)).activation
+        )
 
     def _weights(self, children: Capsules) -> Array:
         n, c = self.sizes(children)

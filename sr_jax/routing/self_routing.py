@@ -44,12 +44,17 @@ class SelfRouting(Routing):
             return Capsules(jnp.zeros((*activation.shape, 0), activation.dtype), activation)
         n, c = self.sizes(children)
         w1 = self.child_param("W1", he_uniform, (n, self.parents, self.pose_size, c))
-        (w2, b2), (w1, pose) = self._router(children), with_offsets(w1, children.pose, self.coordinate_offsets(n))
+        (w2, b2), (w1, pose) = (
+            self._router(children),
+            with_offsets(w1, children.pose, self.coordinate_offsets(n)),
+        )
         if self.shared_over:  # The router does not see the entry that carries the coordinates.
             w2, children = jnp.pad(w2, [(0, 0), (0, 0), (0, 1)]), children._replace(pose=pose)
         weights = w1, w2, b2
         if self.plain:
-            total, mass, coefficients = jax.vmap(functools.partial(_route_plain, *weights, self.dtype))(children)
+            total, mass, coefficients = jax.vmap(
+                functools.partial(_route_plain, *weights, self.dtype)
+            )(children)
             self.record(coefficients)
         else:
             total, mass = kernels.self_routing(self.implementation, *weights, self.dtype, children)
@@ -61,14 +66,20 @@ class SelfRouting(Routing):
     def log_activation(self, children: Capsules, train: bool = False) -> Array:
         """log a', exact where a' itself would underflow."""
         if not self.plain:
-            return kernels.self_routing_classes(self.implementation, *self._router(children), children)
+            return kernels.self_routing_classes(
+                self.implementation, *self._router(children), children
+            )
         log_c = jax.nn.log_softmax(self._logits(children), axis=1)  # [N, M, B]
         self.record(jnp.exp(log_c).transpose(2, 0, 1))
         return log_weighted_mean(log_c, children.activation.T).T
 
     @nn.compact
     def class_pose(self, children: Capsules, train: bool = False) -> Array:
-        """u'. A class layer has no W1, so its votes are the children's own poses: Σ_i w[i,j] u[i] / Σ_i w[i,j]."""
+        """u'.
+
+        A class layer has no W1, so its votes are the children's own poses: Σ_i w[i,j] u[i] / Σ_i
+        w[i,j].
+        """
         if not self.is_class_layer:
             return call(self.__call__, children, train).pose
         w = jax.nn.softmax(self._logits(children), axis=1) * children.activation.T[:, None]
@@ -82,7 +93,9 @@ class SelfRouting(Routing):
 
     def _router(self, children: Capsules) -> tuple[Array, Array]:
         n, c = self.sizes(children)
-        return self.child_param("W2", zeros, (n, self.parents, c)), self.child_param("b2", zeros, (n, self.parents))
+        return self.child_param("W2", zeros, (n, self.parents, c)), self.child_param(
+            "b2", zeros, (n, self.parents)
+        )
 
     def _logits(self, children: Capsules) -> Array:
         """[N, M, B]."""
@@ -90,7 +103,9 @@ class SelfRouting(Routing):
         return jnp.einsum("nmc,bnc->nmb", w2, children.pose) + b2[..., None]
 
 
-def _route_plain(w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules) -> tuple[Array, Array, Array]:
+def _route_plain(
+    w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules
+) -> tuple[Array, Array, Array]:
     """One example -> Σ_i w W1 u [M, D], Σ_i w [M] and c [N, M]."""
 
     def child(w1: Array, w2: Array, b2: Array, u: Array, a: Array) -> tuple[Array, Array, Array]:

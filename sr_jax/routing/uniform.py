@@ -14,7 +14,8 @@ from sr_jax.types import Array, Capsules
 class UniformRouting(Routing):
     """c[i,j] = 1/M, so u'[j] = Σ_i a[i] W[i,j] u[i] / Σ_i a[i], and a'[j] = softmax_j(Σ_h u'[j,h]).
 
-    Equal coefficients cannot tell parents apart, so the activation is read from the pose. W is [N, M, D, C].
+    Equal coefficients cannot tell parents apart, so the activation is read from the pose. W is [N,
+    M, D, C].
     """
 
     can_share: ClassVar[bool] = True

@@ -17,11 +17,14 @@ from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_vot
 from sr_jax.types import Array, Capsules
 
 _LEAST_DENSITY = 1e-11
-"""A child that fits all parents worse than this is an outlier, and its coefficients sum to less than 1."""
+"""A child that fits all parents worse than this is an outlier, and its coefficients sum to less
+than 1.
+"""
 
 
 class VariationalRouting(Routing):
-    """Fits a Bayesian mixture of Gaussians to the votes v[i,j] = u[i] @ W[i,j], where a pose is a P×P matrix.
+    """Fits a Bayesian mixture of Gaussians to the votes v[i,j] = u[i] @ W[i,j], where a pose is a
+    P×P matrix.
 
     With D = P², h = 0 … D − 1 and the digamma function ψ, and from r = 1/M, each iteration does
 
@@ -30,8 +33,9 @@ class VariationalRouting(Routing):
         L[j]   = Σ_h ψ((ν − h) / 2) + log(2 / S[j,h]);   E[j] = ψ(k[j]) − ψ(Σ_j k[j])
         p[i,j] = exp(E + ½ (L − D log 2π − D / k − ν Σ_h (v − m)² / S));   r = p / max(Σ_j p, 1e-11)
 
-    Then u' = BN(m) and a' = sigmoid(BN(beta_a − beta_u − ½ exp(E) (D log 2πe − L))). Each BN has one mean and one
-    variance for a parent, and no weights. W is [N, M, P, P]; beta_u and beta_a are [M].
+    Then u' = BN(m) and a' = sigmoid(BN(beta_a − beta_u − ½ exp(E) (D log 2πe − L))). Each BN has
+    one mean and one variance for a parent, and no weights. W is [N, M, P, P]; beta_u and beta_a are
+    [M].
 
     Reference:
       Ribeiro, Leontidis and Kollias, Capsule Routing via Variational Bayes, 2020.
@@ -59,10 +63,13 @@ class VariationalRouting(Routing):
         fit = functools.partial(_fit, iterations=self.iterations)
         pose, cost = route_votes(self, fit, self._transforms(children), children)
         logit = (
-            self.param("beta_a", zeros, (self.parents,)) - self.param("beta_u", zeros, (self.parents,)) - cost[..., 0]
+            self.param("beta_a", zeros, (self.parents,))
+            - self.param("beta_u", zeros, (self.parents,))
+            - cost[..., 0]
         )
         logit = _ParentNorm(name="activation_norm")(logit[..., None], train)[..., 0]
-        if self.is_class_layer:  # With no active child, the running statistics alone must not pick a class.
+        # With no active child, the running statistics alone must not pick a class.
+        if self.is_class_layer:
             logit = jnp.where(jnp.all(children.activation == 0, axis=1, keepdims=True), 0, logit)
         return _ParentNorm(name="pose_norm")(pose, train), logit
 
@@ -85,12 +92,17 @@ def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array,
         if t < iterations:
             distance = total(ENTRY, nu / s, v, m, term=weighted_square)
             log_p = log_share + (log_precision - d * math.log(2 * math.pi) - d / k - distance) / 2
-            r = jnp.exp(log_p - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY)))
+            r = jnp.exp(
+                log_p
+                - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY))
+            )
     return r, m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2
 
 
 def _sum_of_digammas(nu: Array, d: int) -> Array:
-    """Σ_h ψ((ν − h) / 2) for h = 0 … D − 1. ψ is slow, so all but the last two come from ψ(x + 1) = ψ(x) + 1/x."""
+    """Σ_h ψ((ν − h) / 2) for h = 0 … D − 1. ψ is slow, so all but the last two come from ψ(x + 1) =
+    ψ(x) + 1/x.
+    """
     h = jnp.arange(d)[:, None]
     x = (nu - h) / 2
     last_two = (h[-2:] // 2 + 1) * digamma(x[:, :, -2:])
@@ -98,9 +110,12 @@ def _sum_of_digammas(nu: Array, d: int) -> Array:
 
 
 class _ParentNorm(nn.BatchNorm):
-    """Normalises [B, M, D] over B and D. Unlike Flax's own, its running variance is the unbiased one.
+    """Normalises [B, M, D] over B and D.
 
-    It is a `nn.BatchNorm` so that training gives it the `axis_name` over which devices share their statistics.
+    Unlike Flax's own, its running variance is the unbiased one.
+
+    It is a `nn.BatchNorm` so that training gives it the `axis_name` over which devices share their
+    statistics.
     """
 
     @nn.compact

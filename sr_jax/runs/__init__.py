@@ -1,4 +1,6 @@
-"""Runs: their folders and checkpoints, loading them as models, sharing them, and the pretrained ones."""
+"""Runs: their folders and checkpoints, loading them as models, sharing them, and the pretrained
+ones.
+"""
 
 from sr_jax.runs.folder import Run
 from sr_jax.runs.result_files import ResultFiles

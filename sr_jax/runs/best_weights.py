@@ -24,13 +24,16 @@ def fingerprint(variables: PyTree) -> str:
 
 
 def best_state(run: Run) -> tuple[int, PyTree]:
-    """The best epoch and its checkpoint. If that is damaged, an unfinished run gives its latest other checkpoint."""
+    """The best epoch and its checkpoint.
+
+    If that is damaged, an unfinished run gives its latest other checkpoint.
+    """
     epoch, recorded, status = run.best_checkpoint(), run.weights(), run.status()
     if epoch is None and recorded:
         missing = run.checkpoints / str(status.get("result", {}).get("best_epoch", 0))
         raise UserError(
-            f"{run.path} has results but no weights: {missing} is missing, as after `export --no-weights`. "
-            "Use the original run, or restore it from a copy."
+            f"{run.path} has results but no weights: {missing} is missing, as after `export "
+            "--no-weights`. Use the original run, or restore it from a copy."
         )
     if epoch is None:
         raise UserError(f"{run.path} has no checkpoint yet. Train it for at least one epoch.")
@@ -45,7 +48,8 @@ def best_state(run: Run) -> tuple[int, PyTree]:
         return others[-1], checkpoints.restore(run.checkpoints, others[-1])
     if recorded and (found := fingerprint(variables_of(state))) != recorded:
         raise UserError(
-            f"The weights in {run.checkpoints / str(epoch)} ({found}) are not those that {run.path / 'status.json'} "
-            f"records ({recorded}). One of them is damaged or is another run's. Restore it from a copy."
+            f"The weights in {run.checkpoints / str(epoch)} ({found}) are not those that "
+            f"{run.path / 'status.json'} records ({recorded}). One of them is damaged or is "
+            "another run's. Restore it from a copy."
         )
     return epoch, state

@@ -1,7 +1,10 @@
-"""Orbax checkpoints of NumPy trees, with one folder for each epoch. They load on any number of devices.
+"""Orbax checkpoints of NumPy trees, with one folder for each epoch.
 
-Orbax's `CheckpointManager` is not used: under a path that contains `[`, Orbax silently writes an unreadable checkpoint.
-So Orbax works in a temporary folder, and the checkpoint is published from there, with a digest of its arrays.
+They load on any number of devices.
+
+Orbax's `CheckpointManager` is not used: under a path that contains `[`, Orbax silently writes an
+unreadable checkpoint. So Orbax works in a temporary folder, and the checkpoint is published from
+there, with a digest of its arrays.
 """
 
 import hashlib
@@ -25,21 +28,32 @@ from sr_jax.types import PyTree
 
 _COMPLETE = "commit_success.txt"  # Orbax marks a complete checkpoint in a bucket with this file.
 _DIGEST = "arrays.sha256"  # Orbax has no checksum of the values.
-_one_at_a_time = threading.Lock()  # Orbax numbers its operations with counters that threads would share.
+# Orbax numbers its operations with counters that threads would share.
+_one_at_a_time = threading.Lock()
 
 
 def epochs(folder: epath.Path) -> list[int]:
     """The epochs that have a checkpoint, in order."""
-    return sorted(int(path.name) for path in storage.entries(folder) if re.fullmatch("0|[1-9][0-9]*", path.name))
+    return sorted(
+        int(path.name)
+        for path in storage.entries(folder)
+        if re.fullmatch("0|[1-9][0-9]*", path.name)
+    )
 
 
 def is_marked_whole(folder: epath.Path, epoch: int) -> bool:
-    """Whether the checkpoint's upload ended. The mark is an empty file, which a copy of the run may have lost."""
+    """Whether the checkpoint's upload ended.
+
+    The mark is an empty file, which a copy of the run may have lost.
+    """
     return storage.exists(folder / str(epoch) / _COMPLETE)
 
 
 def save(folder: epath.Path, epoch: int, tree: PyTree) -> None:
-    """Writes a tree of arrays as the checkpoint of `epoch`. It appears complete or not at all, even after a kill."""
+    """Writes a tree of arrays as the checkpoint of `epoch`.
+
+    It appears complete or not at all, even after a kill.
+    """
     target, tree = folder / str(epoch), jax.tree.map(np.asarray, tree)
     with storage.writing(target), tempfile.TemporaryDirectory() as scratch:
         written = Path(scratch, "checkpoint")
@@ -49,7 +63,9 @@ def save(folder: epath.Path, epoch: int, tree: PyTree) -> None:
         except ValueError as error:  # How TensorStore reports a full disk.
             raise OSError(str(error).split(" [")[0]) from error
         if not (written / "manifest.ocdbt").exists():
-            raise OSError(f"Orbax cannot work in {scratch}. Set TMPDIR to a folder with a plain name")
+            raise OSError(
+                f"Orbax cannot work in {scratch}. Set TMPDIR to a folder with a plain name"
+            )
         staged = target if storage.is_remote(folder) else folder / f"{uuid.uuid4().hex}.staging"
         _remove(target)
         _copy(epath.Path(written), staged)
@@ -71,15 +87,21 @@ def restore(folder: epath.Path, epoch: int) -> PyTree:
         if not local.exists():
             raise UserError(f"The checkpoint {source} is missing. Restore it from a copy.")
         expected = (local / _DIGEST).read_bytes() if (local / _DIGEST).exists() else b""
-        checkpointer = _checkpointer()  # Outside the `try`: a device that cannot start is not a damaged file.
+        # Outside the `try`: a device that cannot start is not a damaged file.
+        checkpointer = _checkpointer()
         try:
             with _one_at_a_time, checkpointer:
                 tree = checkpointer.restore(local)
             if re.fullmatch(b"[0-9a-f]{64}", expected) and expected.decode() != _digest(tree):
                 raise ValueError(f"its arrays do not match {_DIGEST}")
-        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
-            cause = (str(error).replace(str(local), str(source)) or type(error).__name__).splitlines()[0][:200]
-            raise UserError(f"The checkpoint {source} is damaged ({cause}). Restore it from a copy.") from error
+        # Orbax and TensorStore raise many kinds, plain Exception among them.
+        except Exception as error:
+            cause = (
+                str(error).replace(str(local), str(source)) or type(error).__name__
+            ).splitlines()[0][:200]
+            raise UserError(
+                f"The checkpoint {source} is damaged ({cause}). Restore it from a copy."
+            ) from error
     return tree
 
 
@@ -106,7 +128,9 @@ def _remove(checkpoint: epath.Path) -> None:
         storage.remove(checkpoint / _COMPLETE)
     elif checkpoint.exists():
         with storage.writing(checkpoint):
-            checkpoint = epath.Path(Path(checkpoint).rename(checkpoint.parent / f"{uuid.uuid4().hex}.staging"))
+            checkpoint = epath.Path(
+                Path(checkpoint).rename(checkpoint.parent / f"{uuid.uuid4().hex}.staging")
+            )
     storage.remove(checkpoint)
 
 
@@ -120,8 +144,12 @@ def _copy(source: epath.Path, target: epath.Path) -> epath.Path:
 
 
 def _digest(tree: PyTree) -> str:
-    """A digest of the arrays that ignores their order, because Orbax restores a named tuple as a dict."""
-    each = sorted(hashlib.sha256(np.asarray(leaf).tobytes()).digest() for leaf in jax.tree.leaves(tree))
+    """A digest of the arrays that ignores their order, because Orbax restores a named tuple as a
+    dict.
+    """
+    each = sorted(
+        hashlib.sha256(np.asarray(leaf).tobytes()).digest() for leaf in jax.tree.leaves(tree)
+    )
     return hashlib.sha256(b"".join(each)).hexdigest()
 
 
@@ -130,6 +158,8 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # noqa: PLC0415  It takes a second to import.
 
     me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me}, barrier_sync_key_prefix=str(me))
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=str(me)
+    )
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)

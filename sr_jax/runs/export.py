@@ -1,4 +1,6 @@
-"""Copies of runs for other people: with no optimiser state, no image of the data, and no path of this machine."""
+"""Copies of runs for other people: with no optimiser state, no image of the data, and no path of
+this machine.
+"""
 
 import os
 from pathlib import Path, PurePath
@@ -27,23 +29,33 @@ def export(source: storage.PathLike, target: storage.PathLike, weights: bool = T
       weights: whether to copy each run's best weights.
 
     Returns:
-      `workdir`, the number of `runs` copied, the names of those `left_out`, the names of those that came
-      `without_weights` although these were wanted, and a message for each `damaged` file that was skipped.
+      `workdir`, the number of `runs` copied, the names of those `left_out`, the names of those that
+      came `without_weights` although these were wanted, and a message for each `damaged` file that
+      was skipped.
     """
     old, new = SweepFolder(source), SweepFolder(target)
     if _real(new).is_relative_to(_real(old)):
-        raise UserError(f"{target} lies in {source}, where each run would then count twice. Choose a folder outside.")
+        raise UserError(
+            f"{target} lies in {source}, where each run would then count twice. Choose a folder "
+            "outside."
+        )
     found = old.named_runs()
     runs = {name: run for name, run in found.items() if run.status()["state"] in _FINAL}
-    unfinished = [name or old.path.name for name, run in found.items() if name not in runs and not run.damage]
+    unfinished = [
+        name or old.path.name for name, run in found.items() if name not in runs and not run.damage
+    ]
     if not runs:
         damage = "".join(f" {message}" for run in found.values() for message in run.damage)
         raise UserError(
-            f"No run in {old.path} has finished.{damage} Give the --workdir of a sweep or of one run that has."
+            f"No run in {old.path} has finished.{damage} Give the --workdir of a sweep or of one "
+            "run that has."
         )
     there = new.named_runs()
     if there and ("" in runs) != ("" in there) and ("" in runs or there[""].exists()):
-        raise UserError(f"Of {source} and {target}, one is a run and the other a folder of runs. Choose a new folder.")
+        raise UserError(
+            f"Of {source} and {target}, one is a run and the other a folder of runs. Choose a new "
+            "folder."
+        )
     copied, without_weights = [], []
     for name, run in runs.items():
         if name and not _is_readable(run):
@@ -67,7 +79,9 @@ def export(source: storage.PathLike, target: storage.PathLike, weights: bool = T
 
 
 def copy_run(source: Run, target: Run, weights: bool = True) -> None:
-    """Makes `target` a run with the config, metrics and results of `source`, and its best weights if wanted."""
+    """Makes `target` a run with the config, metrics and results of `source`, and its best weights
+    if wanted.
+    """
     _copy(source, target, _best_weights(source, required=True) if weights else None)
 
 
@@ -85,7 +99,10 @@ def _is_readable(run: Run) -> bool:
 
 
 def _best_weights(run: Run, required: bool) -> tuple[int, Json] | None:
-    """The best epoch and its checkpoint. None if the run diverged, or if its weights are lost and not `required`."""
+    """The best epoch and its checkpoint.
+
+    None if the run diverged, or if its weights are lost and not `required`.
+    """
     try:
         return best_weights.best_state(run) if run.weights() else None
     except UserError as error:
@@ -105,8 +122,11 @@ def _copy(source: Run, target: Run, best: tuple[int, Json] | None) -> None:
         if target.exists() and target.status() != status:
             has_lost_status = target.status()["state"] == "unreadable"
             if not has_lost_status or configs.differences(target.config(), config):
-                raise UserError(f"{target.path} already holds another run. Move it, or choose another folder.")
-        target.set_status(**status)  # Written first, so that an interrupted copy is recognised and completed.
+                raise UserError(
+                    f"{target.path} already holds another run. Move it, or choose another folder."
+                )
+        # Written first, so that an interrupted copy is recognised and completed.
+        target.set_status(**status)
         environment = _without_paths(source.readable_environment() or _UNKNOWN_DEVICES)
         target.create(config, info, environment, absolute_paths=False)
         if best and (record := formats.if_readable(seen.read, source.path)):
@@ -120,9 +140,15 @@ def _copy(source: Run, target: Run, best: tuple[int, Json] | None) -> None:
                 source.note_damage(error)
                 arrays = None
             if arrays:
-                target.write_arrays(name, {key: value for key, value in arrays.items() if not _has_pixels(key, value)})
+                target.write_arrays(
+                    name,
+                    {key: value for key, value in arrays.items() if not _has_pixels(key, value)},
+                )
             target.write_result(
-                name, _without_paths({**result, "has_images": False} if "has_images" in result else result)
+                name,
+                _without_paths(
+                    {**result, "has_images": False} if "has_images" in result else result
+                ),
             )
         if best and not formats.if_readable(best_weights.best_state, target):
             checkpoints.save(target.checkpoints, best[0], best_weights.variables_of(best[1]))
@@ -131,7 +157,9 @@ def _copy(source: Run, target: Run, best: tuple[int, Json] | None) -> None:
 def _history(run: Run) -> list[Json]:
     last = max(checkpoints.epochs(run.checkpoints), default=0)
     try:
-        return max(run.history(last) if last else [], formats.if_readable(run.metrics) or [], key=len)
+        return max(
+            run.history(last) if last else [], formats.if_readable(run.metrics) or [], key=len
+        )
     except UserError as error:
         run.note_damage(error)
         return []
@@ -144,7 +172,9 @@ def _has_pixels(name: str, array: Any) -> bool:
 def _without_paths(value: Any) -> Any:
     """A JSON value with each absolute path cut down to its last part."""
     if isinstance(value, dict):  # A class may have any name.
-        return {key: item if key == "classes" else _without_paths(item) for key, item in value.items()}
+        return {
+            key: item if key == "classes" else _without_paths(item) for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_without_paths(item) for item in value]
     is_path = isinstance(value, str) and (os.path.isabs(value) or value.startswith(("~/", "gs://")))

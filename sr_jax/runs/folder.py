@@ -35,7 +35,9 @@ _FIRST_FILES: dict[str, Callable[[epath.Path], object]] = {
     "environment.json": formats.environment,
     seen.FILE: lambda file: seen.read(file.parent),
 }
-"""The files that a run writes before config.json, each with the reader that tells it from a file of the user's."""
+"""The files that a run writes before config.json, each with the reader that tells it from a file of
+the user's.
+"""
 
 
 class Run:
@@ -58,8 +60,8 @@ class Run:
         run = cls(path)
         if not run.exists():
             raise UserError(
-                f"{path} is not a run: it has no config.json. Give the --workdir of a training or an import, "
-                f"or a pretrained model: {', '.join(PRETRAINED_MODELS)}."
+                f"{path} is not a run: it has no config.json. Give the --workdir of a training or "
+                f"an import, or a pretrained model: {', '.join(PRETRAINED_MODELS)}."
             )
         return run
 
@@ -69,13 +71,16 @@ class Run:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[Callable[[], None]]:
-        """Keeps other writers out; see `storage.exclusive`. Another program's output is never overwritten."""
+        """Keeps other writers out; see `storage.exclusive`.
+
+        Another program's output is never overwritten.
+        """
         if self.exists():
             self.config()
         elif foreign := self._foreign_entry():
             raise UserError(
-                f"{self.path} is not a run, since it has no config.json, but already has {foreign}. "
-                "Choose another folder."
+                f"{self.path} is not a run, since it has no config.json, but already has "
+                f"{foreign}. Choose another folder."
             )
         with storage.exclusive(self.path) as confirm, presence.announced(self.path):
             yield confirm
@@ -83,25 +88,38 @@ class Run:
     def _foreign_entry(self) -> str | None:
         for name in ("checkpoints", "metrics.jsonl", "results", "tensorboard", *_FIRST_FILES):
             read = _FIRST_FILES.get(name)
-            if storage.exists(self.path / name) and not (read and formats.if_readable(read, self.path / name)):
+            if storage.exists(self.path / name) and not (
+                read and formats.if_readable(read, self.path / name)
+            ):
                 return name
         return None
 
     def note_damage(self, error: UserError) -> None:
-        """Warns once that a damaged file is skipped, and adds it to `damage`. An unreachable bucket raises instead."""
+        """Warns once that a damaged file is skipped, and adds it to `damage`.
+
+        An unreachable bucket raises instead.
+        """
         if isinstance(error, buckets.Unreachable):
             raise error
         if str(error) not in self.damage:
             self.damage.append(str(error))
             console.warn(str(error))
 
-    def create(self, config: Config, info: DataInfo, environment: Json, absolute_paths: bool = True) -> None:
-        """Writes the run's description. config.json is written last, because it marks the folder as a run."""
+    def create(
+        self, config: Config, info: DataInfo, environment: Json, absolute_paths: bool = True
+    ) -> None:
+        """Writes the run's description. config.json is written last, because it marks the folder as
+        a run.
+        """
         storage.write_json(self.path / "data.json", dataclasses.asdict(info))
-        storage.write_json(self.path / "environment.json", {**environment, "digests": _digests(config, info)})
+        storage.write_json(
+            self.path / "environment.json", {**environment, "digests": _digests(config, info)}
+        )
         if absolute_paths:
             paths = {
-                field: str(storage.locate(config[field])) for field in ("data.path", "data.cache") if config[field]
+                field: str(storage.locate(config[field]))
+                for field in ("data.path", "data.cache")
+                if config[field]
             }
             config = configs.with_values(config, {**paths, **input_paths.located(config)})
         values = config.to_dict()
@@ -113,9 +131,15 @@ class Run:
         values = storage.read_json(file)
         version = values.pop("format_version", None) if isinstance(values, dict) else None
         if not isinstance(version, int):
-            raise UserError(f"{file} was not written by sr_jax: it has no format_version. Choose another folder.")
+            raise UserError(
+                f"{file} was not written by sr_jax: it has no format_version. Choose another "
+                "folder."
+            )
         if version > FORMAT_VERSION:
-            raise UserError(f"{file} has format {version}, and this sr_jax reads up to {FORMAT_VERSION}. Upgrade it.")
+            raise UserError(
+                f"{file} has format {version}, and this sr_jax reads up to {FORMAT_VERSION}. "
+                "Upgrade it."
+            )
         if missing := [key for key in ("seed", "data", "model", "train") if key not in values]:
             raise formats.damaged(file, f"it has no {missing[0]}")
         try:
@@ -130,26 +154,39 @@ class Run:
             stored = configs.with_values(stored, {"train.init_from": config.train.init_from})
         if changed := configs.differences(stored, config):
             raise UserError(
-                f"{self.path} was started with another config, says its config.json:\n  " + "\n  ".join(changed)
+                f"{self.path} was started with another config, says its config.json:\n  "
+                + "\n  ".join(changed)
                 + "\nUse the same values to resume it, or another --workdir for a new run."
-            )  # fmt: skip
+            )
         source = config.train.init_from
-        recorded, now = (self.initial_weights(), Run(seen.folder_of(source)).weights()) if source else (None, None)
+        recorded, now = (
+            (self.initial_weights(), Run(seen.folder_of(source)).weights())
+            if source
+            else (None, None)
+        )
         if recorded and now and recorded != now:
             console.warn(
-                f"{source} has been replaced since {self.path} started from it, so this run rests on the earlier "
-                "weights. To start from the new ones, use another --workdir."
+                f"{source} has been replaced since {self.path} started from it, so this run rests "
+                "on the earlier weights. To start from the new ones, use another --workdir."
             )
 
     def _starts_from(self, source: str | None) -> bool:
-        """Whether `source` is the run that this one started from, even if that has moved or was deleted."""
+        """Whether `source` is the run that this one started from, even if that has moved or was
+        deleted.
+        """
         before = self.config().train.init_from
         if not (source and before):
             return False
-        if before == source or (source not in PRETRAINED_MODELS and before == str(storage.locate(source))):
+        if before == source or (
+            source not in PRETRAINED_MODELS and before == str(storage.locate(source))
+        ):
             return True
         recorded, weights = self.initial_weights(), Run(source).weights()
-        return recorded == weights if recorded and weights else PurePath(before).name == PurePath(source).name
+        return (
+            recorded == weights
+            if recorded and weights
+            else PurePath(before).name == PurePath(source).name
+        )
 
     def data_info(self) -> DataInfo:
         """The images' shape, classes and statistics."""
@@ -160,7 +197,9 @@ class Run:
         return formats.environment(self.path / "environment.json")
 
     def initial_weights(self) -> str | None:
-        """The digest of the weights that `train.init_from` had when the run began, if it was recorded."""
+        """The digest of the weights that `train.init_from` had when the run began, if it was
+        recorded.
+        """
         return self.readable_environment().get("initial_weights")
 
     def readable_environment(self) -> Json:
@@ -177,25 +216,43 @@ class Run:
         for name, digest in _digests(self.config(), self.data_info()).items():
             if recorded.get(name, digest) != digest:
                 self.note_damage(
-                    UserError(f"{self.path / name} was edited or is damaged: it is not as the run wrote it.")
+                    UserError(
+                        f"{self.path / name} was edited or is damaged: it is not as the run wrote "
+                        "it."
+                    )
                 )
 
     def trained_code(self) -> dict[str, str]:
-        """For each field that names a part of the user's own, the digest of its code at training, if recorded."""
+        """For each field that names a part of the user's own, the digest of its code at training,
+        if recorded.
+        """
         if not (own := own_parts(self.config())):
             return {}
-        recorded = {**self.status().get("result", {}).get("code", {}), **self.readable_environment().get("code", {})}
+        recorded = {
+            **self.status().get("result", {}).get("code", {}),
+            **self.readable_environment().get("code", {}),
+        }
         return {
-            field: value for field, value in recorded.items() if code_digest.is_comparable(own.get(field, ""), value)
+            field: value
+            for field, value in recorded.items()
+            if code_digest.is_comparable(own.get(field, ""), value)
         }
 
     def edited_parts(self, config: Config) -> list[str]:
-        """The user's parts, as `field=module:name`, whose code is no longer what the run was trained with."""
+        """The user's parts, as `field=module:name`, whose code is no longer what the run was
+        trained with.
+        """
         before, now = self.trained_code(), code_digest.digests(config)
-        return [f"{field}={own_parts(config)[field]}" for field in now if before.get(field, now[field]) != now[field]]
+        return [
+            f"{field}={own_parts(config)[field]}"
+            for field in now
+            if before.get(field, now[field]) != now[field]
+        ]
 
     def status(self) -> Json:
-        """`state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`; `unreadable` for a damaged file."""
+        """`state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`; `unreadable` for
+        a damaged file.
+        """
         file = self.path / "status.json"
         try:
             return formats.status(file) if storage.exists(file) else {"state": "unfinished"}
@@ -213,7 +270,10 @@ class Run:
         return status.get("result", status).get("weights")
 
     def best_checkpoint(self) -> int | None:
-        """The epoch of the final weights, or else the best epoch so far. None if its checkpoint is missing."""
+        """The epoch of the final weights, or else the best epoch so far.
+
+        None if its checkpoint is missing.
+        """
         saved, status = checkpoints.epochs(self.checkpoints), self.status()
         if status["state"] == "finished":
             return epoch if (epoch := status["result"]["best_epoch"]) in saved else None
@@ -231,11 +291,16 @@ class Run:
         return formats.metrics(file) if storage.exists(file) else []
 
     def history(self, epoch: int) -> list[Json]:
-        """The records up to a checkpoint's epoch. If metrics.jsonl is incomplete, the checkpoint's copy is read."""
+        """The records up to a checkpoint's epoch.
+
+        If metrics.jsonl is incomplete, the checkpoint's copy is read.
+        """
         copy = self.checkpoints / str(epoch) / "metrics.jsonl"
         try:
             if len(history := self.metrics()) < epoch:
-                raise formats.damaged(self.path / copy.name, f"it has {len(history)} of {epoch} epochs")
+                raise formats.damaged(
+                    self.path / copy.name, f"it has {len(history)} of {epoch} epochs"
+                )
         except UserError as error:
             if len(history := formats.if_readable(formats.metrics, copy) or []) < epoch:
                 raise type(error)(f"{error} Restore it from a copy.") from error
@@ -243,7 +308,10 @@ class Run:
         return history[:epoch]
 
     def write_metrics(self, history: list[Json], folder: epath.Path | None = None) -> None:
-        """Writes metrics.jsonl whole, since a bucket cannot append. By default it goes in the run's own folder."""
+        """Writes metrics.jsonl whole, since a bucket cannot append.
+
+        By default it goes in the run's own folder.
+        """
         lines = "".join(json.dumps(row, allow_nan=False) + "\n" for row in history)
         storage.write((folder or self.path) / "metrics.jsonl", lines)
 
@@ -261,10 +329,17 @@ class Run:
         return formats.mapping(file) if storage.exists(file) else None
 
     def results(self, kind: str) -> dict[str, Json]:
-        """Every stored evaluation whose name starts with `kind`, by name. A damaged one gives a warning."""
+        """Every stored evaluation whose name starts with `kind`, by name.
+
+        A damaged one gives a warning.
+        """
         found = {}
         for file in storage.entries(self.path / "results"):
-            if file.name.startswith(kind) and file.suffix == ".json" and not file.name.startswith("."):
+            if (
+                file.name.startswith(kind)
+                and file.suffix == ".json"
+                and not file.name.startswith(".")
+            ):
                 try:
                     found[file.stem] = formats.mapping(file)
                 except UserError as error:
@@ -284,9 +359,14 @@ class Run:
 
 
 def _digests(config: Config, info: DataInfo) -> dict[str, str]:
-    """Digests of the two files. They ignore paths and default values, so they survive an export and an upgrade."""
+    """Digests of the two files.
+
+    They ignore paths and default values, so they survive an export and an upgrade.
+    """
     defaults = configs.essentials(configs.default())
-    fields = {name: value for name, value in configs.essentials(config).items() if value != defaults[name]}
+    fields = {
+        name: value for name, value in configs.essentials(config).items() if value != defaults[name]
+    }
     parts = {
         "config.json": {**fields, "train.init_from": None},
         "data.json": [info.shape, info.stored_size, info.classes, info.mean, info.std],

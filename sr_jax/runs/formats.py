@@ -48,7 +48,16 @@ def status(file: epath.Path) -> Json:
         raise damaged(file, f"{values['state']!r} is not a run's state")
     _having(file, values, *_STATES[values["state"]])
     if values["state"] == "finished":
-        _having(file, values["result"], "weights", "split", "splits", "accuracy", "best_epoch", "validation_accuracy")
+        _having(
+            file,
+            values["result"],
+            "weights",
+            "split",
+            "splits",
+            "accuracy",
+            "best_epoch",
+            "validation_accuracy",
+        )
     return values
 
 

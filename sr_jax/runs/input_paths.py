@@ -10,7 +10,10 @@ from sr_jax.runtime.wording import PRETRAINED_MODELS
 
 def last_parts(config: Config) -> dict[str, str]:
     """The path fields that are set, with each path shortened to its last part."""
-    cut = {field: ",".join(PurePath(path).name for path in paths) for field, paths in _given(config).items()}
+    cut = {
+        field: ",".join(PurePath(path).name for path in paths)
+        for field, paths in _given(config).items()
+    }
     if parts.is_timm(config.model.backbone):
         cut["model.backbone"] = parts.without_folders(config.model.backbone)
     return cut
@@ -18,7 +21,10 @@ def last_parts(config: Config) -> dict[str, str]:
 
 def located(config: Config) -> dict[str, str]:
     """The path fields that are set, with each path made absolute."""
-    return {field: ",".join(_absolute(field, path) for path in paths) for field, paths in _given(config).items()}
+    return {
+        field: ",".join(_absolute(field, path) for path in paths)
+        for field, paths in _given(config).items()
+    }
 
 
 def _given(config: Config) -> dict[str, list[str]]:
@@ -31,7 +37,13 @@ def _given(config: Config) -> dict[str, list[str]]:
 
 
 def _absolute(field: str, path: str) -> str:
-    """Leaves a value unchanged if it is a column, a file within `data.path`, or the name of a pretrained model."""
+    """Leaves a value unchanged if it is a column, a file within `data.path`, or the name of a
+    pretrained model.
+    """
     if field == "data.labels" and not os.path.isfile(os.path.expanduser(path)):
         return path
-    return path if field == "train.init_from" and path in PRETRAINED_MODELS else str(storage.locate(path))
+    return (
+        path
+        if field == "train.init_from" and path in PRETRAINED_MODELS
+        else str(storage.locate(path))
+    )

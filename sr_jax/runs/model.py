@@ -23,7 +23,9 @@ from sr_jax.runtime import storage
 from sr_jax.types import Array, PyTree
 
 _SLACK = 0.75
-"""How far outside [0, 1] a pixel may be: more than attacks and noise add, and less than standardising does."""
+"""How far outside [0, 1] a pixel may be: more than attacks and noise add, and less than
+standardising does.
+"""
 
 
 @functools.partial(
@@ -33,7 +35,9 @@ _SLACK = 0.75
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Images in [0, 1] -> log-probabilities, in inference mode. It works under `jit`, `grad` and `vmap`.
+    """Images in [0, 1] -> log-probabilities, in inference mode.
+
+    It works under `jit`, `grad` and `vmap`.
 
     It is a pytree, so passing it to a jitted function does not turn its weights into constants.
 
@@ -43,7 +47,8 @@ class Model:
       image_shape: (H, W, C).
       classes: their names, by label.
       batch_size: how many images the commands give it at once.
-      stored_shape: (H, W, C) to which a picture is resized before it is cropped or put on a canvas, if it is.
+      stored_shape: (H, W, C) to which a picture is resized before it is cropped or put on a canvas,
+        if it is.
       pixel_max: the value of white in a picture file, if the run had a `data.pixel_max`.
 
     Example:
@@ -65,12 +70,20 @@ class Model:
     def of(cls, config: Config, info: DataInfo, state: PyTree) -> "Model":
         """The model of a resolved config with the weights in `state`."""
         # A run that had to train on small batches would not fit large ones now.
-        batch_size = max(1, platforms.tuning().inference_batch * min(config.train.batch_size, 64) // 64)
-        network, variables = network_of(config, info), jax.device_put(best_weights.variables_of(state))
-        if network.implementation == "pallas":  # The kernels are checked only at the shapes of the train step.
+        batch_size = max(
+            1, platforms.tuning().inference_batch * min(config.train.batch_size, 64) // 64
+        )
+        network, variables = (
+            network_of(config, info),
+            jax.device_put(best_weights.variables_of(state)),
+        )
+        # The kernels are checked only at the shapes of the train step.
+        if network.implementation == "pallas":
             network = network.clone(implementation="fast")
         white = info.pixel_max or config.data.pixel_max  # The data.json of an older run lacks it.
-        return cls(variables, network, info.shape, info.classes, batch_size, info.stored_shape, white)
+        return cls(
+            variables, network, info.shape, info.classes, batch_size, info.stored_shape, white
+        )
 
     def __repr__(self) -> str:
         network = self.network
@@ -86,9 +99,13 @@ class Model:
         return log_probs(self, self._checked(images))
 
     def read(self, *files: storage.PathLike) -> np.ndarray:
-        """Image files as the model takes them, float [N, H, W, C] in [0, 1], prepared as its training images were."""
+        """Image files as the model takes them, float [N, H, W, C] in [0, 1], prepared as its
+        training images were.
+        """
         stored_size = self.stored_shape and self.stored_shape[:2]
-        info = DataInfo(self.image_shape, self.classes, stored_size=stored_size, pixel_max=self.pixel_max)
+        info = DataInfo(
+            self.image_shape, self.classes, stored_size=stored_size, pixel_max=self.pixel_max
+        )
         return np.asarray(to_unit(read_pictures(files, info)))
 
     @property
@@ -97,11 +114,13 @@ class Model:
         return isinstance(self.network, Classifier) and bool(self.network.plan)
 
     def routing(self, images: Any) -> dict[str, dict[str, Array]]:
-        """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that order.
+        """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that
+        order.
 
-        Each has `activation`, [B, H, W, M], and `pose`, [B, H, W, M, D]. A ConvCaps also has `coefficients`,
-        [B, H, W, N, M]. `classes` has `activation`, [B, M], and `coefficients`, [B, N, M]. This runs the plain
-        form, which holds every vote, so give it few images. A CNN head has no layers to show.
+        Each has `activation`, [B, H, W, M], and `pose`, [B, H, W, M, D]. A ConvCaps also has
+        `coefficients`, [B, H, W, N, M]. `classes` has `activation`, [B, M], and `coefficients`, [B,
+        N, M]. This runs the plain form, which holds every vote, so give it few images. A CNN head
+        has no layers to show.
         """
         return dict(_recorded(self, self._checked(images)).items()) if self.has_capsules else {}
 
@@ -112,8 +131,8 @@ class Model:
     def poses(self, images: Any) -> Array:
         """The class capsules' poses, [B, classes, D], of float images [B, H, W, C].
 
-        Self-routing's class layer has no transforms unless it was trained with a decoder. Without them, a class's
-        pose is the mean of the children's poses, weighted as they are routed to it.
+        Self-routing's class layer has no transforms unless it was trained with a decoder. Without
+        them, a class's pose is the mean of the children's poses, weighted as they are routed to it.
         """
         return _apply(self, "log_scores_and_poses", self._checked(images))[1]
 
@@ -126,17 +145,28 @@ class Model:
         """
         poses, labels = jnp.asarray(poses), jnp.asarray(labels)
         plan = self.network.plan
-        wanted = (len(self.classes), (plan[-1].pose_size if plan else None) or self.network.pose_size)
+        wanted = (
+            len(self.classes),
+            (plan[-1].pose_size if plan else None) or self.network.pose_size,
+        )
         if poses.shape[1:] != wanted:
-            raise UserError(f"The decoder takes poses [B, {wanted[0]}, {wanted[1]}], not {list(poses.shape)}.")
+            raise UserError(
+                f"The decoder takes poses [B, {wanted[0]}, {wanted[1]}], not {list(poses.shape)}."
+            )
         if labels.shape != poses.shape[:1] or not jnp.issubdtype(labels.dtype, jnp.integer):
-            raise UserError(f"labels must be one integer for each pose, not {labels.dtype} {list(labels.shape)}.")
+            raise UserError(
+                f"labels must be one integer for each pose, not {labels.dtype} "
+                f"{list(labels.shape)}."
+            )
         if _is_concrete(labels) and not np.isin(labels, range(len(self.classes))).all():
             raise UserError(f"labels must be from 0 to {len(self.classes) - 1}.")
         return _apply(self, "decode", poses, labels)
 
     def vote_surrogate(self) -> Callable[[Array], Array] | None:
-        """The vote attack's function of images, which skips the class layer's routing. None if the head has none."""
+        """The vote attack's function of images, which skips the class layer's routing.
+
+        None if the head has none.
+        """
         if not self.has_capsules:
             return None
         surrogate = jax.tree_util.Partial(_vote_log_probs, self)
@@ -154,16 +184,19 @@ class Model:
         images = jnp.asarray(images)
         if images.shape[1:] != self.image_shape or images.shape[0] == 0:
             raise UserError(
-                f"The model takes images [B, {', '.join(map(str, self.image_shape))}], not {list(images.shape)}."
+                f"The model takes images [B, {', '.join(map(str, self.image_shape))}], not "
+                f"{list(images.shape)}."
             )
         if not jnp.issubdtype(images.dtype, jnp.floating):
-            raise UserError(f"The model takes float pixels in [0, 1], not {images.dtype}. Divide by 255.")
+            raise UserError(
+                f"The model takes float pixels in [0, 1], not {images.dtype}. Divide by 255."
+            )
         if _is_concrete(images):
             low, high = np.min(pixels := np.asarray(images)), np.max(pixels)
             if low < -_SLACK or high > 1 + _SLACK:
                 raise UserError(
-                    f"The model takes pixels in [0, 1], and these span {float(low):.3g} to {float(high):.3g}. "
-                    "Divide by 255, and leave standardising to the model."
+                    f"The model takes pixels in [0, 1], and these span {float(low):.3g} to "
+                    f"{float(high):.3g}. Divide by 255, and leave standardising to the model."
                 )
         return images
 
@@ -179,7 +212,9 @@ def _apply(model: Model, method: str, *inputs: Array) -> Any:
 
 @jax.jit
 def log_probs(model: Model, images: Array) -> Any:
-    """`model(images)` without the check of the pixels, which would make the host wait for the device."""
+    """`model(images)` without the check of the pixels, which would make the host wait for the
+    device.
+    """
     return model.network.apply(model.variables, images)
 
 

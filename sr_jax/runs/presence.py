@@ -1,7 +1,9 @@
-"""Shows that a process is at work on a run, so that `sr-jax status` can tell a live run from a killed one.
+"""Shows that a process is at work on a run, so that `sr-jax status` can tell a live run from a
+killed one.
 
-The run's lock cannot show that: whoever tests a lock holds it for a moment, and could lock out a run that is starting.
-So a process keeps an empty file in the folder, whose name has its id and host, and keeps renewing the file's time.
+The run's lock cannot show that: whoever tests a lock holds it for a moment, and could lock out a
+run that is starting. So a process keeps an empty file in the folder, whose name has its id and
+host, and keeps renewing the file's time.
 """
 
 import contextlib
@@ -23,7 +25,10 @@ _MARKERS = ".working-*"
 
 @contextlib.contextmanager
 def announced(folder: epath.Path) -> Iterator[None]:
-    """`is_live(folder)` holds during the block. In a bucket, the lease of the run's lock does this job."""
+    """`is_live(folder)` holds during the block.
+
+    In a bucket, the lease of the run's lock does this job.
+    """
     if storage.is_remote(folder):
         yield
         return
@@ -53,7 +58,10 @@ def announced(folder: epath.Path) -> Iterator[None]:
 
 
 def is_live(folder: epath.Path) -> bool:
-    """Whether a process is at work in `folder`. One that was killed on another host counts for two more minutes."""
+    """Whether a process is at work in `folder`.
+
+    One that was killed on another host counts for two more minutes.
+    """
     if storage.is_remote(folder):
         return buckets.Lease(folder / ".lock").is_held()
     return any(map(_is_current, Path(folder).glob(_MARKERS)))
@@ -64,6 +72,9 @@ def _is_current(marker: Path) -> bool:
         _, _, process_id, host = marker.name.split("-", 3)
         if time.time() - marker.stat().st_mtime > buckets.LEASE_SECONDS:
             return False
-        return host != socket.gethostname() or psutil.Process(int(process_id)).status() != psutil.STATUS_ZOMBIE
+        return (
+            host != socket.gethostname()
+            or psutil.Process(int(process_id)).status() != psutil.STATUS_ZOMBIE
+        )
     except (OSError, ValueError, psutil.Error):
         return False

@@ -18,25 +18,36 @@ from sr_jax.runs import timm_files, unused_fields
 from sr_jax.runs.folder import Run
 
 _LEARNING_RATES = {
-    **dict.fromkeys(("adadelta", "lars", "lbfgs", "polyak_sgd", "contrib.cocob", "contrib.dadapt_adamw"), 1.0),
+    **dict.fromkeys(
+        ("adadelta", "lars", "lbfgs", "polyak_sgd", "contrib.cocob", "contrib.dadapt_adamw"), 1.0
+    ),
     **dict.fromkeys(("contrib.dog", "contrib.dowg", "contrib.momo", "contrib.prodigy"), 1.0),
-    **dict.fromkeys(("sgd", "sgd_muon", "noisy_sgd", "optimistic_gradient_descent", "adagrad", "sm3"), 0.1),
-    **dict.fromkeys(("adafactor", "fromage", "lamb", "novograd", "contrib.madgrad", "contrib.momo_adam"), 0.01),
+    **dict.fromkeys(
+        ("sgd", "sgd_muon", "noisy_sgd", "optimistic_gradient_descent", "adagrad", "sm3"), 0.1
+    ),
+    **dict.fromkeys(
+        ("adafactor", "fromage", "lamb", "novograd", "contrib.madgrad", "contrib.momo_adam"), 0.01
+    ),
     "adamw": 0.003,
     "contrib.muon": 0.01,
     "contrib.schedule_free_adamw": 0.0025,
     "contrib.schedule_free_sgd": 1.0,
 }
-"""Default learning rates. Other optimisers get 0.001. Those that choose their own step size get a factor of 1."""
+"""Default learning rates.
+
+Other optimisers get 0.001. Those that choose their own step size get a factor of 1.
+"""
 _IMAGENET_SIDE = 224
 
 
 def resolve(config: Config, stored: Config | None = None) -> Config:
-    """`config` as a run stores it: checked, and with the loss, optimiser, learning rate and augmentation decided.
+    """`config` as a run stores it: checked, and with the loss, optimiser, learning rate and
+    augmentation decided.
 
     Args:
       config: as the user gave it.
-      stored: the config of the run, if it exists. The run keeps the defaults that an earlier release gave it.
+      stored: the config of the run, if it exists. The run keeps the defaults that an earlier
+        release gave it.
     """
     config = configs.with_values(config, {})
     check_fields(config)
@@ -51,13 +62,27 @@ def resolve(config: Config, stored: Config | None = None) -> Config:
     if is_modern and recipe.optimizer == "sgd":
         recipe = dataclasses.replace(recipe, optimizer="sgd_muon")
     optimizer = config.train.optimizer or recipe.optimizer
-    rate = recipe.learning_rate if optimizer == recipe.optimizer else _LEARNING_RATES.get(optimizer, 0.001)
+    rate = (
+        recipe.learning_rate
+        if optimizer == recipe.optimizer
+        else _LEARNING_RATES.get(optimizer, 0.001)
+    )
     schedule = "constant" if optimizer.startswith("contrib.schedule_free") else None
-    if stored and optimizer not in parts.BUILT_IN["train.optimizer"]:  # Their defaults were 0.001 and no schedule.
-        rate, schedule = 0.001 if stored.train.learning_rate == 0.001 else rate, stored.train.schedule and schedule
+    # Their defaults were 0.001 and no schedule.
+    if stored and optimizer not in parts.BUILT_IN["train.optimizer"]:
+        rate, schedule = (
+            0.001 if stored.train.learning_rate == 0.001 else rate,
+            stored.train.schedule and schedule,
+        )
     worked_out = {
-        "model.init_scheme": "quick" if is_quick else "convnet" if config.model.backbone == "convnet" else "he",
-        "train.loss": routing.viewpoint_loss if routing and config.data.name == "smallnorb" else "cross_entropy",
+        "model.init_scheme": "quick"
+        if is_quick
+        else "convnet"
+        if config.model.backbone == "convnet"
+        else "he",
+        "train.loss": routing.viewpoint_loss
+        if routing and config.data.name == "smallnorb"
+        else "cross_entropy",
         "train.optimizer": optimizer,
         "train.learning_rate": rate,
         "train.schedule": schedule,
@@ -91,8 +116,8 @@ def _depth(model: Config) -> int:
         raise UserError(f"model.depth must be {FIELDS['model.depth'].kind.wanted}, not 0.")
     if model.layers and model.depth not in (1, len(model.layers) - 1):
         raise UserError(
-            f"model.depth={model.depth} contradicts model.layers, which has {len(model.layers) - 1} routing layer(s). "
-            "Leave model.depth at 1."
+            f"model.depth={model.depth} contradicts model.layers, which has "
+            f"{len(model.layers) - 1} routing layer(s). Leave model.depth at 1."
         )
     return len(model.layers) - 1 if model.layers else int(model.depth)
 
@@ -100,15 +125,25 @@ def _depth(model: Config) -> int:
 def _for_pretrained_backbone(config: Config, stored: Config | None) -> dict[str, Any]:
     """The backbone's architecture, and the image size that its weights were trained at.
 
-    If a `timm:PATH` is gone, the architecture is that of the `stored` run, or of the run in `train.init_from`.
+    If a `timm:PATH` is gone, the architecture is that of the `stored` run, or of the run in
+    `train.init_from`.
     """
     name, given = config.model.backbone, config.model.backbone_args.to_dict()
-    if not stored and config.train.init_from and (source := Run(seen.folder_of(config.train.init_from))).exists():
+    if (
+        not stored
+        and config.train.init_from
+        and (source := Run(seen.folder_of(config.train.init_from))).exists()
+    ):
         stored = source.config()
     is_same = stored and parts.without_folders(stored.model.backbone) == parts.without_folders(name)
-    described = timm_files.describe(name, stored.model.backbone_args.to_dict() if stored and is_same else given)
+    described = timm_files.describe(
+        name, stored.model.backbone_args.to_dict() if stored and is_same else given
+    )
     if given and parts.hashable(given) != parts.hashable(described):
-        raise UserError(f"model.backbone_args cannot be set for {name}, because its files decide the architecture.")
+        raise UserError(
+            f"model.backbone_args cannot be set for {name}, because its files decide the "
+            "architecture."
+        )
     data, changes = config.data, dict[str, Any]({"model.backbone_args": described})
     if data.name not in builtin.SETS and not (data.image_size or data.canvas):
         changes["data.image_size"] = _IMAGENET_SIDE
@@ -122,8 +157,8 @@ def with_given_statistics(config: Config, info: DataInfo) -> DataInfo:
         if values := config.data[name]:
             if len(values) not in (1, channels):
                 raise UserError(
-                    f"data.{name} has {len(values)} numbers, and the images have {channels} channel(s). Give one "
-                    "number, or one for each channel."
+                    f"data.{name} has {len(values)} numbers, and the images have {channels} "
+                    "channel(s). Give one number, or one for each channel."
                 )
             given[name] = values * (channels // len(values))
     return dataclasses.replace(info, **given)
@@ -132,50 +167,76 @@ def with_given_statistics(config: Config, info: DataInfo) -> DataInfo:
 def _modern(values: Mapping[str, Any], recipe: Quick) -> dict[str, Any]:
     """The fields that the `modern` recipe changes, given the `values` of the `quick` recipe."""
     additions: dict[str, Any] = {}
-    if usual_pad := builtin.augmentation(values["data.name"])["pad"]:  # Photographs. Digits keep a black border.
-        additions |= {"data.pad": usual_pad // 2, "data.reflect": True if values["data.pad"] else None}
+    # Photographs. Digits keep a black border.
+    if usual_pad := builtin.augmentation(values["data.name"])["pad"]:
+        additions |= {
+            "data.pad": usual_pad // 2,
+            "data.reflect": True if values["data.pad"] else None,
+        }
     if values["data.flip"]:
         additions["data.alternate_flips"] = True
     if values["train.loss"] == "cross_entropy":
         additions["model.logit_scale"] = recipe.logit_scale
-        if not values["adversary.eps"]:  # Smoothing can mask the gradients that the adversary needs.
+        # Smoothing can mask the gradients that the adversary needs.
+        if not values["adversary.eps"]:
             additions["train.label_smoothing"] = 0.1
     return additions
 
 
 def network_of(config: Config, info: DataInfo) -> Classifier:
-    """The network of a resolved config. If the data has not been read yet, the network does not standardise it."""
+    """The network of a resolved config.
+
+    If the data has not been read yet, the network does not standardise it.
+    """
     fields = {**config.model.to_dict(), "backbone": parts.without_folders(config.model.backbone)}
     if fields["implementation"] == "auto":  # Only training measures the candidates.
         fields["implementation"] = "fast"
     decoded_shape = info.shape if config.train.reconstruction else None
     network = Classifier(
-        len(info.classes), info.mean or (0.0,), info.std or (1.0,), **fields, decoded_shape=decoded_shape
+        len(info.classes),
+        info.mean or (0.0,),
+        info.std or (1.0,),
+        **fields,
+        decoded_shape=decoded_shape,
     )
     if parts.is_own(config.model.backbone):
-        _check_arguments("model.backbone", network.backbone, network.backbone_args, ("parent", "name"))
+        _check_arguments(
+            "model.backbone", network.backbone, network.backbone_args, ("parent", "name")
+        )
     if config.model.backbone == "one_conv":
         reserved = ("channels", "conv", "parent", "name")
         _check_arguments("model.backbone", backbones.OneConv, network.backbone_args, reserved)
     if parts.is_own(config.model.head):
-        set_by_us = [f.name for f in dataclasses.fields(Routing)] if network.plan else ("classes", "parent", "name")
+        set_by_us = (
+            [f.name for f in dataclasses.fields(Routing)]
+            if network.plan
+            else ("classes", "parent", "name")
+        )
         _check_arguments("model.head", network.head, network.head_args, set_by_us)
     if network.layers and network.layers[-1].get("capsules", network.classes) != network.classes:
         raise UserError(
-            f"model.layers ends with the class layer, and the data has {network.classes} classes, not "
-            f"{network.layers[-1]['capsules']}. Leave its `capsules` out."
+            f"model.layers ends with the class layer, and the data has {network.classes} classes, "
+            f"not {network.layers[-1]['capsules']}. Leave its `capsules` out."
         )
     return network
 
 
-def _check_arguments(field: str, module: Any, arguments: Mapping[str, Any], reserved: Collection[str]) -> None:
+def _check_arguments(
+    field: str, module: Any, arguments: Mapping[str, Any], reserved: Collection[str]
+) -> None:
     """The user's module gets only attributes that it declares, and none that the model sets."""
     own = [attribute for attribute in dataclasses.fields(module) if attribute.name not in reserved]
     names = [attribute.name for attribute in own]
     if unknown := [name for name in arguments if name not in names]:
         raise UserError(
-            f"{field}_args cannot set {unknown[0]}. {module.__name__} takes: {', '.join(names) or 'nothing'}."
+            f"{field}_args cannot set {unknown[0]}. {module.__name__} takes: "
+            f"{', '.join(names) or 'nothing'}."
         )
     for attribute in own:
-        if attribute.name not in arguments and attribute.default is attribute.default_factory is dataclasses.MISSING:
-            raise UserError(f"{module.__name__} needs --config.{field}_args.{attribute.name}=VALUE.")
+        if (
+            attribute.name not in arguments
+            and attribute.default is attribute.default_factory is dataclasses.MISSING
+        ):
+            raise UserError(
+                f"{module.__name__} needs --config.{field}_args.{attribute.name}=VALUE."
+            )

@@ -20,27 +20,45 @@ _SUFFIXES = (".npz", ".png", ".json")
 
 
 def differences(run: Run, result: Json) -> Json:
-    """The result's data, dtype, precision and code, where they differ from those that the run was trained with."""
+    """The result's data, dtype, precision and code, where they differ from those that the run was
+    trained with.
+    """
     model = run.config().model
     own = {
         "fingerprint": _own_fingerprint(run, result.get("split", "")),
         "dtype": model.dtype,
         "precision": model.precision,
-        "code": {field: value for field, value in run.trained_code().items() if field.startswith("model.")},
+        "code": {
+            field: value
+            for field, value in run.trained_code().items()
+            if field.startswith("model.")
+        },
     }
-    return {key: result[key] for key in _SET_APART_BY if own[key] and result.get(key, own[key]) != own[key]}
+    return {
+        key: result[key]
+        for key in _SET_APART_BY
+        if own[key] and result.get(key, own[key]) != own[key]
+    }
 
 
 def _own_fingerprint(run: Run, split: str) -> str | None:
-    """The fingerprint of a split. An imported run may have none, and then its first evaluation decides."""
+    """The fingerprint of a split.
+
+    An imported run may have none, and then its first evaluation decides.
+    """
     if known := run.data_info().fingerprints:
         return known.get(split, "no such split")
-    unlabelled = (r for r in run.results("").values() if r.get("split") == split and not r.get("label"))
+    unlabelled = (
+        r for r in run.results("").values() if r.get("split") == split and not r.get("label")
+    )
     return next((result.get("fingerprint") for result in unlabelled), None)
 
 
 def label(different: Json, data_name: str = "") -> str:
-    """`differences` in words, such as `other data: night.npz, bfloat16`. Empty if there are none."""
+    """`differences` in words, such as `other data: night.npz, bfloat16`.
+
+    Empty if there are none.
+    """
     words = {
         "fingerprint": f"other data: {data_name or different.get('fingerprint', '')[:6]}",
         "dtype": different.get("dtype"),
@@ -57,7 +75,9 @@ def name_of(name: str, different: Json) -> str:
 
 @dataclasses.dataclass
 class ResultFiles:
-    """The files of one result. An outdated result reads as missing, and a failed write is only a warning.
+    """The files of one result.
+
+    An outdated result reads as missing, and a failed write is only a warning.
 
     Attributes:
       run: the run that they lie in.
@@ -65,8 +85,8 @@ class ResultFiles:
       provenance: the data, weights and code that the result depends on.
       different: the entries of `provenance` that differ from the run's own.
       label: `different` in words.
-      accepted: the provenances with which a stored result is reused: `provenance`, and how an earlier release
-        would have recorded the same code.
+      accepted: the provenances with which a stored result is reused: `provenance`, and how an
+        earlier release would have recorded the same code.
       is_stored: False once a write has failed.
     """
 
@@ -89,7 +109,10 @@ class ResultFiles:
         return self.run.result_file(self.name, suffix)
 
     def read(self, *keys: str, with_arrays: bool = False) -> Json | None:
-        """The stored result, or None if it must be made. It must have `keys`, and `with_arrays` its arrays."""
+        """The stored result, or None if it must be made.
+
+        It must have `keys`, and `with_arrays` its arrays.
+        """
         result = self._whole(self.run.result, self.name)
         if result is None or not self._fits(result):
             return None
@@ -98,7 +121,9 @@ class ResultFiles:
             return None
         if with_arrays and not self.file(".npz").exists():
             self.run.note_damage(UserError(f"{self.file('.npz')} is missing."))
-        return None if with_arrays and self.read_arrays() is None else {**result, **self._labelled()}
+        return (
+            None if with_arrays and self.read_arrays() is None else {**result, **self._labelled()}
+        )
 
     def read_arrays(self) -> dict[str, np.ndarray] | None:
         """The stored arrays, or None. They may be those of an evaluation that was interrupted."""
@@ -110,7 +135,10 @@ class ResultFiles:
         return arrays if str(arrays["provenance"]) in map(digest, self.accepted) else None
 
     def write(self, figures: Json) -> Json:
-        """Stores `figures` with the provenance and the label, and returns all that. Write the arrays first."""
+        """Stores `figures` with the provenance and the label, and returns all that.
+
+        Write the arrays first.
+        """
         result = {**self.provenance, **figures, **self._labelled()}
         self._store(lambda: self.run.write_result(self.name, result))
         return result
@@ -130,7 +158,8 @@ class ResultFiles:
 
     def _fits(self, result: Json | None) -> bool:
         return result is not None and any(
-            result.get("code") == wanted.get("code") and all(_same(result.get(k), v) for k, v in wanted.items())
+            result.get("code") == wanted.get("code")
+            and all(_same(result.get(k), v) for k, v in wanted.items())
             for wanted in self.accepted
         )
 
@@ -152,17 +181,23 @@ class ResultFiles:
         except UserError as error:
             self.is_stored = False
             reason = getattr(error.__cause__, "strerror", None) or error
-            console.warn(f"could not store {self.file()}: {reason}. The result is given all the same.")
+            console.warn(
+                f"could not store {self.file()}: {reason}. The result is given all the same."
+            )
 
     def _make_room(self) -> None:
-        """Moves aside a result on other data or settings that the first release stored under this name."""
+        """Moves aside a result on other data or settings that the first release stored under this
+        name.
+        """
         old = self._whole(self.run.result, self.name)
         if old is None or self._fits(old) or not (different := differences(self.run, old)):
             return
         if (aside := name_of(self.base_name, different)) != self.name:
             for suffix in _SUFFIXES:
                 if self.file(suffix).exists():
-                    storage.write(self.run.result_file(aside, suffix), storage.read(self.file(suffix)))
+                    storage.write(
+                        self.run.result_file(aside, suffix), storage.read(self.file(suffix))
+                    )
             for suffix in reversed(_SUFFIXES):
                 storage.remove(self.file(suffix))
 

@@ -1,4 +1,6 @@
-"""The data of a run that may exist already: the splits that it has, and the images that its weights have seen."""
+"""The data of a run that may exist already: the splits that it has, and the images that its weights
+have seen.
+"""
 
 import contextlib
 import dataclasses
@@ -36,7 +38,10 @@ class Past(NamedTuple):
     earlier: Seen
 
     def open_source(self, config: Config) -> Source:
-        """Lists the run's data. Problems that would refuse a new run are only warnings for one that has begun."""
+        """Lists the run's data.
+
+        Problems that would refuse a new run are only warnings for one that has begun.
+        """
         return loading.open_source(config, strict=not self.has_begun, rule=self.rule)
 
     def split(self, source: Source, config: Config) -> SplitData:
@@ -45,10 +50,15 @@ class Past(NamedTuple):
 
 
 def past_of(run: Run, config: Config) -> Past:
-    """A run that has begun keeps what it recorded. A new run gets the current rule, and what its source has seen."""
+    """A run that has begun keeps what it recorded.
+
+    A new run gets the current rule, and what its source has seen.
+    """
     if not (run.exists() and (checkpoints.epochs(run.checkpoints) or run.weights())):
         return Past(False, splits.RULE, _inherited(config, is_new=True))
-    return Past(True, run.data_info().split_rule, _record(run) or _inherited(config, run.initial_weights()))
+    return Past(
+        True, run.data_info().split_rule, _record(run) or _inherited(config, run.initial_weights())
+    )
 
 
 def load(run: Run, config: Config) -> SplitData:
@@ -67,15 +77,16 @@ def require_same(run: Run, data: SplitData) -> None:
     """Refuses images or labels other than those that the run began with."""
     if changed := changed_splits(run, data):
         raise UserError(
-            f"The data is not what {run.path} was trained on. These splits differ: {', '.join(changed)}. "
-            "Point data.path at the same files, or use another --workdir."
+            f"The data is not what {run.path} was trained on. These splits differ: "
+            f"{', '.join(changed)}. Point data.path at the same files, or use another --workdir."
         )
 
 
 def seen_by(run: Run, now: Config, data: SplitData | None = None) -> Seen:
     """The images that the weights of `run` have trained on.
 
-    A run of an earlier release has no record, so its training split is made again, and recorded if it is the same.
+    A run of an earlier release has no record, so its training split is made again, and recorded if
+    it is the same.
 
     Args:
       run: any run that has weights.
@@ -88,7 +99,8 @@ def seen_by(run: Run, now: Config, data: SplitData | None = None) -> Seen:
         data = _load_again(run, now)
     if data is None:
         return _UNKNOWN
-    if run.status()["state"] == "imported":  # The authors' code does not record which images it held out.
+    # The authors' code does not record which images it held out.
+    if run.status()["state"] == "imported":
         keys = [data.keys[name] for name in ("train", "validation") if name in data.keys]
         return Seen(np.unique(np.concatenate(keys)))
     with contextlib.suppress(UserError):  # The folder may be read-only.
@@ -100,21 +112,37 @@ def for_evaluation(run: Run, config: Config, data: SplitData) -> SplitData:
     """The run's own `data`, without the held-out images that its weights have trained on."""
     trained, standard = seen_by(run, config, data), set()
     if config.data.name in builtin.SETS and "train" not in changed_splits(run, data):
-        standard = data.splits.keys() - ({"validation"} if run.status()["state"] == "imported" else set())
+        standard = data.splits.keys() - (
+            {"validation"} if run.status()["state"] == "imported" else set()
+        )
     return without_seen(data, trained, standard)
 
 
 def without_seen(data: SplitData, trained: Seen, standard: Collection[str] = ()) -> SplitData:
-    """`data`, where no split but `train` has an image that the weights have `trained` on. `info.seen` counts those.
+    """`data`, where no split but `train` has an image that the weights have `trained` on.
 
-    The `standard` splits of a built-in set keep any copies of their own training images, as published figures do.
+    `info.seen` counts those.
+
+    The `standard` splits of a built-in set keep any copies of their own training images, as
+    published figures do.
     """
     everything = trained.handed_on().inherited
-    kept, keys, names, counts = dict(data.splits), dict(data.keys), dict(data.names), dict(data.info.seen)
+    kept, keys, names, counts = (
+        dict(data.splits),
+        dict(data.keys),
+        dict(data.names),
+        dict(data.info.seen),
+    )
     for name in kept.keys() - {"train"}:
-        is_seen = seen.is_among(data.keys[name], trained.inherited if name in standard else everything)
+        is_seen = seen.is_among(
+            data.keys[name], trained.inherited if name in standard else everything
+        )
         if is_seen.any():
-            kept[name], keys[name], names[name] = kept[name].take(~is_seen), keys[name][~is_seen], names[name][~is_seen]
+            kept[name], keys[name], names[name] = (
+                kept[name].take(~is_seen),
+                keys[name][~is_seen],
+                names[name][~is_seen],
+            )
         count = (counts.get(name) or 0) + int(is_seen.sum())
         counts[name] = count if count or trained.is_complete else None
     return SplitData(dataclasses.replace(data.info, seen=counts), kept, keys, data.seen, names)
@@ -129,9 +157,14 @@ def _record(run: Run) -> Seen | None:
 
 
 def _load_again(run: Run, now: Config) -> SplitData | None:
-    """The splits that `run` trained with, or None if its data is no longer there. Nothing new is downloaded."""
+    """The splits that `run` trained with, or None if its data is no longer there.
+
+    Nothing new is downloaded.
+    """
     stored = run.config()
-    is_there = stored.data.name == "digits" or (stored.data.path and storage.exists(storage.locate(stored.data.path)))
+    is_there = stored.data.name == "digits" or (
+        stored.data.path and storage.exists(storage.locate(stored.data.path))
+    )
     places = [stored] if is_there else []
     if now.data.name == stored.data.name:
         places.append(configs.with_values(stored, {field: now[field] for field in _LOCATION}))
@@ -144,7 +177,10 @@ def _load_again(run: Run, now: Config) -> SplitData | None:
 
 
 def _inherited(config: Config, weights: str | None = None, is_new: bool = False) -> Seen:
-    """What the weights of `train.init_from` have seen. If `weights` is given, that run must still have them."""
+    """What the weights of `train.init_from` have seen.
+
+    If `weights` is given, that run must still have them.
+    """
     if not (name := config.train.init_from):
         return Seen()
     source = Run(seen.folder_of(name))
@@ -152,10 +188,24 @@ def _inherited(config: Config, weights: str | None = None, is_new: bool = False)
         return _UNKNOWN
     earlier = seen_by(source, config).handed_on()
     if is_new and not earlier.is_complete:
-        cause = f"{name} is from a release that did not record its training images, or started from such a run"
-        advice = f"Run `sr-jax eval {name} --config.data.path=ITS_ORIGINAL_DATA` once, which records them."
+        cause = (
+            f"{name} is from a release that did not record "
+            "its training images, or started from such a run"
+        )
+        advice = (
+            f"Run `sr-jax eval {name} "
+            "--config.data.path=ITS_ORIGINAL_DATA` once, which records them."
+        )
         before, is_built_in = source.config().data.path, config.data.name in builtin.SETS
-        if not (is_built_in or len(earlier.inherited)) and before == str(storage.locate(config.data.path or "")):
-            raise UserError(f"{cause}, and {before} has changed since. So no image there can be held out. {advice}")
-        console.warn(f"{cause}. If it trained on any of these images, the held-out figures will be too good. {advice}")
+        if not (is_built_in or len(earlier.inherited)) and before == str(
+            storage.locate(config.data.path or "")
+        ):
+            raise UserError(
+                f"{cause}, and {before} has changed since. So no image there can be held out. "
+                f"{advice}"
+            )
+        console.warn(
+            f"{cause}. If it trained on any of these images, the held-out figures will be too "
+            f"good. {advice}"
+        )
     return earlier

@@ -18,16 +18,22 @@ def status(path: storage.PathLike) -> Json:
     """The state of each run in a folder, and the time that their training still needs.
 
     Returns:
-      `runs`, each with its `name`, `state`, `epoch`, `epochs`, `latest` record, test `accuracy`, `message` and
-      `seconds_left`; the `counts` of each state; and `seconds_left` in all, which is None until an epoch has been
-      timed. A run's time `is_guessed` if it comes from other models, because its own has not finished an epoch.
+      `runs`, each with its `name`, `state`, `epoch`, `epochs`, `latest` record, test `accuracy`,
+      `message` and `seconds_left`; the `counts` of each state; and `seconds_left` in all, which is
+      None until an epoch has been timed. A run's time `is_guessed` if it comes from other models,
+      because its own has not finished an epoch.
     """
     folder = SweepFolder(path)
     planned, found = folder.planned(), folder.named_runs()
     names = list(dict.fromkeys([*planned, *found]))
     if not names:
-        raise UserError(f"There are no runs in {folder.path}. Give the --workdir of a sweep or of one run.")
-    runs = [_look_at(folder.run(name), name or folder.path.name, planned.get(name, {})) for name in names]
+        raise UserError(
+            f"There are no runs in {folder.path}. Give the --workdir of a sweep or of one run."
+        )
+    runs = [
+        _look_at(folder.run(name), name or folder.path.name, planned.get(name, {}))
+        for name in names
+    ]
     _add_seconds_left(runs, [planned.get(name, {}).get("model", name) for name in names])
     counts = {state: sum(run["state"] == state for run in runs) for state in STATES}
     left = [run["seconds_left"] for run in runs if run["state"] in _TO_DO]
@@ -37,7 +43,8 @@ def status(path: storage.PathLike) -> Json:
 
 
 def _look_at(run: Run, name: str, planned: Json) -> Json:
-    is_live = presence.is_live(run.path)  # This comes first, or a run that is just ending could seem stopped.
+    # This comes first, or a run that is just ending could seem stopped.
+    is_live = presence.is_live(run.path)
     stored, epochs, history = run.status(), planned.get("epochs"), []
     try:
         if run.exists() and stored["state"] != "imported":
@@ -47,7 +54,11 @@ def _look_at(run: Run, name: str, planned: Json) -> Json:
         stored = {"state": "unreadable", "message": str(error)}
     words = {"unfinished": "stopped" if run.exists() else "not started", "imported": "finished"}
     # The first epoch also compiles, so it counts only if there is no other.
-    timed = [row["seconds"] for row in history[1:] or history if isinstance(row.get("seconds"), int | float)]
+    timed = [
+        row["seconds"]
+        for row in history[1:] or history
+        if isinstance(row.get("seconds"), int | float)
+    ]
     return {
         "name": name,
         "state": "running" if is_live else words.get(stored["state"], stored["state"]),
@@ -61,12 +72,22 @@ def _look_at(run: Run, name: str, planned: Json) -> Json:
 
 
 def _add_seconds_left(runs: list[Json], models: list[str]) -> None:
-    """Takes the time of an epoch from the run itself, or else from the same model, or else from all runs."""
-    timed = [(model, run["epoch_seconds"]) for run, model in zip(runs, models, strict=True) if run["epoch_seconds"]]
+    """Takes the time of an epoch from the run itself, or else from the same model, or else from all
+    runs.
+    """
+    timed = [
+        (model, run["epoch_seconds"])
+        for run, model in zip(runs, models, strict=True)
+        if run["epoch_seconds"]
+    ]
     for run, model in zip(runs, models, strict=True):
         run |= {"seconds_left": None, "is_guessed": False}
         if run["state"] in _TO_DO:
-            own = [run["epoch_seconds"]] if run["epoch_seconds"] else [s for other, s in timed if other == model]
+            own = (
+                [run["epoch_seconds"]]
+                if run["epoch_seconds"]
+                else [s for other, s in timed if other == model]
+            )
             epochs_left = max((run["epochs"] or 0) - run["epoch"], 0)
             with contextlib.suppress(statistics.StatisticsError):  # No epoch has been timed yet.
                 seconds = epochs_left * statistics.fmean(own or [seconds for _, seconds in timed])

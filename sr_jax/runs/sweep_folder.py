@@ -20,30 +20,46 @@ class SweepFolder:
         return Run(self.path / name)
 
     def runs(self, levels: int = 3) -> list[Run]:
-        """This folder if it is a run. Otherwise the runs up to `levels` folders down, even if they failed to start."""
+        """This folder if it is a run.
+
+        Otherwise the runs up to `levels` folders down, even if they failed to start.
+        """
         own = Run(self.path)
         has_files = any(storage.exists(self.path / name) for name in ("config.json", "status.json"))
         if has_files and formats.if_readable(own.config):
             return [own]
-        folders = [path for path in storage.entries(self.path) if storage.is_folder(path)] if levels else []
+        folders = (
+            [path for path in storage.entries(self.path) if storage.is_folder(path)]
+            if levels
+            else []
+        )
         below = [run for folder in folders for run in SweepFolder(folder).runs(levels - 1)]
-        # A config.json that is not a run's belongs to the user if there are runs beside it. Otherwise it is damaged.
+        # A config.json that is not a run's belongs to the user if there are runs beside it.
+        # Otherwise it is damaged.
         return below or ([own] if has_files else [])
 
     def named_runs(self) -> dict[str, Run]:
-        """The `runs` by their paths within this folder. If the folder itself is a run, its name is empty."""
+        """The `runs` by their paths within this folder.
+
+        If the folder itself is a run, its name is empty.
+        """
         return {str(run.path)[len(str(self.path)) + 1 :]: run for run in self.runs()}
 
     def write_plan(self, runs: list[Json]) -> None:
-        """Stores the runs of the latest sweep: each one's `name`, its `epochs`, and a digest of its `model`.
+        """Stores the runs of the latest sweep: each one's `name`, its `epochs`, and a digest of its
+        `model`.
 
-        A run that waits for a search also has that `search`, and the `names` that it gets with each learning rate.
+        A run that waits for a search also has that `search`, and the `names` that it gets with each
+        learning rate.
         """
         if formats.if_readable(storage.read_json, self._plan) != runs:
             storage.write_json(self._plan, runs)
 
     def planned(self) -> dict[str, Json]:
-        """The runs of `write_plan`, by their present names. A damaged plan gives a warning and no runs."""
+        """The runs of `write_plan`, by their present names.
+
+        A damaged plan gives a warning and no runs.
+        """
         try:
             planned: dict[str, Json] = {}
             for run in storage.read_json(self._plan) if storage.exists(self._plan) else ():
@@ -54,7 +70,9 @@ class SweepFolder:
                 planned[unique] = {"epochs": int(run["epochs"]), "model": run["model"]}
             return planned
         except (UserError, LookupError, TypeError, ValueError) as error:
-            Run(self.path).note_damage(error if isinstance(error, UserError) else formats.damaged(self._plan, error))
+            Run(self.path).note_damage(
+                error if isinstance(error, UserError) else formats.damaged(self._plan, error)
+            )
             return {}
 
     def write_search(self, name: str, record: Json) -> None:
@@ -62,7 +80,10 @@ class SweepFolder:
         storage.write_json(self.path / "searches" / f"{name}.json", record)
 
     def search(self, name: str) -> Json:
-        """A stored search, or an empty dict if there is none. A damaged one gives a warning and an empty dict."""
+        """A stored search, or an empty dict if there is none.
+
+        A damaged one gives a warning and an empty dict.
+        """
         file = self.path / "searches" / f"{name}.json"
         try:
             return formats.mapping(file, "picked", "trials") if storage.exists(file) else {}
@@ -74,5 +95,7 @@ class SweepFolder:
         """Every stored search that is whole, by name."""
         files = [file for file in storage.entries(self.path / "searches") if file.suffix == ".json"]
         return {
-            file.stem: search for file in files if not file.name.startswith(".") and (search := self.search(file.stem))
+            file.stem: search
+            for file in files
+            if not file.name.startswith(".") and (search := self.search(file.stem))
         }

@@ -1,4 +1,6 @@
-"""Reads a pretrained backbone in timm's format: config.json and model.safetensors, from a folder or Hugging Face."""
+"""Reads a pretrained backbone in timm's format: config.json and model.safetensors, from a folder or
+Hugging Face.
+"""
 
 import hashlib
 import re
@@ -22,12 +24,23 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _NORM_ARRAYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 _UNUSED = r"fc\.(weight|bias)|.*\.num_batches_tracked"
 """The ImageNet classifier, and PyTorch's counters."""
-_HARMLESS_ARGUMENTS = ("num_classes", "global_pool", "drop_rate", "drop_path_rate", "zero_init_last", "in_chans")
-"""The `model_args` that concern only timm's classifier or its training, or that the tensors' shapes show anyway."""
+_HARMLESS_ARGUMENTS = (
+    "num_classes",
+    "global_pool",
+    "drop_rate",
+    "drop_path_rate",
+    "zero_init_last",
+    "in_chans",
+)
+"""The `model_args` that concern only timm's classifier or its training, or that the tensors' shapes
+show anyway.
+"""
 
 
 class Weights(NamedTuple):
-    """A backbone's `params` and `batch_stats`, and each channel's mean and standard deviation that they expect."""
+    """A backbone's `params` and `batch_stats`, and each channel's mean and standard deviation that
+    they expect.
+    """
 
     variables: PyTree
     mean: tuple[float, ...]
@@ -35,13 +48,16 @@ class Weights(NamedTuple):
 
 
 def describe(name: str, recorded: Mapping[str, Any]) -> Json:
-    """The `model.backbone_args` of `model.backbone=name`, from which the network can be built without any file.
+    """The `model.backbone_args` of `model.backbone=name`, from which the network can be built
+    without any file.
 
-    Nothing is downloaded: a name on Hugging Face says what the architecture is, and needs no arguments.
+    Nothing is downloaded: a name on Hugging Face says what the architecture is, and needs no
+    arguments.
 
     Args:
       name: `timm:NAME` or `timm:PATH`.
-      recorded: what this function gave earlier for the same backbone. It is used if the folder is gone.
+      recorded: what this function gave earlier for the same backbone. It is used if the folder is
+        gone.
     """
     source = name.removeprefix(parts.TIMM)
     if _folder(name).is_dir():
@@ -52,8 +68,9 @@ def describe(name: str, recorded: Mapping[str, Any]) -> Json:
         return dict(recorded)
     if not re.fullmatch(r"\w[\w-]*\.[\w.-]+", source):
         raise UserError(
-            f"model.backbone={name}: there is no folder {source}, and it is not the full name of one of timm's models. "
-            "A full name has the architecture and the weights' tag, such as timm:resnet18.a1_in1k."
+            f"model.backbone={name}: there is no folder {source}, and it is not the full name of "
+            "one of timm's models. A full name has the architecture and the weights' tag, such "
+            "as timm:resnet18.a1_in1k."
         )
     imagenet.attributes(name, {})
     return {}
@@ -62,15 +79,22 @@ def describe(name: str, recorded: Mapping[str, Any]) -> Json:
 def read(name: str, described: Mapping[str, Any]) -> Weights:
     """The weights of `model.backbone=name`. `described` is the result of `describe`."""
     if described and not _folder(name).is_dir():
-        raise UserError(f"model.backbone={name}: there is no folder {_folder(name)} to take the first weights from.")
+        raise UserError(
+            f"model.backbone={name}: there is no folder {_folder(name)} to take the first weights "
+            "from."
+        )
     found, mean, std = _read_config(name)
     if imagenet.attributes(name, found) != imagenet.attributes(name, parts.hashable(described)):
-        raise UserError(f"model.backbone={name}: its {_CONFIG} describes another architecture: {found}.")
+        raise UserError(
+            f"model.backbone={name}: its {_CONFIG} describes another architecture: {found}."
+        )
     file = _file(name, _WEIGHTS)
     try:
         tensors = safetensors.numpy.load_file(file)
     except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise UserError(f"model.backbone={name}: {file} is not a safetensors file that can be read: {error}") from error
+        raise UserError(
+            f"model.backbone={name}: {file} is not a safetensors file that can be read: {error}"
+        ) from error
     network = Classifier(2, backbone=name, backbone_args=found, head="avgpool")
     shapes = flatten_dict(variable_shapes(network, (32, 32, len(mean))))
     variables, problems = {}, []
@@ -78,19 +102,30 @@ def read(name: str, described: Mapping[str, Any]) -> Weights:
         if path[1] != "backbone":
             continue
         theirs = _their_name(path[2:])
-        shape = tuple(wanted.shape[axis] for axis in (3, 2, 0, 1)) if wanted.ndim == 4 else wanted.shape
+        shape = (
+            tuple(wanted.shape[axis] for axis in (3, 2, 0, 1)) if wanted.ndim == 4 else wanted.shape
+        )
         if (tensor := tensors.pop(theirs, None)) is None:
             problems.append(f"{theirs} is missing")
         elif tensor.shape != shape:
-            problems.append(f"{theirs} has the shape {list(tensor.shape)} in place of {list(shape)}")
+            problems.append(
+                f"{theirs} has the shape {list(tensor.shape)} in place of {list(shape)}"
+            )
         elif tensor.dtype.kind in "biu" or not np.isfinite(tensor).all():
             problems.append(f"{theirs} has values that are not finite floating-point numbers")
         else:
-            variables[path] = (tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor).astype(np.float32)
-    problems += [f"{theirs} has no place in the network" for theirs in tensors if not re.fullmatch(_UNUSED, theirs)]
+            variables[path] = (tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor).astype(
+                np.float32
+            )
+    problems += [
+        f"{theirs} has no place in the network"
+        for theirs in tensors
+        if not re.fullmatch(_UNUSED, theirs)
+    ]
     if problems:
         raise UserError(
-            f"model.backbone={name}: {file} does not hold a {found['architecture']}. {len(problems)} tensor(s) do not "
+            f"model.backbone={name}: {file} does not hold a {found['architecture']}. "
+            f"{len(problems)} tensor(s) do not "
             "fit:\n  " + "\n  ".join(problems[:4])
         )
     return Weights(unflatten_dict(variables), mean, std)
@@ -101,11 +136,16 @@ def _their_name(path: tuple[str, ...]) -> str:
     unit = ".".join(part for part in path[:-1] if part != "norm").replace("_", ".")
     if path[-1] == "kernel":
         return f"{unit.replace('downsample', 'downsample.0')}.weight"
-    return f"{unit.replace('downsample', 'downsample.1').replace('conv', 'bn')}.{_NORM_ARRAYS[path[-1]]}"
+    return (
+        ""
+        f"{unit.replace('downsample', 'downsample.1').replace('conv', 'bn')}.{_NORM_ARRAYS[path[-1]]}"
+    )
 
 
 def _read_config(name: str) -> tuple[Json, tuple[float, ...], tuple[float, ...]]:
-    """The `architecture` with any sizes that were changed, and the images' mean and standard deviation."""
+    """The `architecture` with any sizes that were changed, and the images' mean and standard
+    deviation.
+    """
     file = _file(name, _CONFIG)
     values = storage.read_json(storage.locate(file))
     try:
@@ -113,19 +153,29 @@ def _read_config(name: str) -> tuple[Json, tuple[float, ...], tuple[float, ...]]
         imagenet.attributes(name, found)
         changes = dict(values.get("model_args") or {})
         if other := sorted(changes.keys() - {*imagenet.SIZES, *_HARMLESS_ARGUMENTS}):
-            raise UserError(f"model.backbone={name}: sr_jax cannot run a ResNet whose model_args set {other[0]}.")
+            raise UserError(
+                f"model.backbone={name}: sr_jax cannot run a ResNet whose model_args set "
+                f"{other[0]}."
+            )
         for key in changes.keys() & imagenet.SIZES:
-            found[key] = tuple(map(int, changes[key])) if key in ("layers", "channels") else int(changes[key])
+            found[key] = (
+                tuple(map(int, changes[key]))
+                if key in ("layers", "channels")
+                else int(changes[key])
+            )
         if len(found.get("layers", range(4))) != len(found.get("channels", range(4))):
-            raise UserError(f"model.backbone={name}: the model_args need as many `channels` as `layers`.")
-        preprocessing = values.get("pretrained_cfg", values)  # Before timm 0.8, these were at the top level.
+            raise UserError(
+                f"model.backbone={name}: the model_args need as many `channels` as `layers`."
+            )
+        # Before timm 0.8, these were at the top level.
+        preprocessing = values.get("pretrained_cfg", values)
         mean, std = (FIELDS[f"data.{key}"].kind.read(preprocessing[key]) for key in ("mean", "std"))
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
-            f"model.backbone={name}: {file} is not a config.json of timm's. It needs an `architecture`, and a "
-            "`pretrained_cfg` with `mean` and `std`."
+            f"model.backbone={name}: {file} is not a config.json of timm's. It needs an "
+            "`architecture`, and a `pretrained_cfg` with `mean` and `std`."
         ) from error
     return found, mean, std
 
@@ -135,10 +185,15 @@ def _folder(name: str) -> Path:
 
 
 def _file(name: str, file: str) -> Path:
-    """The file in the backbone's folder, or else in Hugging Face's cache, to which it is downloaded if need be."""
+    """The file in the backbone's folder, or else in Hugging Face's cache, to which it is downloaded
+    if need be.
+    """
     if (folder := _folder(name)).is_dir():
         if not (folder / file).is_file():
-            raise UserError(f"model.backbone={name}: the folder has no {file}. It needs {_CONFIG} and {_WEIGHTS}.")
+            raise UserError(
+                f"model.backbone={name}: the folder has no {file}. It needs {_CONFIG} and "
+                f"{_WEIGHTS}."
+            )
         return folder / file
     import huggingface_hub  # noqa: PLC0415  Only a new run with a pretrained backbone needs it.
 
@@ -150,6 +205,7 @@ def _file(name: str, file: str) -> Path:
     except Exception as error:  # The client raises the errors of several libraries.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"model.backbone={name}: cannot get {file} from https://huggingface.co/{repository} ({cause}). Check the "
-            f"name. Without a network, put {_CONFIG} and {_WEIGHTS} in a folder, and give model.backbone=timm:FOLDER."
+            f"model.backbone={name}: cannot get {file} from https://huggingface.co/{repository} "
+            f"({cause}). Check the name. Without a network, put {_CONFIG} and {_WEIGHTS} in a "
+            "folder, and give model.backbone=timm:FOLDER."
         ) from error

@@ -1,4 +1,6 @@
-"""Refuses a config field that would have no effect, so that nobody believes a setting which was ignored."""
+"""Refuses a config field that would have no effect, so that nobody believes a setting which was
+ignored.
+"""
 
 from collections.abc import Mapping
 
@@ -8,14 +10,23 @@ from sr_jax.config.fields import BACKBONES, FIELDS, POOLING_HEADS
 from sr_jax.errors import UserError
 from sr_jax.models.classifier import routing_of
 
-_WHEN_EVALUATING = ("data.path", "data.cache", "data.mirror", "data.labels", "model.implementation", "log.progress")
+_WHEN_EVALUATING = (
+    "data.path",
+    "data.cache",
+    "data.mirror",
+    "data.labels",
+    "model.implementation",
+    "log.progress",
+)
 
 
 def refuse_given(config: Config) -> None:
     """Refuses a field that the model or the training would ignore."""
     model, adversary = config.model, config.adversary
     routes, is_own = bool(routing_of(model.head)), parts.is_own(model.head)
-    uses_head = not model.layers or any(layer.get("routing", model.head) == model.head for layer in model.layers[1:])
+    uses_head = not model.layers or any(
+        layer.get("routing", model.head) == model.head for layer in model.layers[1:]
+    )
     needs = {
         "model.backbone_args": (
             model.backbone not in BACKBONES or model.backbone == "one_conv",
@@ -27,15 +38,24 @@ def refuse_given(config: Config) -> None:
         "model.head": (uses_head, "a layer in model.layers that has no other routing"),
         "model.pose_size": (model.head not in POOLING_HEADS, "a head with capsules"),
         "train.reconstruction": (routes, "a head with capsules"),
-        "train.class_rate": (routes or not is_own, "a built-in head or a routing, whose class layer is known"),
-        **dict.fromkeys(("adversary.norm", "adversary.steps", "adversary.step_size"), (adversary.eps, "adversary.eps")),
+        "train.class_rate": (
+            routes or not is_own,
+            "a built-in head or a routing, whose class layer is known",
+        ),
+        **dict.fromkeys(
+            ("adversary.norm", "adversary.steps", "adversary.step_size"),
+            (adversary.eps, "adversary.eps"),
+        ),
     }
     values = configs.flatten(config)
     _refuse({name: need for name, need in needs.items() if values[name] != FIELDS[name].default})
 
 
 def refuse_resolved(config: Config) -> None:
-    """Refuses a field that modifies another one which is off. Only the resolved config shows that."""
+    """Refuses a field that modifies another one which is off.
+
+    Only the resolved config shows that.
+    """
     needs = {
         "data.reflect": (config.data.pad, "data.pad above 0"),
         "data.alternate_flips": (config.data.flip, "data.flip=true"),
@@ -78,5 +98,9 @@ def refuse_on_opening(stored: Config, changed: Config, reads_data: bool) -> None
     for field, value in configs.flatten(changed).items():
         is_new = field not in essential and value not in (before[field], None)
         if is_new and (why := why_ignored_on_opening(field, changed, reads_data)):
-            advice = " To score other images, use `eval RUN --data=PATH`." if field == "data.path" else ""
+            advice = (
+                " To score other images, use `eval RUN --data=PATH`."
+                if field == "data.path"
+                else ""
+            )
             raise UserError(f"{field}={value} would have no effect: {why}.{advice}")

@@ -1,4 +1,6 @@
-"""Tells the user what to do when JAX cannot use this machine's GPU, and keeps TensorFlow off that GPU."""
+"""Tells the user what to do when JAX cannot use this machine's GPU, and keeps TensorFlow off that
+GPU.
+"""
 
 import contextlib
 import functools
@@ -15,11 +17,18 @@ from sr_jax.runtime import console, gpus
 
 @functools.cache
 def warn_if_unused() -> None:
-    """Warns once if there is a GPU, but JAX uses the CPU without being asked to. This starts JAX's back end."""
-    if jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"] and (found := gpus.visible()):
+    """Warns once if there is a GPU, but JAX uses the CPU without being asked to.
+
+    This starts JAX's back end.
+    """
+    if (
+        jax.default_backend() == "cpu"
+        and not jax.config.values["jax_platforms"]
+        and (found := gpus.visible())
+    ):
         console.warn(
-            f"this machine has a GPU ({found[0].name}) that JAX cannot use, so this runs on the CPU. {_advice(found)} "
-            "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
+            f"this machine has a GPU ({found[0].name}) that JAX cannot use, so this runs on the "
+            f"CPU. {_advice(found)} To use the CPU on purpose, set JAX_PLATFORMS=cpu."
         )
 
 
@@ -32,13 +41,19 @@ def explaining() -> Iterator[None]:
         if not str(error).startswith("Unable to initialize backend"):
             raise
         fix = f"{_advice(found)} " if (found := gpus.visible()) else ""
-        raise UserError(f"JAX cannot start. {error}\n{fix}To use the CPU, set JAX_PLATFORMS=cpu.") from error
+        raise UserError(
+            f"JAX cannot start. {error}\n{fix}To use the CPU, set JAX_PLATFORMS=cpu."
+        ) from error
 
 
 def hide_from_tensorflow() -> None:
-    """Imports TensorFlow, if it is installed, and hides the GPUs from it. It would reserve most of their memory."""
+    """Imports TensorFlow, if it is installed, and hides the GPUs from it.
+
+    It would reserve most of their memory.
+    """
     if importlib.util.find_spec("tensorflow"):
-        with contextlib.suppress(RuntimeError):  # The caller's own program has already started it on a GPU.
+        # The caller's own program has already started it on a GPU.
+        with contextlib.suppress(RuntimeError):
             importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
 
 
@@ -47,8 +62,14 @@ def _advice(found: list[gpus.Gpu]) -> str:
         return "JAX's GPU build is for Linux, which includes WSL2."
     extra = gpus.extra()
     if extra is None:
-        return f"Its driver, {found[0].driver}, is too old. Install version 525 or later, and run `make run` again."
-    plugin, install = f"jax-cuda{12 if extra == 'cuda12' else 13}-plugin", f"`pip install '.[{extra}]'` in the checkout"
+        return (
+            f"Its driver, {found[0].driver}, is too old. Install version "
+            "525 or later, and run `make run` again."
+        )
+    plugin, install = (
+        f"jax-cuda{12 if extra == 'cuda12' else 13}-plugin",
+        f"`pip install '.[{extra}]'` in the checkout",
+    )
     try:
         version = importlib.metadata.version(plugin)
     except importlib.metadata.PackageNotFoundError:
@@ -56,6 +77,7 @@ def _advice(found: list[gpus.Gpu]) -> str:
     if version != (wanted := importlib.metadata.version("jaxlib")):
         return f"{plugin} is {version}, and must be {wanted} as jaxlib is. Run {install}."
     return (
-        "JAX's GPU build is installed, but did not start. Unset LD_LIBRARY_PATH, which can hide its CUDA libraries, "
-        "and check with nvidia-smi that the card has free memory. `python -c 'import jax; jax.devices()'` says more."
+        "JAX's GPU build is installed, but did not start. Unset LD_LIBRARY_PATH, which can hide "
+        "its CUDA libraries, and check with nvidia-smi that the card has free memory. `python -c "
+        "'import jax; jax.devices()'` says more."
     )

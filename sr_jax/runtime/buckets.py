@@ -1,7 +1,8 @@
-"""Files in a bucket, such as `gs://BUCKET/run`, and the lease that takes the place of a file lock there.
+"""Files in a bucket, such as `gs://BUCKET/run`, and the lease that takes the place of a file lock
+there.
 
-The bucket's own client retries after a transient error. Each function raises `FileNotFoundError` for a missing file,
-and `Unreachable` for any other failure.
+The bucket's own client retries after a transient error. Each function raises `FileNotFoundError`
+for a missing file, and `Unreachable` for any other failure.
 """
 
 import contextlib
@@ -21,7 +22,9 @@ from sr_jax.errors import RunBusy, UserError
 LEASE_SECONDS = 120.0
 """A lease expires if it is not renewed for this long."""
 LEASE_SETTLE_SECONDS = 2.0
-"""A process that has written a lease waits this long, and then checks that no other process has overwritten it."""
+"""A process that has written a lease waits this long, and then checks that no other process has
+overwritten it.
+"""
 _leases: contextvars.ContextVar[tuple["Lease", ...]] = contextvars.ContextVar("leases", default=())
 
 
@@ -78,13 +81,15 @@ def _path_of(listed_name: str, asked: epath.Path) -> epath.Path:
 @contextlib.contextmanager
 def _client(path: epath.Path) -> Iterator[Any]:
     try:
-        yield fsspec.filesystem(_protocol(path), use_listings_cache=False)  # Other processes write here too.
+        # Other processes write here too.
+        yield fsspec.filesystem(_protocol(path), use_listings_cache=False)
     except FileNotFoundError as error:
         raise FileNotFoundError(2, "No such file or directory", str(path)) from error
-    except Exception as error:  # gcsfs's HttpError, and the errors of aiohttp and google-auth, are not OSErrors.
+    # gcsfs's HttpError, and the errors of aiohttp and google-auth, are not OSErrors.
+    except Exception as error:
         raise Unreachable(
-            f"Cannot reach {path}: {str(error) or type(error).__name__}. A gs:// folder needs credentials and the "
-            "`gcs` extra. Nothing that was already saved is lost."
+            f"Cannot reach {path}: {str(error) or type(error).__name__}. A gs:// folder needs "
+            "credentials and the `gcs` extra. Nothing that was already saved is lost."
         ) from error
 
 
@@ -95,9 +100,11 @@ def _confirm_leases(file: epath.Path) -> None:
 
 
 class Lease:
-    """A lock on a folder in a bucket: a file that names the process that holds it, which a thread keeps renewing.
+    """A lock on a folder in a bucket: a file that names the process that holds it, which a thread
+    keeps renewing.
 
-    Inside a `with` block, every write to the folder first checks that this process still holds the lease.
+    Inside a `with` block, every write to the folder first checks that this process still holds the
+    lease.
     """
 
     def __init__(self, file: epath.Path) -> None:
@@ -107,7 +114,10 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         if (left := self._current()[1]) > 0:
-            raise RunBusy(f"Another process is writing {self.file.parent}. If it has died, try again in {left:.0f} s.")
+            raise RunBusy(
+                f"Another process is writing {self.file.parent}. If it has died, try again in "
+                f"{left:.0f} s."
+            )
         self._take()
         self._renewer.start()
         _leases.set((*_leases.get(), self))
@@ -117,7 +127,8 @@ class Lease:
         _leases.set(tuple(lease for lease in _leases.get() if lease is not self))
         self._released.set()
         self._renewer.join()
-        with contextlib.suppress(Unreachable, FileNotFoundError):  # The lease then expires by itself.
+        # The lease then expires by itself.
+        with contextlib.suppress(Unreachable, FileNotFoundError):
             if self._current()[0] == self._me:
                 remove(self.file)
 
@@ -127,14 +138,18 @@ class Lease:
 
     def confirm(self) -> None:
         """Raises `RunBusy` unless this process holds the lease."""
-        if self._seconds_left() <= 0:  # The lease has expired, so another process may be taking it right now.
+        # The lease has expired, so another process may be taking it right now.
+        if self._seconds_left() <= 0:
             self._take()
 
     def _seconds_left(self) -> float:
         holder, left = self._current()
         self._is_lost |= holder != self._me
         if self._is_lost:
-            raise RunBusy(f"Another process has taken over {self.file.parent}, so this one has stopped writing.")
+            raise RunBusy(
+                f"Another process has taken over {self.file.parent}, so this one has stopped "
+                "writing."
+            )
         return left
 
     def _take(self) -> None:
@@ -146,10 +161,15 @@ class Lease:
         try:
             write(self.file, json.dumps({"holder": self._me, "renewed": time.time()}).encode())
         except FileNotFoundError as error:
-            raise UserError(f"Cannot write {self.file.parent}, because its bucket does not exist.") from error
+            raise UserError(
+                f"Cannot write {self.file.parent}, because its bucket does not exist."
+            ) from error
 
     def _current(self) -> tuple[str | None, float]:
-        """The holder, and the seconds until the lease expires. A missing or damaged lease has expired."""
+        """The holder, and the seconds until the lease expires.
+
+        A missing or damaged lease has expired.
+        """
         try:
             lease = json.loads(read(self.file))
             return lease["holder"], lease["renewed"] + LEASE_SECONDS - time.time()

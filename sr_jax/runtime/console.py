@@ -1,7 +1,8 @@
-"""Everything that the package prints: messages and progress bars on standard error, and results on standard output.
+"""Everything that the package prints: messages and progress bars on standard error, and results on
+standard output.
 
-Control characters are shown as text, so a class name or a file name cannot change what a terminal displays. If
-standard error is closed or full, messages are dropped and the work goes on.
+Control characters are shown as text, so a class name or a file name cannot change what a terminal
+displays. If standard error is closed or full, messages are dropped and the work goes on.
 """
 
 import contextlib
@@ -42,25 +43,41 @@ def warn(message: str) -> None:
 
 
 def print_result(text: str) -> None:
-    """Writes to standard output. It is not an error if the reader, such as `head`, has stopped reading."""
+    """Writes to standard output.
+
+    It is not an error if the reader, such as `head`, has stopped reading.
+    """
     try:
         print(printable(text), end="", flush=True)
     except OSError as error:
         _discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):
-            raise UserError(f"Cannot write the result to standard output: {error.strerror}.") from error
+            raise UserError(
+                f"Cannot write the result to standard output: {error.strerror}."
+            ) from error
 
 
 def flush() -> None:
-    """Flushes both streams, and ignores a failure. Python's own last flush would change the exit code."""
+    """Flushes both streams, and ignores a failure.
+
+    Python's own last flush would change the exit code.
+    """
     with contextlib.suppress(UserError):
         print_result("")
     _stderr.flush()
 
 
 def progress(total: int | None, label: str, unit: str, show: bool = True, **options: Any) -> tqdm:
-    """A progress bar with the speed and the time left. In a log file it is a plain line, twice a minute."""
-    options |= {"total": total, "desc": printable(_prefix.get() + label), "unit": unit, "disable": not show}
+    """A progress bar with the speed and the time left.
+
+    In a log file it is a plain line, twice a minute.
+    """
+    options |= {
+        "total": total,
+        "desc": printable(_prefix.get() + label),
+        "unit": unit,
+        "disable": not show,
+    }
     options |= {"file": _stderr, "leave": False, "miniters": 1, "delay": 1}
     if _stderr.isatty():
         return tqdm(mininterval=0.2, maxinterval=0.2, dynamic_ncols=True, **options)
@@ -69,7 +86,10 @@ def progress(total: int | None, label: str, unit: str, show: bool = True, **opti
 
 @contextlib.contextmanager
 def speaking_for(name: str) -> Iterator[None]:
-    """Starts this thread's messages with `name`. This tells runs apart when they share a terminal."""
+    """Starts this thread's messages with `name`.
+
+    This tells runs apart when they share a terminal.
+    """
     token = _prefix.set(f"[{name}] ")
     try:
         yield

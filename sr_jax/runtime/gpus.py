@@ -1,7 +1,7 @@
 """Lists this machine's NVIDIA GPUs with `nvidia-smi`, without opening any.
 
-Run as a script, it prints the name of the package's extra that they need. The Makefile does that before anything is
-installed, so this file imports only the standard library.
+Run as a script, it prints the name of the package's extra that they need. The Makefile does that
+before anything is installed, so this file imports only the standard library.
 """
 
 import csv
@@ -28,7 +28,8 @@ class Gpu(NamedTuple):
     def extra(self) -> str | None:
         """The package's extra for this card, or None if the driver is too old for any.
 
-        CUDA 13 and cuDNN 9.11 dropped the cards before Turing. So `cuda12` also keeps cuDNN below 9.11.
+        CUDA 13 and cuDNN 9.11 dropped the cards before Turing. So `cuda12` also keeps cuDNN below
+        9.11.
         """
         major = int(self.driver.partition(".")[0])
         if major < 525:
@@ -39,7 +40,9 @@ class Gpu(NamedTuple):
 def visible() -> list[Gpu]:
     """The GPUs that this process may use. Without a working driver there are none."""
     try:
-        listing = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True).stdout
+        listing = subprocess.run(
+            _QUERY, capture_output=True, text=True, timeout=20, check=True
+        ).stdout
     except (OSError, subprocess.SubprocessError):
         return []
     rows = csv.reader(listing.splitlines(), skipinitialspace=True)
@@ -48,7 +51,11 @@ def visible() -> list[Gpu]:
         return gpus
     found = []
     for word in map(str.strip, chosen.split(",")):
-        named = [gpu for place, gpu in enumerate(gpus) if word == str(place) or (word and gpu.uuid.startswith(word))]
+        named = [
+            gpu
+            for place, gpu in enumerate(gpus)
+            if word == str(place) or (word and gpu.uuid.startswith(word))
+        ]
         if word.startswith("MIG-"):  # A slice of a card, which the listing leaves out.
             named = [gpu._replace(uuid=word) for gpu in gpus]
         if not named:  # CUDA also stops at the first entry that it does not know, such as -1.

@@ -14,7 +14,8 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import console, gpus
 
 _WAIT_MS = 300_000
-_HEARTBEAT_SECONDS = 30  # A process that is silent for this long counts as dead, and the others stop too.
+# A process that is silent for this long counts as dead, and the others stop too.
+_HEARTBEAT_SECONDS = 30
 
 
 def join(
@@ -28,13 +29,15 @@ def join(
     """Starts `jax.distributed`. Call it before JAX first computes.
 
     Args:
-      coordinator: HOST:PORT of process 0. With None, JAX looks for a cluster: a TPU slice, Slurm or MPI.
+      coordinator: HOST:PORT of process 0. With None, JAX looks for a cluster: a TPU slice, Slurm or
+        MPI.
       processes: how many processes there are.
       process_id: which process this is, from 0.
-      bind_address: the HOST:PORT on which process 0 listens. By default it is `JAX_COORDINATOR_BIND_ADDRESS`, or else
-        `listening_address(coordinator)`. In a cluster that JAX finds, process 0 listens on every interface.
-      local_devices: this process's GPUs, by their position among the visible ones. By default, processes that see the
-        same GPUs divide them equally.
+      bind_address: the HOST:PORT on which process 0 listens. By default it is
+        `JAX_COORDINATOR_BIND_ADDRESS`, or else `listening_address(coordinator)`. In a cluster that
+        JAX finds, process 0 listens on every interface.
+      local_devices: this process's GPUs, by their position among the visible ones. By default,
+        processes that see the same GPUs divide them equally.
 
     Raises:
       UserError: if an address cannot be used, or if the GPUs cannot be divided equally.
@@ -45,11 +48,13 @@ def join(
     if coordinator and process_id == 0:
         bind_address = bind_address or listening_address(coordinator)
         _require_free(bind_address)
-    # Under Slurm and MPI, `initialize` picks one GPU by the local rank. Only a choice made before that is the user's.
+    # Under Slurm and MPI, `initialize` picks one GPU by the local rank. Only a choice made before
+    # that is the user's.
     has_chosen = local_devices or os.environ.get("JAX_LOCAL_DEVICE_IDS")
     has_chosen = has_chosen or jax.config.values["jax_cuda_visible_devices"] != "all"
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    # That service would catch SIGTERM and keep the process alive. Every epoch is saved, so the process may just end.
+    # That service would catch SIGTERM and keep the process alive. Every epoch is saved, so the
+    # process may just end.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
@@ -63,21 +68,31 @@ def join(
         )
     except ValueError as error:
         raise UserError(
-            f"Cannot join the other hosts: {error} Give --coordinator, --processes and --process-id."
+            f"Cannot join the other hosts: {error} Give --coordinator, --processes and "
+            "--process-id."
         ) from error
-    seen = [] if has_chosen or jax.config.values["jax_platforms"] == "cpu" else [gpu.uuid for gpu in gpus.visible()]
+    seen = (
+        []
+        if has_chosen or jax.config.values["jax_platforms"] == "cpu"
+        else [gpu.uuid for gpu in gpus.visible()]
+    )
     _take_share_of(seen, process_id or 0)
-    # CPU and GPU hosts wait for each other while they compile, so they hang if only some have the program cached.
+    # CPU and GPU hosts wait for each other while they compile, so they hang if only some have the
+    # program cached.
     if jax.default_backend() != "tpu":
         jax.config.update("jax_enable_compilation_cache", False)
 
 
 def require_joined() -> None:
-    """Refuses a TPU slice without `join`. JAX sees all of its hosts anyway, but Orbax cannot save a checkpoint."""
+    """Refuses a TPU slice without `join`.
+
+    JAX sees all of its hosts anyway, but Orbax cannot save a checkpoint.
+    """
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError(
-            f"This machine is one of {jax.process_count()} hosts of a TPU slice. For one run on the whole slice, add "
-            "--distributed on every host, or call jax.distributed.initialize() first. To use each host by itself, set "
+            f"This machine is one of {jax.process_count()} hosts of a TPU slice. For one run on "
+            "the whole slice, add --distributed on every host, or call "
+            "jax.distributed.initialize() first. To use each host by itself, set "
             "TPU_PROCESS_BOUNDS=1,1,1 and the other variables that docs/clusters.md lists."
         )
 
@@ -85,8 +100,9 @@ def require_joined() -> None:
 def listening_address(coordinator: str) -> str:
     """The address on which process 0 must listen, so that the others reach it at `coordinator`.
 
-    Debian and Ubuntu resolve a machine's own name to a loopback address, which no other machine can reach. For such a
-    name, process 0 listens on every interface. For `localhost` or a numeric address it never does.
+    Debian and Ubuntu resolve a machine's own name to a loopback address, which no other machine can
+    reach. For such a name, process 0 listens on every interface. For `localhost` or a numeric
+    address it never does.
     """
     host, port = _host_and_port(coordinator)
     with contextlib.suppress(OSError):  # `_require_free` reports an unknown name.
@@ -99,38 +115,53 @@ def listening_address(coordinator: str) -> str:
 def _host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise UserError(f"An address must be HOST:PORT, with a port from 1 to 65535, and not {address!r}.")
+        raise UserError(
+            f"An address must be HOST:PORT, with a port from 1 to 65535, and not {address!r}."
+        )
     return host.strip("[]"), int(port)
 
 
 def _require_free(address: str) -> None:
-    """If JAX's server cannot listen, it ends the process without a Python error. So this tries first."""
+    """If JAX's server cannot listen, it ends the process without a Python error.
+
+    So this tries first.
+    """
     host, port = _host_and_port(address)
     try:
         socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
     except OSError as error:
         raise UserError(
-            f"Process 0 cannot listen on {address}: {error.strerror or error}. Choose another port, or give "
-            "--bind-address=HOST:PORT with an address of this machine."
+            f"Process 0 cannot listen on {address}: {error.strerror or error}. Choose another "
+            "port, or give --bind-address=HOST:PORT with an address of this machine."
         ) from error
 
 
 def _take_share_of(seen: list[str], rank: int) -> None:
-    """Divides the GPUs `seen` among the processes that see them. Otherwise each would reserve the memory of all."""
+    """Divides the GPUs `seen` among the processes that see them.
+
+    Otherwise each would reserve the memory of all.
+    """
     import orbax.checkpoint as ocp  # noqa: PLC0415  It takes a second to import.
 
-    # JAX's public ways to exchange values open the GPUs first. Orbax exposes the key-value store, which does not.
-    store, me = ocp.multihost.get_jax_distributed_client(), f"sr_jax/gpus/{rank:06}-{uuid.uuid4().hex}"
+    # JAX's public ways to exchange values open the GPUs first. Orbax exposes the key-value store,
+    # which does not.
+    store, me = (
+        ocp.multihost.get_jax_distributed_client(),
+        f"sr_jax/gpus/{rank:06}-{uuid.uuid4().hex}",
+    )
     store.key_value_set(me, json.dumps(seen))
     store.wait_at_barrier("sr_jax/gpus", _WAIT_MS)
     if not seen:
         return
-    sharers = sorted(key for key, value in store.key_value_dir_get("sr_jax/gpus/") if json.loads(value) == seen)
+    sharers = sorted(
+        key for key, value in store.key_value_dir_get("sr_jax/gpus/") if json.loads(value) == seen
+    )
     each, left = divmod(len(seen), len(sharers))
     if left:
         raise UserError(
-            f"The {len(sharers)} processes on this host cannot share its {len(seen)} GPU(s) equally. Start one process "
-            "on each host, or give each process its own GPUs with --local-devices."
+            f"The {len(sharers)} processes on this host cannot share its {len(seen)} GPU(s) "
+            "equally. Start one process on each host, or give each process its own GPUs with "
+            "--local-devices."
         )
     first = each * sharers.index(me)
     mine = ",".join(map(str, range(first, first + each)))

@@ -58,7 +58,10 @@ class DeviceGroup:
         if batch_size % count:
             below = batch_size // count * count
             sizes = " or ".join(str(size) for size in (below, below + count) if size)
-            raise UserError(f"train.batch_size={batch_size} cannot be shared between {count} devices. Use {sizes}.")
+            raise UserError(
+                f"train.batch_size={batch_size} cannot be shared between {count} devices. Use "
+                f"{sizes}."
+            )
 
     def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.pmap` over the group, with the axis `AXIS`."""
@@ -72,7 +75,9 @@ class DeviceGroup:
     def scatter(self, tree: PyTree) -> PyTree:
         """Puts row i of each array on local device i."""
         mesh = jax.sharding.Mesh(np.array(self.local), (AXIS,))
-        return jax.device_put(tree, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(AXIS)))
+        return jax.device_put(
+            tree, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(AXIS))
+        )
 
     def local_rows(self, batch: np.ndarray) -> np.ndarray:
         """[B, ...] -> this host's part of a global batch, [local devices, B / devices, ...]."""
@@ -80,7 +85,9 @@ class DeviceGroup:
         return rows[[self.devices.index(device) for device in self.local]]
 
     def from_leader(self, function: Callable[[], T]) -> T:
-        """Calls `function` on the leader, and gives every host its result, or raises its error on every host."""
+        """Calls `function` on the leader, and gives every host its result, or raises its error on
+        every host.
+        """
         hosts.require_joined()
         if len(self.local) == len(self.devices):
             return function()
@@ -93,14 +100,19 @@ class DeviceGroup:
         length = int(multihost_utils.broadcast_one_to_all(np.int32(len(message))))
         words = np.frombuffer(message.ljust(length + -length % 4, b"\0"), np.int32)
         # The bytes come from this program's own leader process, never from a file.
-        result, failure = pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes())
+        result, failure = pickle.loads(
+            np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()
+        )
         if failure:
             raise failure
         return result
 
 
 class DeviceTurns:
-    """Lends devices to threads. A device that is listed twice can be lent to two threads at once."""
+    """Lends devices to threads.
+
+    A device that is listed twice can be lent to two threads at once.
+    """
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._free: queue.SimpleQueue[Device] = queue.SimpleQueue()
@@ -125,9 +137,15 @@ def first_copy(tree: PyTree) -> PyTree:
 
 
 def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Devices = None) -> list[R]:
-    """`work(item, device)` for each item, in the items' order. Each item goes to the next device that is free."""
+    """`work(item, device)` for each item, in the items' order.
+
+    Each item goes to the next device that is free.
+    """
     accelerators.warn_if_unused()
-    devices, context = list(devices or jax.local_devices())[: len(items)], contextvars.copy_context()
+    devices, context = (
+        list(devices or jax.local_devices())[: len(items)],
+        contextvars.copy_context(),
+    )
     turns = DeviceTurns(devices)
 
     def on_a_device(item: T) -> R:
@@ -140,8 +158,13 @@ def spread(work: Callable[[T, Device], R], items: Sequence[T], devices: Devices 
         return list(pool.map(on_a_device, items))
 
 
-def prefetched(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """`work(item)` for each item, in order. Each of the `threads` works at most two items ahead of the caller."""
+def prefetched(
+    work: Callable[[T], R], items: Iterable[T], threads: int
+) -> Generator[R, None, None]:
+    """`work(item)` for each item, in order.
+
+    Each of the `threads` works at most two items ahead of the caller.
+    """
     pool, pending = futures.ThreadPoolExecutor(threads), collections.deque[futures.Future[R]]()
     try:
         for item in items:
@@ -163,11 +186,13 @@ def in_batches(
     on_rows: Callable[[int], object] = lambda rows: None,
     small: int | None = None,
 ) -> PyTree:
-    """Applies `function(shared, *batch)` to all rows of `arrays`, in batches of `size`, and returns NumPy arrays.
+    """Applies `function(shared, *batch)` to all rows of `arrays`, in batches of `size`, and returns
+    NumPy arrays.
 
-    The last batch is padded with repeats, whose outputs are dropped. So only one shape is compiled, and the number of
-    devices changes nothing. uint8 arrays reach `function` as floats in [0, 1]. `on_rows` is told how many rows each
-    batch has done. With `small`, the last rows go in one or two batches of that size, if they fit.
+    The last batch is padded with repeats, whose outputs are dropped. So only one shape is compiled,
+    and the number of devices changes nothing. uint8 arrays reach `function` as floats in [0, 1].
+    `on_rows` is told how many rows each batch has done. With `small`, the last rows go in one or
+    two batches of that size, if they fit.
     """
     rows, copies = len(arrays[0]), {}
     batches = [(start, size) for start in range(0, rows, size)]
@@ -180,7 +205,9 @@ def in_batches(
             copies[device] = jax.device_put(shared, device)
         chosen = np.minimum(np.arange(start, start + count), rows - 1)
         batch = jax.device_put([to_unit(x[chosen]) for x in arrays], device)
-        outputs = jax.tree.map(lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch))
+        outputs = jax.tree.map(
+            lambda y: np.asarray(y)[: rows - start], function(copies[device], *batch)
+        )
         on_rows(min(count, rows - start))
         return outputs
 
@@ -192,7 +219,8 @@ def host_memory() -> int:
     free = int(psutil.virtual_memory().available)
     for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if os.access(file, os.R_OK) and (limit := Path(file).read_text().strip()).isdigit():
-            held = psutil.Process().memory_info()  # The `shared` pages are of mapped files, and are freed on demand.
+            # The `shared` pages are of mapped files, and are freed on demand.
+            held = psutil.Process().memory_info()
             free = min(free, int(limit) - (held.rss - held.shared))
     return free
 

@@ -23,7 +23,10 @@ class Inert:
 
 
 class PickledDtype(Inert):
-    """A NumPy dtype's name. NumPy itself never sees a file's state, which could describe object arrays."""
+    """A NumPy dtype's name.
+
+    NumPy itself never sees a file's state, which could describe object arrays.
+    """
 
     def __init__(self, name: str | bytes, *flags: Any) -> None:
         self.name = name.decode() if isinstance(name, bytes) else name
@@ -38,7 +41,9 @@ class PickledArray(Inert):
         self.state = tuple(state[-4:])
 
     @classmethod
-    def from_buffer(cls, data: Any, dtype: PickledDtype, shape: tuple[int, ...], order: str, *_: Any) -> "PickledArray":
+    def from_buffer(
+        cls, data: Any, dtype: PickledDtype, shape: tuple[int, ...], order: str, *_: Any
+    ) -> "PickledArray":
         """How protocol 5 rebuilds an array."""
         array = cls()
         array.state = (shape, dtype, order == "F", data)
@@ -70,7 +75,9 @@ PLAIN_DATA: dict[str, Any] = {
 class Reader(pickle.Unpickler):
     """An unpickler that imports nothing, and refuses any name outside `allowed`."""
 
-    def __init__(self, file: IO[bytes], allowed: Mapping[str, Any] = PLAIN_DATA, encoding: str = "bytes") -> None:
+    def __init__(
+        self, file: IO[bytes], allowed: Mapping[str, Any] = PLAIN_DATA, encoding: str = "bytes"
+    ) -> None:
         super().__init__(file, encoding=encoding)
         self._allowed = allowed
 

@@ -19,7 +19,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
 def configure() -> None:
-    """Makes JAX faster in this process. Call it before JAX first computes. Environment variables take precedence."""
+    """Makes JAX faster in this process.
+
+    Call it before JAX first computes. Environment variables take precedence.
+    """
     if _has_only_a_cpu():
         _keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
@@ -29,24 +32,29 @@ def configure() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _cache_compiled_programs()
-    # On the calling thread, a CPU step reuses its last buffer. On JAX's own thread, the heap grows to hold several.
+    # On the calling thread, a CPU step reuses its last buffer. On JAX's own thread, the heap grows
+    # to hold several.
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def use_only_the_cpu() -> None:
-    """Stops JAX from opening a GPU or TPU, which a training run may be using. Call it before JAX first computes."""
+    """Stops JAX from opening a GPU or TPU, which a training run may be using.
+
+    Call it before JAX first computes.
+    """
     jax.config.update("jax_platforms", "cpu")
 
 
 def make_deterministic() -> None:
     """Makes a GPU give the same bits on every run, as a CPU and a TPU always do.
 
-    XLA then adds in a fixed order, and does not choose its kernels by timing them. That is slower, and lasts for the
-    rest of the process. Call this before JAX first computes.
+    XLA then adds in a fixed order, and does not choose its kernels by timing them. That is slower,
+    and lasts for the rest of the process. Call this before JAX first computes.
 
     Raises:
-      UserError: if JAX has already started on a GPU without these settings. It reads them only once.
+      UserError: if JAX has already started on a GPU without these settings. It reads them only
+        once.
     """
     flags = os.environ.get("XLA_FLAGS", "")
     last = {flag.partition("=")[0]: flag for flag in flags.split()}
@@ -56,17 +64,19 @@ def make_deterministic() -> None:
         os.environ["XLA_FLAGS"] = " ".join([flags, *_DETERMINISTIC]).strip()
     elif jax.default_backend() == "gpu":
         raise UserError(
-            "It is too late to apply train.deterministic, because JAX has already started on the GPU in this process. "
-            "Call sr_jax.runtime.process.make_deterministic() before anything computes, or start Python with "
-            f"XLA_FLAGS='{' '.join(_DETERMINISTIC)}'."
+            "It is too late to apply train.deterministic, because JAX has already started on the "
+            "GPU in this process. Call sr_jax.runtime.process.make_deterministic() before "
+            f"anything computes, or start Python with XLA_FLAGS='{' '.join(_DETERMINISTIC)}'."
         )
 
 
 def make_room_for_programs() -> None:
-    """Frees JAX's compiled programs if they take more than half of the memory mappings that Linux allows a process.
+    """Frees JAX's compiled programs if they take more than half of the memory mappings that Linux
+    allows a process.
 
-    On a CPU, each model that is trained keeps about a thousand mappings, and the usual limit is 65,530. Beyond it the
-    compiler crashes, which would end a long sweep. A program that is still needed is compiled again.
+    On a CPU, each model that is trained keeps about a thousand mappings, and the usual limit is
+    65,530. Beyond it the compiler crashes, which would end a long sweep. A program that is still
+    needed is compiled again.
     """
     with contextlib.suppress(OSError):  # Other systems have no such limit.
         if _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()) // 2:
@@ -74,7 +84,9 @@ def make_room_for_programs() -> None:
 
 
 def _jax_has_started() -> bool:
-    """JAX has no public function for this, but it refuses to change the number of CPU devices once it has started."""
+    """JAX has no public function for this, but it refuses to change the number of CPU devices once
+    it has started.
+    """
     count = jax.config.values["jax_num_cpu_devices"]
     try:
         jax.config.update("jax_num_cpu_devices", count + 1)
@@ -85,7 +97,10 @@ def _jax_has_started() -> bool:
 
 
 def _has_only_a_cpu() -> bool:
-    """Whether JAX is kept to the CPU, or has no accelerator's plug-in. Asking JAX itself would start it."""
+    """Whether JAX is kept to the CPU, or has no accelerator's plug-in.
+
+    Asking JAX itself would start it.
+    """
     if platforms := jax.config.values["jax_platforms"]:
         return bool(platforms == "cpu")
     return not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
@@ -94,11 +109,14 @@ def _has_only_a_cpu() -> bool:
 def _keep_freed_memory() -> None:
     """Makes glibc keep freed memory for reuse.
 
-    XLA allocates and frees one large buffer in every CPU step. By default glibc returns it to the system each time, and
-    the page faults that follow slow the step down. Unused memory is still returned whenever JAX has compiled
-    a program, because a new program needs buffers of other sizes. Setting any `MALLOC_` variable turns all this off.
+    XLA allocates and frees one large buffer in every CPU step. By default glibc returns it to the
+    system each time, and the page faults that follow slow the step down. Unused memory is still
+    returned whenever JAX has compiled a program, because a new program needs buffers of other
+    sizes. Setting any `MALLOC_` variable turns all this off.
     """
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if platform.libc_ver()[0] == "glibc" and not any(
+        name.startswith("MALLOC_") for name in os.environ
+    ):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,4 +1,7 @@
-"""Reads, writes and locks that work alike on a disk and in a bucket. A file is always replaced whole."""
+"""Reads, writes and locks that work alike on a disk and in a bucket.
+
+A file is always replaced whole.
+"""
 
 import contextlib
 import io
@@ -36,18 +39,27 @@ def locate(path: PathLike) -> epath.Path:
         try:
             return epath.Path(path)
         except KeyError:  # etils does not know the scheme.
-            raise UserError(f"{path} is neither a folder nor a bucket's address, such as gs://BUCKET/run.") from None
+            raise UserError(
+                f"{path} is neither a folder nor a bucket's address, such as gs://BUCKET/run."
+            ) from None
     local = os.path.abspath(os.path.expanduser(path))
-    return epath.Path(f"/{local}" if is_remote(epath.Path(local)) else local)  # etils takes /gs/x for gs://x.
+    # etils takes /gs/x for gs://x.
+    return epath.Path(f"/{local}" if is_remote(epath.Path(local)) else local)
 
 
 def cache_folder(name: str) -> Path:
-    """A folder for files that can be made again. On Linux it is `~/.cache/sr_jax/NAME`, or under `$XDG_CACHE_HOME`."""
+    """A folder for files that can be made again.
+
+    On Linux it is `~/.cache/sr_jax/NAME`, or under `$XDG_CACHE_HOME`.
+    """
     return platformdirs.user_cache_path("sr_jax", appauthor=False) / name
 
 
 def exists(path: epath.Path) -> bool:
-    """Whether there is such a file or folder. A bucket that does not answer raises `buckets.Unreachable`."""
+    """Whether there is such a file or folder.
+
+    A bucket that does not answer raises `buckets.Unreachable`.
+    """
     return buckets.kind(path) is not None if is_remote(path) else os.path.exists(path)
 
 
@@ -59,7 +71,11 @@ def is_folder(path: epath.Path) -> bool:
 def entries(folder: epath.Path) -> list[epath.Path]:
     """The files and folders in `folder`, sorted by name. There are none if it is not a folder."""
     with _reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(buckets.entries(folder) if is_remote(folder) else (folder / name for name in os.listdir(folder)))
+        return sorted(
+            buckets.entries(folder)
+            if is_remote(folder)
+            else (folder / name for name in os.listdir(folder))
+        )
     return []
 
 
@@ -70,13 +86,18 @@ def read(path: epath.Path) -> bytes:
 
 
 def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
-    """Reads an .npz and verifies its checksums. The error names the file if it is missing or damaged."""
+    """Reads an .npz and verifies its checksums.
+
+    The error names the file if it is missing or damaged.
+    """
     content = read(path)
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive}
     except Exception as error:  # zipfile, zlib and NumPy each have errors of their own.
-        raise UserError(f"{path} is damaged: {(str(error) or type(error).__name__).rstrip('.')}.") from error
+        raise UserError(
+            f"{path} is damaged: {(str(error) or type(error).__name__).rstrip('.')}."
+        ) from error
 
 
 def read_json(path: epath.Path) -> Any:
@@ -103,8 +124,8 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"Cannot write {path}: {error.strerror or error}. Nothing that was already saved is lost. "
-            "Free some space or fix the folder, and run the same command again."
+            f"Cannot write {path}: {error.strerror or error}. Nothing that was already saved is "
+            "lost. Free some space or fix the folder, and run the same command again."
         ) from error
 
 
@@ -116,7 +137,9 @@ def make_folder(path: epath.Path) -> None:
 
 
 def write(path: epath.Path, content: bytes | str) -> None:
-    """Replaces a file atomically: it has its old content or its new content, even if the process is killed."""
+    """Replaces a file atomically: it has its old content or its new content, even if the process is
+    killed.
+    """
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     make_folder(path.parent)
     with writing(path):
@@ -140,7 +163,10 @@ def write_json(path: epath.Path, value: Any) -> None:
 
 
 def remove(path: epath.Path) -> None:
-    """Deletes a file or a folder, if it exists. A link is deleted, and what it points to is kept."""
+    """Deletes a file or a folder, if it exists.
+
+    A link is deleted, and what it points to is kept.
+    """
     with writing(path), contextlib.suppress(FileNotFoundError):
         if is_remote(path):
             buckets.remove(path)
@@ -154,8 +180,8 @@ def remove(path: epath.Path) -> None:
 def exclusive(folder: epath.Path, name: str = ".lock") -> Iterator[Callable[[], None]]:
     """Locks `folder` for this process, or raises `RunBusy`.
 
-    Yields a function that raises `RunBusy` if another process has taken the lock over, which can happen in a bucket.
-    From then on, `write` and `remove` raise it too, for any path in `folder`.
+    Yields a function that raises `RunBusy` if another process has taken the lock over, which can
+    happen in a bucket. From then on, `write` and `remove` raise it too, for any path in `folder`.
     """
     make_folder(folder)
     if is_remote(folder):
@@ -167,7 +193,9 @@ def exclusive(folder: epath.Path, name: str = ".lock") -> Iterator[Callable[[], 
         try:
             lock.acquire()  # The system releases it when the process dies.
         except filelock.Timeout:
-            raise RunBusy(f"Another process is writing {folder}. Wait for it, or choose another --workdir.") from None
+            raise RunBusy(
+                f"Another process is writing {folder}. Wait for it, or choose another --workdir."
+            ) from None
     try:
         yield lambda: None
     finally:
@@ -175,7 +203,10 @@ def exclusive(folder: epath.Path, name: str = ".lock") -> Iterator[Callable[[], 
 
 
 def in_turn(folder: epath.Path, work: Callable[[], T]) -> T:
-    """Calls `work`, which locks `folder`. If another process has the lock, waits until it is released or expires."""
+    """Calls `work`, which locks `folder`.
+
+    If another process has the lock, waits until it is released or expires.
+    """
     has_said = False
     while True:
         try:

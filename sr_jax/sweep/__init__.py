@@ -1,4 +1,7 @@
-"""Sweeps: many runs, and the evaluations that follow each. A sweep file's `get_sweep()` returns a list of `Runs`."""
+"""Sweeps: many runs, and the evaluations that follow each.
+
+A sweep file's `get_sweep()` returns a list of `Runs`.
+"""
 
 from sr_jax.evaluation import EVALUATIONS
 from sr_jax.sweep.definition import Pretrained, Runs

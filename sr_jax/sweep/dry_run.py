@@ -20,13 +20,19 @@ LEFT_OUT = "reading the data, compiling, validation, checkpoints and all evaluat
 
 
 def dry_run(
-    groups: Sequence[Group], workdir: storage.PathLike, shard: slice = slice(None), measure: bool = False
+    groups: Sequence[Group],
+    workdir: storage.PathLike,
+    shard: slice = slice(None),
+    measure: bool = False,
 ) -> Json:
-    """Lists the runs and their cost. Until a search has picked its learning rate, later seeds are listed with `lr?`.
+    """Lists the runs and their cost.
 
-    With `measure`, it times a few train steps of each distinct model that has training left. Each run then gets its
-    `seconds_left`, which is None if it could not be timed. The result gets the `hours` that all of them need, side by
-    side on this machine's devices, and says what that `leaves_out`.
+    Until a search has picked its learning rate, later seeds are listed with `lr?`.
+
+    With `measure`, it times a few train steps of each distinct model that has training left. Each
+    run then gets its `seconds_left`, which is None if it could not be timed. The result gets the
+    `hours` that all of them need, side by side on this machine's devices, and says what that
+    `leaves_out`.
     """
     if measure and any(group.config.train.deterministic for group in groups):
         process.make_deterministic()
@@ -36,7 +42,10 @@ def dry_run(
         info, trials, picked = _data_info(group, folder), group.trials(), group.picked(folder)
         evaluations = sum(len(evaluation.result_names()) for evaluation in group.evaluations)
         named = [(group.name(trial), trial) for trial in trials]
-        named += [(group.planned_name(seed, picked), group.member(seed, picked)) for seed in group.later_seeds]
+        named += [
+            (group.planned_name(seed, picked), group.member(seed, picked))
+            for seed in group.later_seeds
+        ]
         for place, (name, config) in enumerate(named):
             run = folder.run(name)
             listed = {
@@ -56,7 +65,10 @@ def dry_run(
 
 
 def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json]) -> Json:
-    """A run's `seconds_left`, or a `warning` that says why it has none. `timings` keeps what has been measured."""
+    """A run's `seconds_left`, or a `warning` that says why it has none.
+
+    `timings` keeps what has been measured.
+    """
     if listed["state"] in ("finished", "diverged") or not listed["train_steps"]:
         return {"seconds_left": 0.0}
     if (model := model_digest(config)) not in timings:
@@ -72,7 +84,10 @@ def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json])
 
 
 def _data_info(group: Group, folder: SweepFolder) -> data.DataInfo:
-    """Looks at a group's data. Once one of its runs has begun, the files are read as that run read them."""
+    """Looks at a group's data.
+
+    Once one of its runs has begun, the files are read as that run read them.
+    """
     begun = [run for run in map(folder.run, group.possible_runs()) if run.exists()]
     rule = splits.RULE
     with contextlib.suppress(UserError):  # The sweep itself reports a damaged data.json.

@@ -17,7 +17,9 @@ def cnn_heads() -> list[dict[str, Any]]:
 
 def capsule_heads(depth: int = 1, capsules: int = 32) -> list[dict[str, Any]]:
     """Each of `ROUTINGS`."""
-    return [{"model.head": head, "model.depth": depth, "model.capsules": capsules} for head in ROUTINGS]
+    return [
+        {"model.head": head, "model.depth": depth, "model.capsules": capsules} for head in ROUTINGS
+    ]
 
 
 def robustness_models() -> list[dict[str, Any]]:

@@ -1,4 +1,6 @@
-"""The transfer of attacks between the models of a sweep: which runs are compared, and how a report shows it."""
+"""The transfer of attacks between the models of a sweep: which runs are compared, and how a report
+shows it.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -31,9 +33,11 @@ def _rows(result: Json) -> Iterator[Json]:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Transfer:
-    """Attacks each model of a sweep with PGD, and tries the adversarial images on every other model.
+    """Attacks each model of a sweep with PGD, and tries the adversarial images on every other
+    model.
 
-    It runs after training, between the runs that have this evaluation and the same data, seed and fold.
+    It runs after training, between the runs that have this evaluation and the same data, seed and
+    fold.
 
     Attributes:
       eps: one bound or several, in pixel units. The default is 8/255 in L∞ and 0.5 in L2.
@@ -50,7 +54,8 @@ class Transfer:
         name="transfer",
         title="Transfer of attacks",
         introduction="PGD makes adversarial images for the source, and each model is then scored on them. Success is "
-        "the share of the model's correct images that turn wrong. “Clean” and “attacked” are its accuracies.",
+        "the share of the model's correct images that turn wrong. “Clean” and “attacked” are its "
+        "accuracies.",
         rows=_rows,
         figures=("success_percent", "clean_percent", "attacked_percent"),
         columns=("source", "images", "success_percent", "clean_percent", "attacked_percent"),
@@ -60,11 +65,16 @@ class Transfer:
     def __post_init__(self) -> None:
         # A mistake is refused before anything is trained.
         norm, largest_image = norms.named(self.norm), (1, LARGEST_SIDE, LARGEST_SIDE, 3)
-        self.eps = tuple(checked_radii(norm.usual_eps if self.eps is None else self.eps, norm, largest_image))
+        self.eps = tuple(
+            checked_radii(norm.usual_eps if self.eps is None else self.eps, norm, largest_image)
+        )
         check_counts(limit=self.limit)
 
     def result_names(self) -> list[str]:
-        """None, because one run alone has nothing to measure. The sweep later makes a `FromSources` of this."""
+        """None, because one run alone has nothing to measure.
+
+        The sweep later makes a `FromSources` of this.
+        """
         return []
 
     def run(self, opened: LoadedRun, devices: Devices) -> None:
@@ -73,10 +83,13 @@ class Transfer:
 
 @dataclasses.dataclass
 class FromSources:
-    """The evaluation that tries the attacks on `sources` on a run. Each source is attacked only once.
+    """The evaluation that tries the attacks on `sources` on a run.
+
+    Each source is attacked only once.
 
     Attributes:
-      reads_other_data: whether a source's code was edited, which the names of the results cannot show.
+      reads_other_data: whether a source's code was edited, which the names of the results cannot
+        show.
     """
 
     settings: Transfer
@@ -86,18 +99,45 @@ class FromSources:
 
     def result_names(self) -> list[str]:
         """One name for each ε and source."""
-        norm, limit, weights = self.settings.norm, self.settings.limit, [str(run.weights()) for run in self.sources]
-        return [transfer.result_name(eps, norm, limit, w) for eps in as_tuple(self.settings.eps) for w in weights]
+        norm, limit, weights = (
+            self.settings.norm,
+            self.settings.limit,
+            [str(run.weights()) for run in self.sources],
+        )
+        return [
+            transfer.result_name(eps, norm, limit, w)
+            for eps in as_tuple(self.settings.eps)
+            for w in weights
+        ]
 
     def run(self, opened: LoadedRun, devices: Devices) -> None:
         """Measures what is missing."""
-        norm, limit, paths = self.settings.norm, self.settings.limit, [run.path for run in self.sources]
+        norm, limit, paths = (
+            self.settings.norm,
+            self.settings.limit,
+            [run.path for run in self.sources],
+        )
         for eps in as_tuple(self.settings.eps):
-            transfer.measure(opened, paths, eps, norm=norm, limit=limit, devices=devices, memo=self._attacks)
+            transfer.measure(
+                opened, paths, eps, norm=norm, limit=limit, devices=devices, memo=self._attacks
+            )
 
 
 def family(run: Run) -> object:
-    """Equal for two runs that can be compared: they have the same data, seed and fold, and so the same test images."""
+    """Equal for two runs that can be compared: they have the same data, seed and fold, and so the
+    same test images.
+    """
     config, info = run.config(), run.data_info()
-    source = (info.digest,) if config.data.name == "custom" else (config.data.name, config.data.viewpoints)
-    return source, config.seed, config.data.fold, info.shape, info.classes, info.fingerprints.get("test")
+    source = (
+        (info.digest,)
+        if config.data.name == "custom"
+        else (config.data.name, config.data.viewpoints)
+    )
+    return (
+        source,
+        config.seed,
+        config.data.fold,
+        info.shape,
+        info.classes,
+        info.fingerprints.get("test"),
+    )

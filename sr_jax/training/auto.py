@@ -1,7 +1,9 @@
-"""Decides how a run computes on this machine: the form of its routing, the compiler's options, and its devices.
+"""Decides how a run computes on this machine: the form of its routing, the compiler's options, and
+its devices.
 
-The candidates differ in speed and in the last bits of their results. Each is tried before it is used, and the verdict
-is remembered, so that two runs with the same seed on one machine still give the same bits.
+The candidates differ in speed and in the last bits of their results. Each is tried before it is
+used, and the verdict is remembered, so that two runs with the same seed on one machine still give
+the same bits.
 """
 
 import functools
@@ -20,24 +22,35 @@ from sr_jax.runtime.parallel import Device, DeviceGroup
 from sr_jax.training import trial_process, trials
 
 SHORT_RUN_FLOPS = 1e13
-"""A trial takes longer than it would save in a run with fewer FLOPs than this, which is about one CIFAR-10 epoch."""
+"""A trial takes longer than it would save in a run with fewer FLOPs than this, which is about one
+CIFAR-10 epoch.
+"""
 FLOPS_PER_DEVICE = 5e10
-"""Another accelerator helps only if it gets this many FLOPs of each step, because exchanging gradients takes time."""
+"""Another accelerator helps only if it gets this many FLOPs of each step, because exchanging
+gradients takes time.
+"""
 LEAST_GAIN = 0.03
 """A candidate must save this share of the time, so that noise does not decide."""
 
-# The list replaces XLA's own, so it repeats the kinds of operation that XLA puts into CUDA graphs by default.
-_IN_CUDA_GRAPHS = "CONVOLUTION,CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"
+# The list replaces XLA's own, so it repeats the kinds of operation that XLA puts into CUDA graphs
+# by default.
+_IN_CUDA_GRAPHS = (
+    "CONVOLUTION,CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION"
+)
 COMPILER_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpu": ("CUDA graphs for the convolutions", {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS}),
 }
-"""For each platform, the name and the options that are faster on some machines and slower or broken on others."""
+"""For each platform, the name and the options that are faster on some machines and slower or broken
+on others.
+"""
 
 _Try = Callable[[str, trial_process.Trial], trials.Verdict]
 
 
 class Choice(NamedTuple):
-    """How the train step is built: a `model.implementation` other than `auto`, and `compiler_options` for `jax.jit`."""
+    """How the train step is built: a `model.implementation` other than `auto`, and
+    `compiler_options` for `jax.jit`.
+    """
 
     implementation: str
     compiler_options: dict[str, Any]
@@ -46,7 +59,8 @@ class Choice(NamedTuple):
 def devices_that_help(group: DeviceGroup, batch_size: int, step_flops: float) -> DeviceGroup:
     """The first devices of `group`, as many as can share a batch equally with enough work for each.
 
-    Several hosts, or several simulated CPU devices, exist only because the user asked for them, so all are kept.
+    Several hosts, or several simulated CPU devices, exist only because the user asked for them, so
+    all are kept.
     """
     available = len(group.devices)
     if group.devices[0].platform == "cpu" or len(group.local) < available:
@@ -55,25 +69,40 @@ def devices_that_help(group: DeviceGroup, batch_size: int, step_flops: float) ->
     count = max(count for count in range(1, most + 1) if batch_size % count == 0)
     if count < available:
         console.say(
-            f"Using {count} of the {available} devices, because a batch of {batch_size} would not keep more of them "
-            "busy with equal shares. Raise train.batch_size, or name a number with --devices."
+            f"Using {count} of the {available} devices, because a batch of {batch_size} would not "
+            "keep more of them busy with equal shares. Raise train.batch_size, or name a number "
+            "with --devices."
         )
     return DeviceGroup(group.devices[:count])
 
 
 def recorded_choice(run: Run, group: DeviceGroup) -> Choice | None:
-    """What an unfinished run has used so far, unless the devices or JAX have changed since it was checked."""
+    """What an unfinished run has used so far, unless the devices or JAX have changed since it was
+    checked.
+    """
     try:
         before = run.environment() if run.exists() else {}
     except UserError:  # Resuming warns of the damaged file, and writes it again.
         return None
-    then = before.get("device_kind"), before.get("device_count"), before.get("versions", {}).get("jax")
+    then = (
+        before.get("device_kind"),
+        before.get("device_count"),
+        before.get("versions", {}).get("jax"),
+    )
     if then != (group.devices[0].device_kind, len(group.devices), jax.__version__):
         return None
-    implementation, options = before.get("implementation", "fast"), before.get("compiler_options", {})
-    # A run's folder is data. It may name one of our candidates, but it cannot pass options of its own to the compiler.
+    implementation, options = (
+        before.get("implementation", "fast"),
+        before.get("compiler_options", {}),
+    )
+    # A run's folder is data. It may name one of our candidates, but it cannot pass options of its
+    # own to the compiler.
     is_known = options in ({}, *(known for _, known in COMPILER_OPTIONS.values()))
-    return Choice(implementation, options) if is_known and implementation in ("fast", "plain", "pallas") else None
+    return (
+        Choice(implementation, options)
+        if is_known and implementation in ("fast", "plain", "pallas")
+        else None
+    )
 
 
 def choose(
@@ -113,19 +142,29 @@ def choose(
         return Choice("fast", {})
 
     def measure() -> Choice:
-        if not trial_process.can_remember():  # The next run with this seed might then choose otherwise.
+        # The next run with this seed might then choose otherwise.
+        if not trial_process.can_remember():
             return Choice("fast", {})
-        attempt = functools.partial(trial_process.verdict_of, device=device, may_try_here=may_try_here)
+        attempt = functools.partial(
+            trial_process.verdict_of, device=device, may_try_here=may_try_here
+        )
         form = _fastest_form(network, batch_shape, attempt)
-        if len(group.devices) > 1:  # A trial on one device says nothing of an option's effect on collectives.
+        # A trial on one device says nothing of an option's effect on collectives.
+        if len(group.devices) > 1:
             return Choice(form, {})
-        return Choice(form, _faster_options(network.clone(implementation=form, axis_name=None), batch_shape, attempt))
+        return Choice(
+            form,
+            _faster_options(
+                network.clone(implementation=form, axis_name=None), batch_shape, attempt
+            ),
+        )
 
     return group.from_leader(measure)
 
 
 def _fastest_form(network: Classifier, batch_shape: tuple[int, ...], attempt: _Try) -> str:
-    is_accelerator = platforms.tuning() == platforms.ACCELERATOR  # A CPU can only interpret the kernels.
+    # A CPU can only interpret the kernels.
+    is_accelerator = platforms.tuning() == platforms.ACCELERATOR
     layers = trials.layers_with_kernels(network, batch_shape) if is_accelerator else []
     if not layers:
         return "fast"
@@ -136,12 +175,16 @@ def _fastest_form(network: Classifier, batch_shape: tuple[int, ...], attempt: _T
 
     fast = verdict("fast")
     if fast.failure and fast.is_final:
-        console.say(f"Using model.implementation=plain. The fast form cannot be used here: {fast.failure}.")
+        console.say(
+            f"Using model.implementation=plain. The fast form cannot be used here: {fast.failure}."
+        )
         return "plain"
     return "pallas" if _is_better("model.implementation=pallas", verdict("pallas")) else "fast"
 
 
-def _faster_options(network: Classifier, batch_shape: tuple[int, ...], attempt: _Try) -> dict[str, Any]:
+def _faster_options(
+    network: Classifier, batch_shape: tuple[int, ...], attempt: _Try
+) -> dict[str, Any]:
     name, options = COMPILER_OPTIONS.get(jax.default_backend(), ("", {}))
     if not options or _user_has_set(options):
         return {}
@@ -159,18 +202,27 @@ def _is_better(name: str, verdict: trials.Verdict) -> bool:
         console.say(f"Not using {name}: {verdict.failure}.")
         return False
     is_faster = verdict.seconds < (1 - LEAST_GAIN) * verdict.usual_seconds
-    times = f"{1000 * verdict.seconds:.3g} ms with it, and {1000 * verdict.usual_seconds:.3g} ms without"
+    times = (
+        f"{1000 * verdict.seconds:.3g} ms with it, "
+        f"and {1000 * verdict.usual_seconds:.3g} ms without"
+    )
     console.say(f"{'Using' if is_faster else 'Not using'} {name}: its trial took {times}.")
     return is_faster
 
 
-def _require_right_kernels(network: Classifier, batch_shape: tuple[int, ...], device: Device) -> None:
+def _require_right_kernels(
+    network: Classifier, batch_shape: tuple[int, ...], device: Device
+) -> None:
     layers = trials.layers_with_kernels(network, batch_shape)
     if not layers:
-        console.say("No Pallas kernel applies to this model on this device, so it runs the fast form.")
+        console.say(
+            "No Pallas kernel applies to this model on this device, so it runs the fast form."
+        )
         return
     trial = functools.partial(trials.try_form, layers, "pallas", network.precision)
-    verdict = trial_process.verdict_of("model.implementation=pallas", trial, device, may_try_here=True)
+    verdict = trial_process.verdict_of(
+        "model.implementation=pallas", trial, device, may_try_here=True
+    )
     if verdict.failure:
         raise UserError(
             f"model.implementation=pallas cannot be used on this device: {verdict.failure}. "

@@ -1,4 +1,7 @@
-"""Refuses a part that breaks its contract, and a field that would have no effect. Only shapes are traced."""
+"""Refuses a part that breaks its contract, and a field that would have no effect.
+
+Only shapes are traced.
+"""
 
 import contextlib
 import dataclasses
@@ -35,7 +38,8 @@ _BATCH = 7
 def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
     """The task of a resolved config, or a `UserError` that names the field at fault.
 
-    Fields without effect are refused only if the run `is_new`, so that existing runs can always resume.
+    Fields without effect are refused only if the run `is_new`, so that existing runs can always
+    resume.
     """
     model, train, network = config.model, config.train, network_of(config, info)
     if parts.is_own(model.backbone) or model.backbone == "one_conv":
@@ -43,8 +47,17 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
             rule = f"for images {[_BATCH, *info.shape]} it must give a map [B, H, W, C]"
             _check_both_modes(network, "features", info.shape, (_BATCH, "H", "W", "C"), rule)
     if own := parts.own_parts(config, ("model.head", "model.layers")):
-        with _blaming(" or ".join(own), " or ".join(dict.fromkeys(own.values()))), nn.intercept_methods(_check_routing):
-            _check_both_modes(network, "log_scores", info.shape, (_BATCH, network.classes), "it must score each class")
+        with (
+            _blaming(" or ".join(own), " or ".join(dict.fromkeys(own.values()))),
+            nn.intercept_methods(_check_routing),
+        ):
+            _check_both_modes(
+                network,
+                "log_scores",
+                info.shape,
+                (_BATCH, network.classes),
+                "it must score each class",
+            )
             _check_sharing(network, info.shape)
     params = variable_shapes(network, info.shape)["params"]
     if train.freeze:
@@ -52,16 +65,29 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
     task = Task.of(config, info)
     if is_new:
         _refuse_idle_fields(config, task.optimizer.schedule)
-        holds_out = config.data.validation_fraction or "validation" in info.examples or train.select_on != "validation"
+        holds_out = (
+            config.data.validation_fraction
+            or "validation" in info.examples
+            or train.select_on != "validation"
+        )
         if train.select_by == "balanced_accuracy" and not (holds_out or train.class_weights):
-            raise UserError("train.select_by would have no effect: it needs data.validation_fraction above 0.")
+            raise UserError(
+                "train.select_by would have no effect: it needs data.validation_fraction above 0."
+            )
         if train.init_from:
             fine_tuning.require_source(train.init_from)
     if parts.is_own(train.loss):
         with _blaming("train.loss", train.loss):
-            scores, labels = _zeros(_BATCH, network.classes), jax.ShapeDtypeStruct((_BATCH,), jnp.int32)
+            scores, labels = (
+                _zeros(_BATCH, network.classes),
+                jax.ShapeDtypeStruct((_BATCH,), jnp.int32),
+            )
             found = jax.eval_shape(task.loss, scores, labels, 0.0)
-            _require_floats(found, (_BATCH,), f"for log_scores {list(scores.shape)} it must give one loss an image")
+            _require_floats(
+                found,
+                (_BATCH,),
+                f"for log_scores {list(scores.shape)} it must give one loss an image",
+            )
     if parts.is_own(train.schedule):
         with _blaming("train.schedule", train.schedule):
             found = jax.eval_shape(lambda step: 1.0 * task.optimizer.schedule(step), jnp.int32(0))
@@ -77,13 +103,17 @@ def checked_task(config: Config, info: DataInfo, is_new: bool = True) -> Task:
 def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
     """Refuses training fields without effect, except for values that came from a built-in config."""
     model, train, own_backbone = config.model, config.train, parts.is_own(config.model.backbone)
-    by_arguments = f"train.optimizer={train.optimizer} takes such settings from train.optimizer_args"
+    by_arguments = (
+        f"train.optimizer={train.optimizer} takes such settings from train.optimizer_args"
+    )
     reasons = {
         "model.dtype": own_backbone
         and (model.head in POOLING_HEADS or not model.depth)
         and "it does not reach your backbone",
         "train.lr_drops": schedule.shape is not steps and "it needs train.schedule=steps",
-        "train.momentum": (train.optimizer not in transformations.BUILT_IN or "momentum" in train.optimizer_args)
+        "train.momentum": (
+            train.optimizer not in transformations.BUILT_IN or "momentum" in train.optimizer_args
+        )
         and by_arguments,
         "train.weight_decay": (
             "weight_decay" in train.optimizer_args
@@ -96,11 +126,14 @@ def _refuse_idle_fields(config: Config, schedule: Schedule) -> None:
             raise UserError(f"{name} would have no effect: {reason}.")
     if train.freeze and not (train.init_from or parts.is_timm(model.backbone)):
         raise UserError(
-            "train.freeze would keep random weights. Give train.init_from, a run to take them from, or a pretrained "
-            "backbone such as model.backbone=timm:resnet18.a1_in1k."
+            "train.freeze would keep random weights. Give train.init_from, a run to take them "
+            "from, or a pretrained backbone such as model.backbone=timm:resnet18.a1_in1k."
         )
-    if own_backbone and model.channels != FIELDS["model.channels"].default:  # A study may share it between backbones.
-        console.warn("model.channels has no effect, since your backbone takes only model.backbone_args.")
+    # A study may share it between backbones.
+    if own_backbone and model.channels != FIELDS["model.channels"].default:
+        console.warn(
+            "model.channels has no effect, since your backbone takes only model.backbone_args."
+        )
     _warn_of_fields_that_no_layer_takes(config)
 
 
@@ -115,7 +148,10 @@ def _warn_of_fields_that_no_layer_takes(config: Config) -> None:
     }
     for name, (key, some) in takers.items():
         if layers and all(key in layer for layer in some) and _is_users_value(config, name):
-            console.warn(f"{name} has no effect, since no layer takes it. Set `{key}` in model.layers instead.")
+            console.warn(
+                f"{name} has no effect, since no layer takes it. Set `{key}` in model.layers "
+                "instead."
+            )
 
 
 def _is_users_value(config: Config, name: str) -> bool:
@@ -129,13 +165,20 @@ def _is_users_value(config: Config, name: str) -> bool:
 def _refuse_misused_optimizer(optimizer: Optimizer, params: PyTree) -> None:
     _require(
         not optimizer.uses(optax.contrib.DifferentiallyPrivateAggregateState, params),
-        "dpsgd and differentially_private_aggregate need each image's own gradient, and they would get the batch's.",
+        "dpsgd and differentially_private_aggregate need each image's own gradient, and they "
+        "would get the batch's.",
     )
-    if optimizer.class_rate != 1:  # If the first state depends on the weights' values, it holds a copy of them.
-        init = jax.jit(lambda value: optimizer.init(jax.tree.map(lambda x: jnp.full(x.shape, value, x.dtype), params)))
+    # If the first state depends on the weights' values, it holds a copy of them.
+    if optimizer.class_rate != 1:
+        init = jax.jit(
+            lambda value: optimizer.init(
+                jax.tree.map(lambda x: jnp.full(x.shape, value, x.dtype), params)
+            )
+        )
         _require(
             jax.tree.all(jax.tree.map(np.array_equal, init(1), init(2))),
-            "it keeps its own copy of the weights, which train.class_rate would put out of step. Leave that at 1.",
+            "it keeps its own copy of the weights, which train.class_rate would put out of step. "
+            "Leave that at 1.",
         )
 
 
@@ -147,7 +190,11 @@ def _blaming(field: str, name: str) -> Iterator[None]:
         raise
     except Exception as error:  # The user's code may raise anything.
         module = name.partition(":")[0]
-        own = [(f, line) for f, line in traceback.walk_tb(error.__traceback__) if f.f_globals.get("__name__") == module]
+        own = [
+            (f, line)
+            for f, line in traceback.walk_tb(error.__traceback__)
+            if f.f_globals.get("__name__") == module
+        ]
         where = f" ({own[-1][0].f_code.co_filename}, line {own[-1][1]})" if own else ""
         cause = str(error).strip().partition("\n")[0]
         cause = cause if isinstance(error, AssertionError) else f"{type(error).__name__}: {cause}"
@@ -159,7 +206,11 @@ def _zeros(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _describe(value: Any) -> str:
-    return f"{value.dtype} {list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    return (
+        f"{value.dtype} {list(value.shape)}"
+        if hasattr(value, "shape")
+        else f"a {type(value).__name__}"
+    )
 
 
 def _require(holds: Any, rule: str) -> None:
@@ -169,38 +220,72 @@ def _require(holds: Any, rule: str) -> None:
 
 def _require_floats(found: Any, shape: tuple[int | str, ...], rule: str) -> None:
     """A name in `shape` stands for any size above 0."""
-    fits = hasattr(found, "shape") and jnp.issubdtype(found.dtype, jnp.floating) and found.ndim == len(shape)
-    fits = fits and all(
-        n > 0 if isinstance(size, str) else n == size for n, size in zip(found.shape, shape, strict=True)
+    fits = (
+        hasattr(found, "shape")
+        and jnp.issubdtype(found.dtype, jnp.floating)
+        and found.ndim == len(shape)
     )
-    _require(fits, f"{rule}, floats [{', '.join(map(str, shape))}], and it gave {_describe(found)}.")
+    fits = fits and all(
+        n > 0 if isinstance(size, str) else n == size
+        for n, size in zip(found.shape, shape, strict=True)
+    )
+    _require(
+        fits, f"{rule}, floats [{', '.join(map(str, shape))}], and it gave {_describe(found)}."
+    )
 
 
 def _check_both_modes(
-    network: Classifier, method: str, image_shape: tuple[int, ...], shape: tuple[int | str, ...], rule: str
+    network: Classifier,
+    method: str,
+    image_shape: tuple[int, ...],
+    shape: tuple[int | str, ...],
+    rule: str,
 ) -> None:
-    """Traces a method of the network for inference and for training. Both must give floats of `shape`."""
+    """Traces a method of the network for inference and for training.
+
+    Both must give floats of `shape`.
+    """
     images, key = _zeros(_BATCH, *image_shape), jax.random.key(0)
-    found, variables = jax.eval_shape(lambda x: network.init_with_output(key, x, method=method), images)
+    found, variables = jax.eval_shape(
+        lambda x: network.init_with_output(key, x, method=method), images
+    )
     _require_floats(found, shape, rule)
     other = sorted(set(variables) - {"params", "batch_stats", LOSSES})
     _require(not other, f"it may keep params and batch_stats, but it also has {', '.join(other)}.")
     try:
-        jax.eval_shape(lambda *inputs: network.apply(*inputs, False, method=method), variables, images)
+        jax.eval_shape(
+            lambda *inputs: network.apply(*inputs, False, method=method), variables, images
+        )
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-        raise AssertionError("with train=False it must draw no random numbers and change no statistics.") from error
-    options: dict[str, Any] = {"method": method, "mutable": ["batch_stats", LOSSES], "rngs": {"dropout": key}}
-    training, _ = jax.eval_shape(lambda *inputs: network.apply(*inputs, True, **options), variables, images)
+        raise AssertionError(
+            "with train=False it must draw no random numbers and change no statistics."
+        ) from error
+    options: dict[str, Any] = {
+        "method": method,
+        "mutable": ["batch_stats", LOSSES],
+        "rngs": {"dropout": key},
+    }
+    training, _ = jax.eval_shape(
+        lambda *inputs: network.apply(*inputs, True, **options), variables, images
+    )
     _require_floats(training, found.shape, "with train=True it must give the same shape")
 
 
 def _check_sharing(network: Classifier, image_shape: tuple[int, ...]) -> None:
-    """A subclass of a built-in routing inherits `can_share`, even if it makes its weights in another way."""
+    """A subclass of a built-in routing inherits `can_share`, even if it makes its weights in
+    another way.
+    """
     if network.layers and network.plan[-1].shared:
-        both = network, network.clone(layers=[*network.layers[:-1], {**network.layers[-1], "shared": False}])
+        both = (
+            network,
+            network.clone(layers=[*network.layers[:-1], {**network.layers[-1], "shared": False}]),
+        )
         if class_layer_children(both[0], image_shape) < class_layer_children(both[1], image_shape):
             shared, unshared = (variable_shapes(one, image_shape)["params"] for one in both)
-            _require(shared != unshared, "to share its weights, it must take them from `self.child_param`.")
+            _require(
+                shared != unshared,
+                "to share its weights, it must take them from `self.child_param`.",
+            )
 
 
 def _check_routing(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -208,14 +293,21 @@ def _check_routing(method: Callable[..., Any], args: Any, kwargs: Any, context: 
     if isinstance(layer, Routing) and context.method_name in ("__call__", "log_activation"):
         conformance.require_train_is_passed_on(type(layer))
         children = args[0] if args else kwargs["children"]
-        parents, given = (children.pose.shape[0], layer.parents), f"for poses {list(children.pose.shape)} it must give"
+        parents, given = (
+            (children.pose.shape[0], layer.parents),
+            f"for poses {list(children.pose.shape)} it must give",
+        )
         if context.method_name == "log_activation":
             _require_floats(found, parents, f"{given} log_activation [B, M]")
         else:
-            _require(isinstance(found, Capsules), f"{given} Capsules, and it gave {_describe(found)}.")
+            _require(
+                isinstance(found, Capsules), f"{given} Capsules, and it gave {_describe(found)}."
+            )
             _require_floats(found.activation, parents, f"{given} activations [B, M]")
             if not layer.is_class_layer:
-                _require_floats(found.pose, (*parents, layer.pose_size), f"{given} poses [B, M, pose_size]")
+                _require_floats(
+                    found.pose, (*parents, layer.pose_size), f"{given} poses [B, M, pose_size]"
+                )
     return found
 
 
@@ -223,7 +315,9 @@ def _check_optimizer(task: Task) -> None:
     inputs = task.input_shapes(_BATCH)
     after = jax.eval_shape(on_one_device(task.step, jax.local_devices()[0]), *inputs)[0]
     jax.eval_shape(task.weights_to_score, inputs[0])
-    for before, found in zip(*(jax.tree.leaves(state) for state in (inputs[0], after)), strict=True):
+    for before, found in zip(
+        *(jax.tree.leaves(state) for state in (inputs[0], after)), strict=True
+    ):
         _require(
             found.shape == before.shape,
             f"an update must keep shapes, and {list(before.shape)} became {list(found.shape)}.",

@@ -37,13 +37,19 @@ _weights_to_score = jax.jit(Task.weights_to_score, static_argnums=0)
 def compiled(
     task: Task, group: parallel.DeviceGroup, steps_per_call: int | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """The `pmap` of `steps_per_call` steps on resident data, or with None, of one step on a streamed batch.
+    """The `pmap` of `steps_per_call` steps on resident data, or with None, of one step on a
+    streamed batch.
 
-    It returns the state, the metrics, and a copy of `bad_step` that outlives the next call's donation.
+    It returns the state, the metrics, and a copy of `bad_step` that outlives the next call's
+    donation.
     """
-    advance = functools.partial(task.steps_on_device, steps_per_call) if steps_per_call else task.step
+    advance = (
+        functools.partial(task.steps_on_device, steps_per_call) if steps_per_call else task.step
+    )
 
-    def train_step(state: PyTree, metrics: EpochMetrics, *inputs: Any) -> tuple[PyTree, EpochMetrics, Array]:
+    def train_step(
+        state: PyTree, metrics: EpochMetrics, *inputs: Any
+    ) -> tuple[PyTree, EpochMetrics, Array]:
         state, metrics = advance(state, metrics, *inputs)
         return state, metrics, jnp.add(metrics.bad_step, 0)
 
@@ -52,37 +58,59 @@ def compiled(
 
 
 def _steps_per_call(steps_per_epoch: int) -> int:
-    """All calls run the same number of steps, so that one program is compiled. This number wastes the fewest."""
-    return math.ceil(steps_per_epoch / math.ceil(steps_per_epoch / platforms.tuning().steps_per_dispatch))
+    """All calls run the same number of steps, so that one program is compiled.
+
+    This number wastes the fewest.
+    """
+    return math.ceil(
+        steps_per_epoch / math.ceil(steps_per_epoch / platforms.tuning().steps_per_dispatch)
+    )
 
 
 class Trainer:
-    """Holds the training state on the devices. The training set is there too, unless `stream` is set."""
+    """Holds the training state on the devices.
+
+    The training set is there too, unless `stream` is set.
+    """
 
     def __init__(
-        self, task: Task, group: parallel.DeviceGroup, checkpoint: PyTree, data: Examples, seed: int, stream: bool,
+        self,
+        task: Task,
+        group: parallel.DeviceGroup,
+        checkpoint: PyTree,
+        data: Examples,
+        seed: int,
+        stream: bool,
         compiler_options: Mapping[str, Any] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._task, self._group, self._seed, self._examples = task, group, seed, data
         self._steps_per_call = 1 if stream else _steps_per_call(task.steps_per_epoch)
-        self._call = compiled(task, group, None if stream else self._steps_per_call, hashable(compiler_options or {}))
+        self._call = compiled(
+            task, group, None if stream else self._steps_per_call, hashable(compiler_options or {})
+        )
         state = {name: tree for name, tree in checkpoint.items() if name != "training"}
-        self._state, self._device_seed = group.replicate((state | checkpoint.get("training", {}), np.int32(seed)))
+        self._state, self._device_seed = group.replicate(
+            (state | checkpoint.get("training", {}), np.int32(seed))
+        )
         self._resident = None if stream else group.replicate(data)
         self._first_metrics = jax.device_get(_first_metrics(task))
 
     def checkpoint(self) -> tuple[PyTree, list[PyTree]]:
-        """The state as NumPy arrays, and a copy of its `params` and `batch_stats` on each of this host's devices.
+        """The state as NumPy arrays, and a copy of its `params` and `batch_stats` on each of this
+        host's devices.
 
-        Those two are always the variables to score. If the optimiser trains at other weights, as a schedule-free one
-        does, the checkpoint holds these under `training`.
+        Those two are always the variables to score. If the optimiser trains at other weights, as a
+        schedule-free one does, the checkpoint holds these under `training`.
         """
         state = parallel.first_copy(self._state)
         if (params := _weights_to_score(self._task, state)) is None:
             return state, self._local_variables()
-        # BatchNorm's statistics belong to the training weights. Steps that change no weight measure them again.
+        # BatchNorm's statistics belong to the training weights. Steps that change no weight measure
+        # them again.
         steps = _BATCHES_FOR_STATISTICS
-        still = dataclasses.replace(self._task, optimizer=Optimizer(optax.sgd, Schedule(0.0)), steps_per_epoch=steps)
+        still = dataclasses.replace(
+            self._task, optimizer=Optimizer(optax.sgd, Schedule(0.0)), steps_per_epoch=steps
+        )
         rows = epoch_order(len(self._examples.labels), still.batch_size, self._seed, 0)
         examples = self._examples.take(np.resize(rows, steps * still.batch_size))
         scored = {**state, "params": jax.device_get(params), "optimizer": {}}
@@ -96,37 +124,62 @@ class Trainer:
         variables = variables_of(self._state)
         shapes = tuple(x.shape[1:] for x in jax.tree.leaves(variables))
         return [
-            _reshaped(jax.tree.map(lambda x, index=index: x.addressable_shards[index].data, variables), shapes)
+            _reshaped(
+                jax.tree.map(lambda x, index=index: x.addressable_shards[index].data, variables),
+                shapes,
+            )
             for index in range(len(self._group.local))
         ]
 
-    def epoch(self, epoch: int, on_steps: Callable[[int], object] = lambda steps: None) -> EpochMetrics:
-        """Trains the epoch numbered `epoch`, from 1. It calls `on_steps` with each number of steps done."""
+    def epoch(
+        self, epoch: int, on_steps: Callable[[int], object] = lambda steps: None
+    ) -> EpochMetrics:
+        """Trains the epoch numbered `epoch`, from 1.
+
+        It calls `on_steps` with each number of steps done.
+        """
         order = epoch_order(len(self._examples.labels), self._task.batch_size, self._seed, epoch)
-        rows = self._group.local_rows(order.T).swapaxes(1, 2)  # [local devices, steps, share of a batch]
+        # [local devices, steps, share of a batch]
+        rows = self._group.local_rows(order.T).swapaxes(1, 2)
         metrics = self._group.replicate(self._first_metrics)
         if self._resident is None:
             (images, labels), steps = self._examples, rows.swapaxes(0, 1)
-            batches = parallel.prefetched(lambda x: Examples(images[x], labels[x]), steps, _READING_THREADS)
+            batches = parallel.prefetched(
+                lambda x: Examples(images[x], labels[x]), steps, _READING_THREADS
+            )
             with contextlib.closing(batches):
-                metrics = self.run(metrics, lambda step: [self._group.scatter(next(batches))], on_steps)
+                metrics = self.run(
+                    metrics, lambda step: [self._group.scatter(next(batches))], on_steps
+                )
         else:
             inputs = [self._resident, self._group.scatter(rows)]
             metrics = self.run(metrics, lambda step: inputs, on_steps)
         return EpochMetrics(*parallel.first_copy(metrics))
 
     def run(
-        self, metrics: EpochMetrics, inputs: Callable[[int], list[Any]], on_steps: Callable[[int], object]
+        self,
+        metrics: EpochMetrics,
+        inputs: Callable[[int], list[Any]],
+        on_steps: Callable[[int], object],
     ) -> EpochMetrics:
-        """An epoch's steps. With resident data, nothing here moves between the host and a device."""
+        """An epoch's steps.
+
+        With resident data, nothing here moves between the host and a device.
+        """
         steps, ahead = self._task.steps_per_epoch, collections.deque[Array]()
         for step in range(0, steps, self._steps_per_call):
-            self._state, metrics, bad_step = self._call(self._state, metrics, self._device_seed, *inputs(step))
+            self._state, metrics, bad_step = self._call(
+                self._state, metrics, self._device_seed, *inputs(step)
+            )
             on_steps(min(self._steps_per_call, steps - step))
             ahead.append(bad_step)
-            if len(ahead) > _CALLS_AHEAD:  # Waiting for an earlier call keeps the progress bar accurate.
+            # Waiting for an earlier call keeps the progress bar accurate.
+            if len(ahead) > _CALLS_AHEAD:
                 bad_step = jax.block_until_ready(ahead.popleft())
-                if platforms.tuning().shares_host_memory and parallel.first_copy(bad_step) != HEALTHY:
+                if (
+                    platforms.tuning().shares_host_memory
+                    and parallel.first_copy(bad_step) != HEALTHY
+                ):
                     break
         return metrics
 
@@ -134,4 +187,6 @@ class Trainer:
 @functools.partial(jax.jit, static_argnums=1)
 def _reshaped(tree: PyTree, shapes: tuple[tuple[int, ...], ...]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [x.reshape(shape) for x, shape in zip(leaves, shapes, strict=True)])
+    return jax.tree.unflatten(
+        structure, [x.reshape(shape) for x, shape in zip(leaves, shapes, strict=True)]
+    )

@@ -1,4 +1,7 @@
-"""Frozen parts of a network, which training leaves alone. A part is a path in `params`, such as `head/primary`."""
+"""Frozen parts of a network, which training leaves alone.
+
+A part is a path in `params`, such as `head/primary`.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -19,7 +22,9 @@ def is_within(path: Sequence[str], parts: Sequence[str]) -> bool:
 
 def without(tree: PyTree, parts: Sequence[str]) -> PyTree:
     """What `tree` has outside `parts`."""
-    return unflatten_dict({path: x for path, x in flatten_dict(tree).items() if not is_within(path, parts)})
+    return unflatten_dict(
+        {path: x for path, x in flatten_dict(tree).items() if not is_within(path, parts)}
+    )
 
 
 def updated(tree: PyTree, changes: PyTree) -> PyTree:
@@ -33,15 +38,19 @@ def require_parts(params: PyTree, parts: Sequence[str]) -> None:
     for part in parts:
         if not any(is_within(path, [part]) for path in paths):
             known = dict.fromkeys("/".join(path[:depth]) for depth in (1, 2) for path in paths)
-            raise UserError(f"train.freeze={part}: the network has no such part. It has: {', '.join(known)}.")
+            raise UserError(
+                f"train.freeze={part}: the network has no such part. It has: {', '.join(known)}."
+            )
     if not without(params, parts):
         raise UserError(f"train.freeze={','.join(parts)} leaves nothing to train.")
 
 
 def interceptor(parts: Sequence[str], axis_name: str | None) -> Callable[..., Any]:
-    """For `nn.intercept_methods`: runs `parts` in inference mode, and makes every BatchNorm share its statistics.
+    """For `nn.intercept_methods`: runs `parts` in inference mode, and makes every BatchNorm share
+    its statistics.
 
-    The user's modules know nothing of freezing or of devices, so this is the only way to reach the layers inside them.
+    The user's modules know nothing of freezing or of devices, so this is the only way to reach the
+    layers inside them.
     """
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -52,14 +61,20 @@ def interceptor(parts: Sequence[str], axis_name: str | None) -> Callable[..., An
             attributes["axis_name"] = axis_name
         if is_within(module.path, parts):
             call = inspect.signature(getattr(module, context.method_name)).bind(*args, **kwargs)
-            for name, value in (("train", False), ("use_running_average", True), ("deterministic", True)):
+            for name, value in (
+                ("train", False),
+                ("use_running_average", True),
+                ("deterministic", True),
+            ):
                 if call.arguments.get(name) is not None:
                     call.arguments[name] = value
                 elif name != "train" and getattr(module, name, None) is False:
                     attributes[name] = value
             args, kwargs = call.args, call.kwargs
         if attributes:  # A copy of the module with these attributes, on the same variables.
-            method = getattr(module.clone(parent=module.scope.rewound(), **attributes), context.method_name)
+            method = getattr(
+                module.clone(parent=module.scope.rewound(), **attributes), context.method_name
+            )
         return method(*args, **kwargs)
 
     return intercept

@@ -1,7 +1,7 @@
 """Writes a run's folder so that training can resume, no matter when the process is killed.
 
-An epoch's metrics are written first, and its checkpoint last. So the latest whole checkpoint says how far the run has
-come, and any metrics beyond it are dropped.
+An epoch's metrics are written first, and its checkpoint last. So the latest whole checkpoint says
+how far the run has come, and any metrics beyond it are dropped.
 """
 
 import contextvars
@@ -26,7 +26,9 @@ from sr_jax.training import tensorboard
 from sr_jax.types import Json, PyTree
 
 BUCKET_SECONDS = 60.0
-"""A run in a bucket is stored at most this often, because that takes many requests and an epoch may take a second."""
+"""A run in a bucket is stored at most this often, because that takes many requests and an epoch may
+take a second.
+"""
 
 
 class Progress(NamedTuple):
@@ -59,8 +61,10 @@ class Journal:
         """Creates the run, or finds where it stopped.
 
         Args:
-          data: the run's splits. If the run has checkpoints, they must be the ones that it began with.
-          devices, implementation, compiler_options: what it runs on, and what was chosen for that, to be recorded.
+          data: the run's splits. If the run has checkpoints, they must be the ones that it began
+            with.
+          devices, implementation, compiler_options: what it runs on, and what was chosen for that,
+            to be recorded.
         """
         run, config = self._run, self._config
         progress = self._progress(data)
@@ -70,9 +74,14 @@ class Journal:
             self._ties_by_loss = before.get("ties") == "validation_loss"
         if progress.history and (edited := run.edited_parts(config)):
             console.warn(
-                f"the code of {', '.join(edited)} has changed since epoch {len(progress.history)} was trained."
+                f"the code of {', '.join(edited)} has changed since epoch {len(progress.history)} "
+                "was trained."
             )
-        initial = before.get("initial_weights") if progress.history else pretrained.weights_of(config.train.init_from)
+        initial = (
+            before.get("initial_weights")
+            if progress.history
+            else pretrained.weights_of(config.train.init_from)
+        )
         more = {
             "implementation": implementation,
             "compiler_options": compiler_options,
@@ -81,7 +90,11 @@ class Journal:
             "initial_weights": initial,
         }
         seen.write(run.path, data.seen)
-        run.create(config, data.info, environment_of(devices) | {key: value for key, value in more.items() if value})
+        run.create(
+            config,
+            data.info,
+            environment_of(devices) | {key: value for key, value in more.items() if value},
+        )
         run.set_status("unfinished")
         self._history, self._stored_epochs = list(progress.history), len(progress.history)
         if progress.history:
@@ -100,7 +113,9 @@ class Journal:
         self._available.add(len(history))
         self._available = self._to_keep()
         states = {**self._unstored, len(history): jax.tree.map(np.array, state)}
-        self._unstored = {epoch: state for epoch, state in states.items() if epoch in self._available}
+        self._unstored = {
+            epoch: state for epoch, state in states.items() if epoch in self._available
+        }
         if time.monotonic() >= self._next_write:
             writer = ThreadPoolExecutor(1, "checkpoint")
             self._writing = writer.submit(contextvars.copy_context().run, lambda: self._write())
@@ -118,7 +133,9 @@ class Journal:
         return self._best(history)
 
     def _best(self, history: list[Json]) -> int:
-        return best_epoch([row for row in history if row["epoch"] in self._available], self._ties_by_loss)
+        return best_epoch(
+            [row for row in history if row["epoch"] in self._available], self._ties_by_loss
+        )
 
     def _to_keep(self) -> set[int]:
         if not self._history:
@@ -129,7 +146,8 @@ class Journal:
 
     def _finish_writing(self) -> None:
         if self._writing:
-            self._writing.exception()  # This waits. After an interruption here, the next call waits again.
+            # This waits. After an interruption here, the next call waits again.
+            self._writing.exception()
             writing, self._writing = self._writing, None
             writing.result()
 
@@ -163,13 +181,21 @@ class Journal:
                 done, state = epoch, checkpoints.restore(run.checkpoints, epoch)
             except UserError as error:
                 errors[epoch] = error
-        if not done and (marked := [epoch for epoch in present if checkpoints.is_marked_whole(run.checkpoints, epoch)]):
+        if not done and (
+            marked := [
+                epoch for epoch in present if checkpoints.is_marked_whole(run.checkpoints, epoch)
+            ]
+        ):
             raise errors[marked[-1]]
-        is_export = state is not None and not {"optimizer", "step"} & set(state)  # It has only the best weights.
+        # It has only the best weights.
+        is_export = state is not None and not {"optimizer", "step"} & set(state)
         history = run.history(self._config.train.epochs if is_export else done) if done else []
         for epoch, damage in errors.items():
             run.note_damage(damage)
-            console.warn(f"going on without it. It is kept as {checkpoints.set_aside(run.checkpoints, epoch)}.")
+            console.warn(
+                "going on without it. It is kept as "
+                f"{checkpoints.set_aside(run.checkpoints, epoch)}."
+            )
         if history and (best := run.best_of(history)) not in present:
             console.warn(f"{run.checkpoints / str(best)} is missing. It was the best epoch so far.")
         return Progress(history, state)

@@ -13,14 +13,21 @@ from sr_jax.runtime.wording import SELECTED_ON_TEST
 from sr_jax.types import Json
 
 
-def announce(run: Run, config: Config, dataset: data.Dataset, group: parallel.DeviceGroup, done: int) -> None:
+def announce(
+    run: Run, config: Config, dataset: data.Dataset, group: parallel.DeviceGroup, done: int
+) -> None:
     """Prints the data and the devices before the first epoch, and anything unusual about them."""
     console.say(data.summary(dataset))
-    console.say(f"Training on {config.data.name}, on {len(group.devices)} × {group.devices[0].device_kind}")
+    console.say(
+        f"Training on {config.data.name}, on {len(group.devices)} × {group.devices[0].device_kind}"
+    )
     if dataset.info.official is False:
         console.say(f"These are not the official {config.data.name} files; the run records that.")
     if dataset.info.examples["train"] < config.train.batch_size:
-        console.say("The training set is smaller than train.batch_size, so its images repeat within a batch.")
+        console.say(
+            "The training set is smaller than train.batch_size, so its images repeat within a "
+            "batch."
+        )
     if config.train.select_on != "validation":
         console.warn(SELECTED_ON_TEST)
     if done:
@@ -28,13 +35,20 @@ def announce(run: Run, config: Config, dataset: data.Dataset, group: parallel.De
 
 
 @contextlib.contextmanager
-def watching(run: Run, config: Config, epoch: int, steps: int, is_leader: bool) -> Iterator[Callable[[int], object]]:
-    """Yields a function that advances the bar. `log.profile` traces the second epoch, since the first compiles."""
+def watching(
+    run: Run, config: Config, epoch: int, steps: int, is_leader: bool
+) -> Iterator[Callable[[int], object]]:
+    """Yields a function that advances the bar.
+
+    `log.profile` traces the second epoch, since the first compiles.
+    """
     epochs, show = config.train.epochs, config.log.progress and is_leader
     is_profiled = config.log.profile and is_leader and epoch == min(2, epochs)
     with (
         jax.profiler.trace(str(run.profile)) if is_profiled else contextlib.nullcontext(),
-        console.progress(epochs * steps, f"epoch {epoch}/{epochs}", "step", show, initial=(epoch - 1) * steps) as bar,
+        console.progress(
+            epochs * steps, f"epoch {epoch}/{epochs}", "step", show, initial=(epoch - 1) * steps
+        ) as bar,
     ):
         yield bar.update
 
@@ -50,8 +64,14 @@ def report(record: Json, config: Config, collapse: str | None) -> None:
     if "validation_robust_accuracy" in record:
         parts.append(f"robust {record['validation_robust_accuracy']:.2%}")
     if record.get("routing_entropy") is not None:
-        parts.append(f"routing entropy {record['routing_entropy']:.2f}  dead capsules {record['dead_capsules']:.0%}")
+        parts.append(
+            f"routing entropy {record['routing_entropy']:.2f}  dead capsules "
+            f"{record['dead_capsules']:.0%}"
+        )
     console.say("  ".join([*parts, f"{record['seconds']:.1f} s"]))
     if collapse:
         recipe = "" if config.train.recipe != "paper" else "train.recipe=quick or "
-        console.warn(f"the network has collapsed: {collapse}. If that lasts, try {recipe}another learning rate.")
+        console.warn(
+            f"the network has collapsed: {collapse}. If that lasts, try {recipe}another learning "
+            "rate."
+        )

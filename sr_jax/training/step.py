@@ -1,7 +1,7 @@
 """The train step: pure functions of one device's view, made to run under `pmap`.
 
-A `state` has `params`, `batch_stats`, `optimizer` and `step`. All randomness is derived from the seed and the step, so
-a state is enough to resume exactly.
+A `state` has `params`, `batch_stats`, `optimizer` and `step`. All randomness is derived from the
+seed and the step, so a state is enough to resume exactly.
 """
 
 import dataclasses
@@ -53,12 +53,15 @@ class EpochMetrics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adversary:
-    """PGD on the cross-entropy from a random start (Madry et al., 2018). With one step it is Wong et al.'s (2020).
+    """PGD on the cross-entropy from a random start (Madry et al., 2018).
+
+    With one step it is Wong et al.'s (2020).
 
     Attributes:
       eps: the radius, in pixel units.
       step_size: by default 2.5 ε / `steps`, or 1.25 ε for a single step.
-      unroll: write the steps out, where the network's gradient would be slow inside a compiled loop.
+      unroll: write the steps out, where the network's gradient would be slow inside a compiled
+        loop.
     """
 
     eps: float
@@ -68,18 +71,28 @@ class Adversary:
     unroll: bool = False
 
     def __call__(self, log_probs: LogProbFn, keys: Array, images: Array, labels: Array) -> Array:
-        """The attacked images [B, H, W, C], each from its own key. No gradient flows through them."""
-        settings = {**dataclasses.asdict(self), "step_size": self.step_size or 2.5 * self.eps / max(self.steps, 2)}
+        """The attacked images [B, H, W, C], each from its own key.
+
+        No gradient flows through them.
+        """
+        settings = {
+            **dataclasses.asdict(self),
+            "step_size": self.step_size or 2.5 * self.eps / max(self.steps, 2),
+        }
         return training_images(log_probs, keys, images, labels, **settings)
 
     def for_validation(self) -> "Adversary":
-        """The same attack with at least ten steps, which exposes a network that only defeats one-step attacks."""
+        """The same attack with at least ten steps, which exposes a network that only defeats
+        one-step attacks.
+        """
         return dataclasses.replace(self, steps=max(self.steps, 10), step_size=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """The parts of a training, as objects. Runs that differ only in their seed have equal tasks, and share a program.
+    """The parts of a training, as objects.
+
+    Runs that differ only in their seed have equal tasks, and share a program.
 
     Attributes:
       image_shape, stored_shape: (H, W, C) of an image after and before augmentation.
@@ -105,11 +118,19 @@ class Task:
 
     @classmethod
     def of(cls, config: Config, info: DataInfo, labels: np.ndarray | None = None) -> "Task":
-        """The task of a resolved config, on the data that `info` describes. `labels` are the training images'."""
+        """The task of a resolved config, on the data that `info` describes.
+
+        `labels` are the training images'.
+        """
         train, network = config.train, network_of(config, info).clone(axis_name=AXIS)
-        loss, steps = classification.find(train.loss), max(1, info.examples["train"] // train.batch_size)
+        loss, steps = (
+            classification.find(train.loss),
+            max(1, info.examples["train"] // train.batch_size),
+        )
         if train.loss == "cross_entropy" and (train.label_smoothing or network.logit_scale):
-            loss = classification.smoothed_loss(train.label_smoothing or 0.0, network.logit_scale or 1.0)
+            loss = classification.smoothed_loss(
+                train.label_smoothing or 0.0, network.logit_scale or 1.0
+            )
         return cls(
             network,
             loss,
@@ -134,42 +155,74 @@ class Task:
         has_kernels = name != "plain" and cpu_kernels(dtype=self.network.dtype)
         unroll = platforms.platform() == "cpu" and (may_have_others or not has_kernels)
         adversary = self.adversary and dataclasses.replace(self.adversary, unroll=unroll)
-        return dataclasses.replace(self, network=self.network.clone(implementation=name), adversary=adversary)
+        return dataclasses.replace(
+            self, network=self.network.clone(implementation=name), adversary=adversary
+        )
 
     def first_state(self, seed: Array | int, pretrained: PyTree = None) -> PyTree:
-        """The state before the first step. The variables in `pretrained` replace the random ones."""
-        variables = initialise(self.network, jax.random.fold_in(jax.random.key(seed), _WEIGHTS), self.image_shape)
-        variables = {name: freezing.updated(x, (pretrained or {}).get(name, {})) for name, x in variables.items()}
+        """The state before the first step.
+
+        The variables in `pretrained` replace the random ones.
+        """
+        variables = initialise(
+            self.network, jax.random.fold_in(jax.random.key(seed), _WEIGHTS), self.image_shape
+        )
+        variables = {
+            name: freezing.updated(x, (pretrained or {}).get(name, {}))
+            for name, x in variables.items()
+        }
         optimizer = self.optimizer.init(freezing.without(variables["params"], self.frozen))
         return {**variables, "optimizer": optimizer, "step": jnp.int32(0)}
 
     def first_metrics(self) -> EpochMetrics:
-        """The metrics before an epoch's first step, with a zero for each loss that the network sows."""
-        network, images = self.network.clone(axis_name=None), jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
-        apply = functools.partial(network.apply, train=True, mutable=["batch_stats", LOSSES], rngs=jax.random.key(0))
-        sown = jax.eval_shape(lambda *x: _by_name(apply(*x)[1]), variable_shapes(network, self.image_shape), images)
+        """The metrics before an epoch's first step, with a zero for each loss that the network
+        sows.
+        """
+        network, images = (
+            self.network.clone(axis_name=None),
+            jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32),
+        )
+        apply = functools.partial(
+            network.apply, train=True, mutable=["batch_stats", LOSSES], rngs=jax.random.key(0)
+        )
+        sown = jax.eval_shape(
+            lambda *x: _by_name(apply(*x)[1]), variable_shapes(network, self.image_shape), images
+        )
         return EpochMetrics(sown=dict.fromkeys(sown, np.float32(0)))
 
     def input_shapes(self, images: int) -> tuple[Any, ...]:
         """The shapes of the arguments of `step`, for a device that has so many images of a batch."""
 
         def inputs() -> tuple[Any, ...]:
-            batch: Any = jnp.zeros((images, *self.stored_shape), jnp.uint8), jnp.zeros(images, jnp.int32)
+            batch: Any = (
+                jnp.zeros((images, *self.stored_shape), jnp.uint8),
+                jnp.zeros(images, jnp.int32),
+            )
             return self.first_state(0), EpochMetrics(), jnp.int32(0), Examples(*batch)
 
         return jax.eval_shape(inputs)
 
     def weights_to_score(self, state: PyTree) -> PyTree | None:
-        """The `params` to validate and to load, if they are not the state's own. See `Optimizer.weights_to_score`."""
-        scored = self.optimizer.weights_to_score(freezing.without(state["params"], self.frozen), state["optimizer"])
+        """The `params` to validate and to load, if they are not the state's own.
+
+        See `Optimizer.weights_to_score`.
+        """
+        scored = self.optimizer.weights_to_score(
+            freezing.without(state["params"], self.frozen), state["optimizer"]
+        )
         return scored and freezing.updated(state["params"], scored)
 
-    def step(self, state: PyTree, metrics: EpochMetrics, seed: Array, batch: Examples) -> tuple[PyTree, EpochMetrics]:
+    def step(
+        self, state: PyTree, metrics: EpochMetrics, seed: Array, batch: Examples
+    ) -> tuple[PyTree, EpochMetrics]:
         """One step on this device's share of a batch of uint8 images."""
         step, labels, variables = state["step"], jnp.asarray(batch.labels), variables_of(state)
 
         def keys(purpose: int) -> Array:
-            """One key for each image. It depends on the image's place in the global batch, and not on its device."""
+            """One key for each image.
+
+            It depends on the image's place in the global batch, and not on its device.
+            """
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), step)
             return keys_for(key, lax.axis_index(AXIS) * len(labels) + jnp.arange(len(labels)))
 
@@ -183,31 +236,62 @@ class Task:
             params = freezing.updated(state["params"], _with_mean_gradient(trainable))
             with nn.intercept_methods(freezing.interceptor(self.frozen, AXIS)):
                 (loss, accuracy), changed = self.network.apply(
-                    {**variables, "params": params}, images, clean, labels, step, method=self._loss_and_accuracy,
-                    mutable=["batch_stats", LOSSES], rngs={"dropout": keys(_DROPOUT)[0]},
-                )  # fmt: skip
+                    {**variables, "params": params},
+                    images,
+                    clean,
+                    labels,
+                    step,
+                    method=self._loss_and_accuracy,
+                    mutable=["batch_stats", LOSSES],
+                    rngs={"dropout": keys(_DROPOUT)[0]},
+                )
             sown, statistics = _by_name(changed), changed.get("batch_stats", {})
-            return lax.pmean(sum(sown.values(), loss), AXIS), (*lax.pmean((accuracy, sown), AXIS), statistics)
+            return lax.pmean(sum(sown.values(), loss), AXIS), (
+                *lax.pmean((accuracy, sown), AXIS),
+                statistics,
+            )
 
         def loss_of(trainable: PyTree) -> Array:
             return objective(trainable)[0]
 
         trainable = freezing.without(state["params"], self.frozen)
-        (loss, (accuracy, sown, statistics)), grads = jax.value_and_grad(objective, has_aux=True)(trainable)
-        trainable, optimizer = self.optimizer.update(
-            trainable, grads, state["optimizer"], step, value=loss, grad=grads, value_fn=loss_of, obj_fn=loss_of
+        (loss, (accuracy, sown, statistics)), grads = jax.value_and_grad(objective, has_aux=True)(
+            trainable
         )
-        statistics = freezing.updated(state["batch_stats"], freezing.without(statistics, self.frozen))
+        trainable, optimizer = self.optimizer.update(
+            trainable,
+            grads,
+            state["optimizer"],
+            step,
+            value=loss,
+            grad=grads,
+            value_fn=loss_of,
+            obj_fn=loss_of,
+        )
+        statistics = freezing.updated(
+            state["batch_stats"], freezing.without(statistics, self.frozen)
+        )
         after = EpochMetrics(
             metrics.loss + loss,
             metrics.accuracy + accuracy,
-            jnp.where((metrics.bad_step == HEALTHY) & ~jnp.isfinite(loss), step + 1, metrics.bad_step),
-            metrics.sown and {name: total + sown.get(name, 0) for name, total in metrics.sown.items()},
+            jnp.where(
+                (metrics.bad_step == HEALTHY) & ~jnp.isfinite(loss), step + 1, metrics.bad_step
+            ),
+            metrics.sown
+            and {name: total + sown.get(name, 0) for name, total in metrics.sown.items()},
         )
-        if self.optimizer.uses(optax.ApplyIfFiniteState, trainable):  # The optimiser skips such a step, so we do too.
-            statistics, after = _where(jnp.isfinite(loss), (statistics, after), (state["batch_stats"], metrics))
+        # The optimiser skips such a step, so we do too.
+        if self.optimizer.uses(optax.ApplyIfFiniteState, trainable):
+            statistics, after = _where(
+                jnp.isfinite(loss), (statistics, after), (state["batch_stats"], metrics)
+            )
         params = freezing.updated(state["params"], trainable)
-        return {"params": params, "batch_stats": statistics, "optimizer": optimizer, "step": step + 1}, after
+        return {
+            "params": params,
+            "batch_stats": statistics,
+            "optimizer": optimizer,
+            "step": step + 1,
+        }, after
 
     def _loss_and_accuracy(
         self, network: Classifier, images: Array, clean: Array, labels: Array, step: Array
@@ -215,7 +299,9 @@ class Task:
         decoder_loss: Any = 0
         if self.reconstruction:
             log_scores, poses = network.log_scores_and_poses(images, True)
-            decoder_loss = self.reconstruction * losses.reconstruction(network.decode(poses, labels), clean)
+            decoder_loss = self.reconstruction * losses.reconstruction(
+                network.decode(poses, labels), clean
+            )
         else:
             log_scores = network.log_scores(images, True)
         loss = self.loss(log_scores, labels, step // self.steps_per_epoch / self.epochs)
@@ -224,12 +310,20 @@ class Task:
         return (loss + decoder_loss).mean(), jnp.mean(log_scores.argmax(axis=1) == labels)
 
     def steps_on_device(
-        self, most: int, state: PyTree, metrics: EpochMetrics, seed: Array, data: Examples, order: Array
+        self,
+        most: int,
+        state: PyTree,
+        metrics: EpochMetrics,
+        seed: Array,
+        data: Examples,
+        order: Array,
     ) -> tuple[PyTree, EpochMetrics]:
-        """Up to `most` steps, stopping at the epoch's end, on a training set that the device holds whole.
+        """Up to `most` steps, stopping at the epoch's end, on a training set that the device holds
+        whole.
 
-        `order` is [steps of the epoch, this device's share of a batch]. The loop's length is fixed, since a GPU
-        would wait for the host to learn any other, so steps past the epoch's end are computed and thrown away.
+        `order` is [steps of the epoch, this device's share of a batch]. The loop's length is fixed,
+        since a GPU would wait for the host to learn any other, so steps past the epoch's end are
+        computed and thrown away.
         """
         end = (state["step"] // len(order) + 1) * len(order)
 
@@ -238,7 +332,11 @@ class Task:
             after = self.step(*before, seed, data.take(order[step % len(order)]))
             return after if len(order) % most == 0 else _where(step < end, after, before)
 
-        return advance(0, (state, metrics)) if most == 1 else lax.fori_loop(0, most, advance, (state, metrics))
+        return (
+            advance(0, (state, metrics))
+            if most == 1
+            else lax.fori_loop(0, most, advance, (state, metrics))
+        )
 
 
 def _where(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
@@ -257,15 +355,23 @@ def _by_name(collections: PyTree) -> dict[str, Array]:
 
 @jax.custom_vjp
 def _with_mean_gradient(params: PyTree) -> PyTree:
-    """The identity, whose gradient is averaged over the devices. This covers an optimiser's own gradients too."""
+    """The identity, whose gradient is averaged over the devices.
+
+    This covers an optimiser's own gradients too.
+    """
     return params
 
 
-_with_mean_gradient.defvjp(lambda params: (params, None), lambda _, grads: (lax.pmean(grads, AXIS),))
+_with_mean_gradient.defvjp(
+    lambda params: (params, None), lambda _, grads: (lax.pmean(grads, AXIS),)
+)
 
 
 def on_one_device(function: Any, device: Device, **options: Any) -> Any:
-    """`function`, which names the devices' axis, jitted for `device` alone. Unlike a `pmap`, it lowers from shapes."""
+    """`function`, which names the devices' axis, jitted for `device` alone.
+
+    Unlike a `pmap`, it lowers from shapes.
+    """
     mesh, whole = jax.sharding.Mesh(np.array([device]), (AXIS,)), jax.P()
     mapped = jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     return jax.jit(mapped, in_shardings=jax.NamedSharding(mesh, whole), **options)

@@ -1,7 +1,8 @@
 """Runs a trial in a process of its own, and remembers its verdict on this machine.
 
-A kernel that faults leaves a GPU unusable for the rest of the process, and a compiler may abort. No `except` helps
-against either, so the process that trains never runs a candidate that has not passed.
+A kernel that faults leaves a GPU unusable for the rest of the process, and a compiler may abort. No
+`except` helps against either, so the process that trains never runs a candidate that has not
+passed.
 """
 
 import contextlib
@@ -31,7 +32,8 @@ Trial = functools.partial[Verdict]
 _TIME_LIMIT_SECONDS = 900
 _JAX_SETTINGS = ("jax_default_matmul_precision", "jax_enable_x64")
 _NOT_TRIED = Verdict(
-    "it could not be tried in a second process. Run `sr-jax plan --measure` once with this config, to try it there",
+    "it could not be tried in a second process. Run `sr-jax plan --measure` once with this "
+    "config, to try it there",
     is_final=False,
 )
 
@@ -44,13 +46,15 @@ def can_remember() -> bool:
 
 
 def verdict_of(name: str, trial: Trial, device: Device, may_try_here: bool = False) -> Verdict:
-    """Runs `trial` on `device`, or returns the verdict that is stored for this kind of device and software.
+    """Runs `trial` on `device`, or returns the verdict that is stored for this kind of device and
+    software.
 
     Args:
       name: of the candidate, for the message.
       trial: cloudpickle must be able to pickle it.
       device: where it runs.
-      may_try_here: if no second process can open the device, as on a TPU, run the trial in this one.
+      may_try_here: if no second process can open the device, as on a TPU, run the trial in this
+        one.
     """
     file = storage.cache_folder("trials") / f"{_key(trial, device)}.json"
     with contextlib.ExitStack() as held:
@@ -70,7 +74,9 @@ def verdict_of(name: str, trial: Trial, device: Device, may_try_here: bool = Fal
 
 
 def _key(trial: Trial, device: Device) -> str:
-    sources = b"".join(file.read_bytes() for file in sorted(Path(kernels.__file__).parent.rglob("*.py")))
+    sources = b"".join(
+        file.read_bytes() for file in sorted(Path(kernels.__file__).parent.rglob("*.py"))
+    )
     versions = (__version__, jax.__version__, jax.lib.__version__, device.client.platform_version)
     settings = [getattr(jax.config, name) for name in _JAX_SETTINGS], os.environ.get("XLA_FLAGS")
     facts = (trial.func.__name__, trial.args, device.device_kind, versions, settings)
@@ -98,14 +104,19 @@ def _in_a_new_process(trial: Trial, device: Device) -> Verdict:
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # This process may already hold three quarters of a GPU's memory.
+        # This process may already hold three quarters of a GPU's memory.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "verdict.json")
         command = [sys.executable, "-P", "-m", __name__, str(answer)]
         try:
             ended = subprocess.run(
-                command, input=request, env=environment, capture_output=True, timeout=_TIME_LIMIT_SECONDS
+                command,
+                input=request,
+                env=environment,
+                capture_output=True,
+                timeout=_TIME_LIMIT_SECONDS,
             )
         except subprocess.TimeoutExpired:
             return Verdict(f"it did not finish in {_TIME_LIMIT_SECONDS // 60} minutes")
@@ -119,9 +130,13 @@ def _in_a_new_process(trial: Trial, device: Device) -> Verdict:
 
 
 def _serve(answer: Path) -> None:
-    """The new process. `answer` is missing until the device works, and then empty until the trial has ended."""
+    """The new process.
+
+    `answer` is missing until the device works, and then empty until the trial has ended.
+    """
     process.configure()
-    trial, settings, device_kind = pickle.load(sys.stdin.buffer)  # It comes from the parent process, never from a file.
+    # It comes from the parent process, never from a file.
+    trial, settings, device_kind = pickle.load(sys.stdin.buffer)
     for name, value in settings.items():
         jax.config.update(name, value)
     if jax.device_put(0).device.device_kind == device_kind:

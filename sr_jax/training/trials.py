@@ -1,4 +1,5 @@
-"""Checks and times one candidate for `auto`: a form of the routing layers, or an option of the compiler.
+"""Checks and times one candidate for `auto`: a form of the routing layers, or an option of the
+compiler.
 
 A trial is a plain function that returns a `Verdict`. `trial_process` runs it in a separate process.
 """
@@ -21,7 +22,9 @@ from sr_jax.types import Capsules, PyTree
 _PLAIN_ROWS = 32
 """The plain form holds every vote, so it gets this many rows at a time."""
 _ROUNDING_ERRORS = 8
-"""A candidate may differ from the reference by this many times the effect of rounding the inputs once."""
+"""A candidate may differ from the reference by this many times the effect of rounding the inputs
+once.
+"""
 _ROUNDS, _TIMING_SECONDS = 15, 3.0
 
 
@@ -32,7 +35,8 @@ class Verdict(NamedTuple):
       failure: why the candidate must not be used, or None if its results are correct.
       seconds: the candidate's time.
       usual_seconds: the time of the `fast` form with the compiler's default options.
-      is_final: False if the failure says nothing about the candidate, as when another program holds the memory.
+      is_final: False if the failure says nothing about the candidate, as when another program holds
+        the memory.
     """
 
     failure: str | None
@@ -42,7 +46,9 @@ class Verdict(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A routing as a network calls it: the method, and the shape [rows, N, C] of the children's poses."""
+    """A routing as a network calls it: the method, and the shape [rows, N, C] of the children's
+    poses.
+    """
 
     routing: Routing
     method: str
@@ -50,11 +56,15 @@ class Layer(NamedTuple):
 
     def apply(self, implementation: str, variables: PyTree, children: Capsules) -> PyTree:
         """The layer's outputs in that form."""
-        return self.routing.clone(implementation=implementation).apply(variables, children, method=self._call)
+        return self.routing.clone(implementation=implementation).apply(
+            variables, children, method=self._call
+        )
 
     def input_shapes(self) -> tuple[PyTree, Capsules]:
         """The shapes of the variables and of the children."""
-        children = Capsules(*(jax.ShapeDtypeStruct(s, jnp.float32) for s in (self.shape, self.shape[:2])))  # type: ignore[arg-type]
+        children = Capsules(
+            *(jax.ShapeDtypeStruct(s, jnp.float32) for s in (self.shape, self.shape[:2]))
+        )  # type: ignore[arg-type]
         init = functools.partial(self.routing.init, method=self._call)
         return jax.eval_shape(init, jax.random.key(0), children), children
 
@@ -63,13 +73,19 @@ class Layer(NamedTuple):
 
 
 def layers_with_kernels(network: Classifier, batch_shape: tuple[int, ...]) -> list[Layer]:
-    """The distinct routing layers for which `pallas` and `fast` are different programs on this platform."""
+    """The distinct routing layers for which `pallas` and `fast` are different programs on this
+    platform.
+    """
     found, is_inside_a_layer = [], False
 
     def note(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         nonlocal is_inside_a_layer
         module, name = context.module, context.method_name
-        is_layer = isinstance(module, Routing) and name in ("__call__", "log_activation", "class_pose")
+        is_layer = isinstance(module, Routing) and name in (
+            "__call__",
+            "log_activation",
+            "class_pose",
+        )
         if is_inside_a_layer or not is_layer:
             return method(*args, **kwargs)
         found.append(Layer(module.clone(parent=None, name=None), name, args[0].pose.shape))
@@ -79,7 +95,10 @@ def layers_with_kernels(network: Classifier, batch_shape: tuple[int, ...]) -> li
         return result
 
     network = network.clone(implementation="plain", axis_name=None)
-    variables, images = variable_shapes(network, batch_shape[1:]), jax.ShapeDtypeStruct(batch_shape, jnp.float32)
+    variables, images = (
+        variable_shapes(network, batch_shape[1:]),
+        jax.ShapeDtypeStruct(batch_shape, jnp.float32),
+    )
     method = "log_scores_and_poses" if network.decoded_shape else "log_scores"
     with nn.intercept_methods(note):
         jax.eval_shape(functools.partial(network.apply, method=method), variables, images)
@@ -88,7 +107,9 @@ def layers_with_kernels(network: Classifier, batch_shape: tuple[int, ...]) -> li
 
 def _has_kernel(layer: Layer) -> bool:
     def program(implementation: str) -> str:
-        return str(jax.make_jaxpr(functools.partial(layer.apply, implementation))(*layer.input_shapes()))
+        return str(
+            jax.make_jaxpr(functools.partial(layer.apply, implementation))(*layer.input_shapes())
+        )
 
     try:
         return program("pallas") != program("fast")
@@ -97,14 +118,20 @@ def _has_kernel(layer: Layer) -> bool:
 
 
 def try_form(layers: Sequence[Layer], implementation: str, precision: str) -> Verdict:
-    """Compares the layers' values and gradients in that form with the plain form's, on random inputs."""
+    """Compares the layers' values and gradients in that form with the plain form's, on random
+    inputs.
+    """
     cases = [(layer, _random_inputs(layer)) for layer in layers]
 
     def run(implementation: str) -> list[PyTree]:
-        return [_with_gradients(layer, implementation, precision, *inputs) for layer, inputs in cases]
+        return [
+            _with_gradients(layer, implementation, precision, *inputs) for layer, inputs in cases
+        ]
 
     names = ("its outputs", "the weights' gradients", "the children's gradients")
-    for (layer, (variables, children, cotangents)), found in zip(cases, run(implementation), strict=True):
+    for (layer, (variables, children, cotangents)), found in zip(
+        cases, run(implementation), strict=True
+    ):
         roundoff = _roundoff(precision, is_narrow=layer.routing.dtype is not None)
         expected = _plain_results(layer, variables, children, cotangents)
         rounded_variables, rounded_children = _rounded((variables, children), roundoff)
@@ -115,19 +142,28 @@ def try_form(layers: Sequence[Layer], implementation: str, precision: str) -> Ve
     return Verdict(None, *_seconds(lambda: run(implementation), lambda: run("fast")))
 
 
-def try_options(network: Classifier, batch_shape: tuple[int, ...], options: Mapping[str, Any]) -> Verdict:
-    """Compares the network's gradients, compiled with `options`, with those that it has without them."""
+def try_options(
+    network: Classifier, batch_shape: tuple[int, ...], options: Mapping[str, Any]
+) -> Verdict:
+    """Compares the network's gradients, compiled with `options`, with those that it has without
+    them.
+    """
     random = np.random.default_rng(0)
     variables = _normal(random, variable_shapes(network, batch_shape[1:]), 0.1)
     inputs = jax.device_put((variables["params"], random.random(batch_shape, np.float32)))
 
     def loss(params: PyTree, images: jax.Array) -> jax.Array:
         log_probs, _ = network.apply(
-            {**variables, "params": params}, images, True, mutable=["batch_stats"], rngs={"dropout": jax.random.key(0)}
+            {**variables, "params": params},
+            images,
+            True,
+            mutable=["batch_stats"],
+            rngs={"dropout": jax.random.key(0)},
         )
         return -log_probs[:, 0].mean()
 
-    gradient = jax.value_and_grad(loss, (0, 1))  # Adversarial training also needs that of the images.
+    # Adversarial training also needs that of the images.
+    gradient = jax.value_and_grad(loss, (0, 1))
     candidate, usual = jax.jit(gradient, compiler_options=dict(options)), jax.jit(gradient)
     seconds = _seconds(lambda: candidate(*inputs), lambda: usual(*inputs))
     # The check comes second, because XLA replays a CUDA graph only from a program's later calls on.
@@ -139,7 +175,10 @@ def try_options(network: Classifier, batch_shape: tuple[int, ...], options: Mapp
 
 
 def _seconds(*programs: Callable[[], PyTree]) -> tuple[float, float]:
-    """The shortest time of each of two programs. They take turns, so a change in load affects both alike."""
+    """The shortest time of each of two programs.
+
+    They take turns, so a change in load affects both alike.
+    """
     jax.block_until_ready([program() for program in programs])  # Compiles.
     rounds: list[list[float]] = []
     while len(rounds) < _ROUNDS and np.sum(rounds) < _TIMING_SECONDS:
@@ -153,7 +192,9 @@ def _seconds(*programs: Callable[[], PyTree]) -> tuple[float, float]:
 
 
 def _normal(random: np.random.Generator, shapes: PyTree, scale: float = 1.0) -> PyTree:
-    return jax.tree.map(lambda x: (scale * random.standard_normal(x.shape, np.float32)).astype(x.dtype), shapes)
+    return jax.tree.map(
+        lambda x: (scale * random.standard_normal(x.shape, np.float32)).astype(x.dtype), shapes
+    )
 
 
 def _random_inputs(layer: Layer) -> tuple[PyTree, Capsules, PyTree]:
@@ -170,22 +211,33 @@ def _random_inputs(layer: Layer) -> tuple[PyTree, Capsules, PyTree]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _with_gradients(
-    layer: Layer, implementation: str, precision: str, variables: PyTree, children: Capsules, cotangents: PyTree
+    layer: Layer,
+    implementation: str,
+    precision: str,
+    variables: PyTree,
+    children: Capsules,
+    cotangents: PyTree,
 ) -> tuple[PyTree, ...]:
     """(the outputs, the weights' gradients, the children's gradients)."""
     with jax.default_matmul_precision(_matmul_precision(precision)):
-        outputs, backward = jax.vjp(functools.partial(layer.apply, implementation), variables, children)
+        outputs, backward = jax.vjp(
+            functools.partial(layer.apply, implementation), variables, children
+        )
         return outputs, *backward(cotangents)
 
 
-def _plain_results(layer: Layer, variables: PyTree, children: Capsules, cotangents: PyTree) -> tuple[PyTree, ...]:
+def _plain_results(
+    layer: Layer, variables: PyTree, children: Capsules, cotangents: PyTree
+) -> tuple[PyTree, ...]:
     """`_with_gradients` of the plain form in full float32, a few rows at a time."""
     layer = layer._replace(routing=layer.routing.clone(dtype=None))
     variables, by_row = jax.device_put(variables), jax.device_get((children, cotangents))
     parts, d_variables = [], jax.tree.map(np.zeros_like, variables)
     for start in range(0, layer.shape[0], _PLAIN_ROWS):
         rows = jax.tree.map(lambda x, start=start: x[start : start + _PLAIN_ROWS], by_row)
-        outputs, d_part, d_children = jax.device_get(_with_gradients(layer, "plain", "highest", variables, *rows))
+        outputs, d_part, d_children = jax.device_get(
+            _with_gradients(layer, "plain", "highest", variables, *rows)
+        )
         parts.append((outputs, d_children))
         d_variables = jax.tree.map(np.add, d_variables, d_part)
     outputs, d_children = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
@@ -214,12 +266,17 @@ def _rounded(tree: PyTree, roundoff: float) -> PyTree:
 
 
 def _excess_error(found: PyTree, expected: PyTree, rounded: PyTree, *, roundoff: float) -> float:
-    """The relative error of the first array that is further from `expected` than rounding explains, or else 0.
+    """The relative error of the first array that is further from `expected` than rounding explains,
+    or else 0.
 
     `rounded` is what `expected` becomes when the inputs are rounded once.
     """
-    for actual, exact, near in zip(*map(jax.tree.leaves, jax.device_get((found, expected, rounded))), strict=True):
-        size, error, usual = (float(np.linalg.norm(np.ravel(x))) for x in (exact, actual - exact, near - exact))
+    for actual, exact, near in zip(
+        *map(jax.tree.leaves, jax.device_get((found, expected, rounded))), strict=True
+    ):
+        size, error, usual = (
+            float(np.linalg.norm(np.ravel(x))) for x in (exact, actual - exact, near - exact)
+        )
         if not error <= _ROUNDING_ERRORS * max(usual, roundoff * size, 1e-9):
             return error / (size or 1)
     return 0.0

@@ -11,7 +11,14 @@ import sr_jax
 from sr_jax import attacks
 from sr_jax.attacks import auto_pgd, projected_gradient, square_attack
 from sr_jax.attacks.norms import NORMS as BALLS
-from tests.attacks.linear import MISBEHAVING, SHAPE, compilations, length, linear_case, true_distances
+from tests.attacks.linear import (
+    MISBEHAVING,
+    SHAPE,
+    compilations,
+    length,
+    linear_case,
+    true_distances,
+)
 
 ATTACKS = {
     "fgsm": attacks.fgsm,
@@ -60,9 +67,13 @@ def test_eps_zero_changes_nothing_and_another_eps_compiles_nothing(name):
 @pytest.mark.parametrize("name", LOSS_ATTACKS)
 @given(seed=seeds, eps=st.floats(0.001, 0.1))
 def test_the_optimum_of_a_linear_model(name, seed, eps):
-    """With a bias that no attack overcomes, each must end at the corner that lowers the margin most."""
+    """With a bias that no attack overcomes, each must end at the corner that lowers the margin
+    most.
+    """
     model, images, labels, weights = linear_case(seed, 2, bias=9.0)
-    best = np.clip(images + eps * np.sign(weights[:, 1] - weights[:, 0]).reshape(1, *SHAPE[1:]), 0, 1)
+    best = np.clip(
+        images + eps * np.sign(weights[:, 1] - weights[:, 0]).reshape(1, *SHAPE[1:]), 0, 1
+    )
     assert not model(best).argmax(axis=1).any()
     np.testing.assert_allclose(ATTACKS[name](model, images, labels, eps), best, atol=1e-6)
 
@@ -88,10 +99,16 @@ def test_the_l2_square_attack_follows_a_smooth_gradient():
     gradient /= np.linalg.norm(gradient)
 
     def model(x):
-        return ((x - 0.5) * gradient).sum(axis=(1, 2, 3))[:, None] * jnp.array([0, 1]) + jnp.array([0.41, 0])
+        return ((x - 0.5) * gradient).sum(axis=(1, 2, 3))[:, None] * jnp.array([0, 1]) + jnp.array(
+            [0.41, 0]
+        )
 
     images = np.full((4, 10, 10, 3), 0.5, np.float32)
-    assert model(attacks.square(model, images, np.zeros(4, int), 1.0, queries=600, norm="l2")).argmax(axis=1).all()
+    assert (
+        model(attacks.square(model, images, np.zeros(4, int), 1.0, queries=600, norm="l2"))
+        .argmax(axis=1)
+        .all()
+    )
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -119,7 +136,9 @@ def test_a_least_perturbation_that_does_not_exist_is_infinite():
 def test_least_perturbations_to_a_target_and_under_jit():
     model, images, labels, _ = linear_case(1, 5)
     targets = (labels + 1) % 5
-    found, distances = jax.jit(lambda x: attacks.minimum(model, x, targets, norm="l2", targeted=True))(images)
+    found, distances = jax.jit(
+        lambda x: attacks.minimum(model, x, targets, norm="l2", targeted=True)
+    )(images)
     np.testing.assert_array_equal(model(found).argmax(axis=1), targets)
     assert (distances >= true_distances(model, images, labels, "l2")).all()
 
@@ -127,13 +146,18 @@ def test_least_perturbations_to_a_target_and_under_jit():
 @pytest.mark.parametrize("name", ["pgd", "apgd_ce", pytest.param("fgsm", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sharpness", [1, 30])
 def test_logits_give_the_same_images_as_log_probabilities(name, sharpness):
-    """At a sharpness of 30 the label's probability rounds to 1, where a plain cross-entropy loses a term."""
+    """At a sharpness of 30 the label's probability rounds to 1, where a plain cross-entropy loses a
+    term.
+    """
     model, images, labels, weights = linear_case(4, 5)
 
     def logits(x):
         return sharpness * (x.reshape(len(x), -1) @ weights) + 3 * x.mean(axis=(1, 2, 3))[:, None]
 
-    found = [ATTACKS[name](f, images, labels, 0.01) for f in (logits, lambda x: jax.nn.log_softmax(logits(x)))]
+    found = [
+        ATTACKS[name](f, images, labels, 0.01)
+        for f in (logits, lambda x: jax.nn.log_softmax(logits(x)))
+    ]
     assert (model(found[0])[np.arange(6), labels] < model(images)[np.arange(6), labels]).all()
     np.testing.assert_allclose(*found, atol=1e-6)
 
@@ -143,14 +167,18 @@ def test_logits_give_the_same_images_as_log_probabilities(name, sharpness):
 def test_images_in_half_precision_stay_within_eps(name, dtype):
     model, images, labels, _ = linear_case(0, 5)
     start = jnp.asarray(images, dtype)
-    found, expected = (ATTACKS[name](model, x, labels, 0.6 / 255) for x in (start, start.astype(jnp.float32)))
+    found, expected = (
+        ATTACKS[name](model, x, labels, 0.6 / 255) for x in (start, start.astype(jnp.float32))
+    )
     np.testing.assert_array_equal(found, expected)
     assert np.abs(found - start.astype(jnp.float32)).max() <= 0.6 / 255 + 1e-7
 
 
 @pytest.mark.parametrize("name", [*ATTACKS, "minimum"])
 def test_an_attack_is_as_strong_however_confident_the_model_is(name):
-    """With two classes the scale of the logits changes no direction, so every attack must find the same images."""
+    """With two classes the scale of the logits changes no direction, so every attack must find the
+    same images.
+    """
     _, images, labels, weights = linear_case(3, 2)
 
     def attacked(scale):
@@ -196,7 +224,14 @@ def test_trainings_pgd_takes_the_papers_steps():
         gradient = jax.grad(lambda x: sr_jax.losses.cross_entropy(model(x), labels).sum())(expected)
         expected = ball.project(expected + 0.04 * np.sign(gradient), images, 0.1)
     found = projected_gradient.training_images(
-        model, keys, jnp.asarray(images), jnp.asarray(labels), eps=0.1, norm="linf", steps=3, step_size=0.04
+        model,
+        keys,
+        jnp.asarray(images),
+        jnp.asarray(labels),
+        eps=0.1,
+        norm="linf",
+        steps=3,
+        step_size=0.04,
     )
     np.testing.assert_allclose(found, expected, atol=1e-7)
 
@@ -212,7 +247,9 @@ def test_products_are_in_full_float32():
     product.defvjp(lambda x: (x @ weights, None), lambda _, g: (g @ weights.T,))
     for function in (model, lambda x: product(x.reshape(6, -1))):
         for name in ("pgd", "square"):
-            text = jax.jit(lambda x: ATTACKS[name](function, x, labels, 0.1)).lower(images).as_text()  # noqa: B023
+            text = (
+                jax.jit(lambda x: ATTACKS[name](function, x, labels, 0.1)).lower(images).as_text()
+            )  # noqa: B023
             products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
             assert products
             assert all("HIGHEST" in line for line in products)
@@ -231,7 +268,9 @@ def test_a_large_eps_reaches_the_target(name):
 def test_under_jit(name):
     model, images, labels, _ = linear_case(2, 5)
     compiled = jax.jit(lambda x, y, eps: ATTACKS[name](model, x, y, eps))
-    np.testing.assert_allclose(compiled(images, labels, 0.02), ATTACKS[name](model, images, labels, 0.02), atol=1e-6)
+    np.testing.assert_allclose(
+        compiled(images, labels, 0.02), ATTACKS[name](model, images, labels, 0.02), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", GRADIENT_ATTACKS)
@@ -277,9 +316,28 @@ def test_bad_arguments(change, cause):
 
 
 def test_schedules():
-    assert np.flatnonzero(auto_pgd.check_intervals(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
+    assert np.flatnonzero(auto_pgd.check_intervals(100)).tolist() == [
+        22,
+        41,
+        57,
+        70,
+        80,
+        87,
+        93,
+        99,
+    ]
     sides = square_attack.square_sides(32, 32)[square_attack.halving_schedule(5000, True)]
-    assert (np.flatnonzero(np.diff(sides)) + 1).tolist() == [5, 25, 100, 250, 500, 1000, 2000, 3000, 4000]
+    assert (np.flatnonzero(np.diff(sides)) + 1).tolist() == [
+        5,
+        25,
+        100,
+        250,
+        500,
+        1000,
+        2000,
+        3000,
+        4000,
+    ]
     assert (sides[0], sides[-1]) == (29, 1)
     assert sides[1000] == 4
     suite = square_attack.square_sides(32, 32)[square_attack.halving_schedule(5000, False)]

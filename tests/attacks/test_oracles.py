@@ -24,11 +24,18 @@ def test_fgsm_and_bim_agree_with_foolbox(case):
 
     model, images, labels = case[0], jnp.asarray(case[1]), jnp.asarray(case[2])
     theirs = foolbox.JAXModel(model, bounds=(0, 1))
-    bim, targets = foolbox.attacks.LinfBasicIterativeAttack(rel_stepsize=0.1, steps=10), (labels + 1) % 10
+    bim, targets = (
+        foolbox.attacks.LinfBasicIterativeAttack(rel_stepsize=0.1, steps=10),
+        (labels + 1) % 10,
+    )
     for ours, attack, goal in (
         (attacks.fgsm(model, images, labels, EPS), foolbox.attacks.FGSM(), labels),
         (attacks.bim(model, images, labels, EPS), bim, labels),
-        (attacks.bim(model, images, targets, EPS, targeted=True), bim, foolbox.TargetedMisclassification(targets)),
+        (
+            attacks.bim(model, images, targets, EPS, targeted=True),
+            bim,
+            foolbox.TargetedMisclassification(targets),
+        ),
     ):
         # Foolbox takes a second softmax, whose rounding can flip the sign of a gradient near 0.
         assert np.mean(np.abs(ours - attack(theirs, images, goal, epsilons=EPS)[1]) > 1e-6) < 0.002
@@ -77,9 +84,15 @@ def test_at_least_as_strong_as_art(case, art_classifier, name):
         attack = SquareAttack(art_classifier, max_iter=1000, **common)
     else:
         ours = attacks.apgd_ce(model, images, labels, EPS)
-        attack = AutoProjectedGradientDescent(art_classifier, eps_step=2 * EPS, nb_random_init=1, **common)
+        attack = AutoProjectedGradientDescent(
+            art_classifier, eps_step=2 * EPS, nb_random_init=1, **common
+        )
     theirs = attack.generate(images, np.eye(10, dtype=np.float32)[labels])
-    clean, left_by_us, left_by_them = (np.asarray(model(x)).argmax(axis=1) == labels for x in (images, ours, theirs))
-    assert 10 < left_by_them.sum() < clean.sum() - 10, "the comparison needs an ε that is neither trivial nor hopeless"
+    clean, left_by_us, left_by_them = (
+        np.asarray(model(x)).argmax(axis=1) == labels for x in (images, ours, theirs)
+    )
+    assert 10 < left_by_them.sum() < clean.sum() - 10, (
+        "the comparison needs an ε that is neither trivial nor hopeless"
+    )
     disagreements = np.sum(clean & (left_by_us != left_by_them))
     assert (clean & left_by_us).sum() <= left_by_them.sum() + 2 * np.sqrt(disagreements)

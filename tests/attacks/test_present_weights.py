@@ -50,7 +50,9 @@ FUNCTIONS = {
     "number": lambda holder: lambda x: holder.sign * flat(x) @ WEIGHTS,
     "branch": lambda holder: lambda x: flat(x if holder.sign > 0 else -x) @ WEIGHTS,
     "partial": lambda holder: functools.partial(Holder.__call__, holder),
-    "pytree around a closure": lambda holder: jax.tree_util.Partial(lambda b, x: holder(x) + b, np.float32(0)),
+    "pytree around a closure": lambda holder: jax.tree_util.Partial(
+        lambda b, x: holder(x) + b, np.float32(0)
+    ),
     "inner jit": lambda holder: lambda x: jax.jit(lambda y: holder(y))(x),
     "custom gradient": with_custom_gradient,
 }
@@ -62,7 +64,9 @@ def test_an_attack_follows_the_present_weights(kind):
     function = FUNCTIONS[kind](holder)
     for sign in (1, -1, 1):
         np.testing.assert_allclose(
-            attacks.bim(function, IMAGES, LABELS, 0.01, steps=2), np.clip(IMAGES + sign * STEP, 0, 1), atol=1e-6
+            attacks.bim(function, IMAGES, LABELS, 0.01, steps=2),
+            np.clip(IMAGES + sign * STEP, 0, 1),
+            atol=1e-6,
         )
         holder.negate()
 
@@ -91,9 +95,13 @@ def test_new_weights_compile_nothing_and_a_new_function_does():
 
 
 def test_weights_that_are_traced():
-    attack = jax.jit(lambda weights: attacks.fgsm(lambda x: flat(x) @ weights, IMAGES, LABELS, 0.01))
+    attack = jax.jit(
+        lambda weights: attacks.fgsm(lambda x: flat(x) @ weights, IMAGES, LABELS, 0.01)
+    )
     for sign in (1, -1):
-        np.testing.assert_allclose(attack(sign * WEIGHTS), np.clip(IMAGES + sign * STEP, 0, 1), atol=1e-6)
+        np.testing.assert_allclose(
+            attack(sign * WEIGHTS), np.clip(IMAGES + sign * STEP, 0, 1), atol=1e-6
+        )
 
 
 def test_square_takes_a_function_that_has_no_gradient():
@@ -101,7 +109,9 @@ def test_square_takes_a_function_that_has_no_gradient():
     for weights in (WEIGHTS, -WEIGHTS):
 
         def on_the_host(x, weights=weights):
-            return jax.pure_callback(lambda x: np.asarray(flat(x)) @ weights, jax.ShapeDtypeStruct((6, 2), x.dtype), x)
+            return jax.pure_callback(
+                lambda x: np.asarray(flat(x)) @ weights, jax.ShapeDtypeStruct((6, 2), x.dtype), x
+            )
 
         labels = (flat(IMAGES) @ weights).argmax(axis=1)
         found = np.asarray(attacks.square(on_the_host, IMAGES, labels, 0.5, queries=200))

@@ -44,12 +44,16 @@ def test_a_mistake_has_no_traceback_in_a_real_process():
 
 def test_a_broken_config_file_is_named_with_its_line(tmp_path):
     file = tmp_path / "mine.py"
-    file.write_text("from sr_jax.config import default\ndef get_config():\n    default().model.haed = 'em'\n")
+    file.write_text(
+        "from sr_jax.config import default\ndef get_config():\n    default().model.haed = 'em'\n"
+    )
     assert "mine.py, line 3" in refusal("plan", f"--config={file}")
 
 
 def test_a_changed_config_is_refused(run):
-    message = refusal("--config=digits_sr", f"--workdir={run}", *flags({"model.channels": 8, "seed": 3}))
+    message = refusal(
+        "--config=digits_sr", f"--workdir={run}", *flags({"model.channels": 8, "seed": 3})
+    )
     assert "seed: 0 -> 3" in message
     assert "train.epochs: 4 -> 2" in message
     assert "model.depth: 1 -> 2" in refusal("eval", run, "--config.model.depth=2")
@@ -104,10 +108,16 @@ def test_eval_and_predict_agree_with_the_model(run, tmp_path):
     assert result["loss"] == pytest.approx(-log_probs[np.arange(360), labels].mean(), rel=1e-4)
     (tmp_path / "pictures").mkdir()
     for index in range(3):
-        Image.fromarray(images[index, ..., 0]).convert("RGB").save(tmp_path / f"pictures/{index}.png")
+        Image.fromarray(images[index, ..., 0]).convert("RGB").save(
+            tmp_path / f"pictures/{index}.png"
+        )
     predictions = cli_json("predict", run, tmp_path / "pictures")["predictions"]
-    assert [p["label"] for p in predictions] == [str(label) for label in log_probs[:3].argmax(axis=1)]
-    assert [p["probability"] for p in predictions] == pytest.approx(np.exp(log_probs[:3].max(axis=1)), rel=1e-4)
+    assert [p["label"] for p in predictions] == [
+        str(label) for label in log_probs[:3].argmax(axis=1)
+    ]
+    assert [p["probability"] for p in predictions] == pytest.approx(
+        np.exp(log_probs[:3].max(axis=1)), rel=1e-4
+    )
     assert "There is no file" in refusal("predict", run, tmp_path / "absent.png")
 
 

@@ -22,13 +22,17 @@ def begun(path, seconds, **changes):
     """A run of 10 epochs that has done one for each of `seconds`."""
     run = finished(path, changes={"train.epochs": 10, **changes})
     run.set_status("unfinished")
-    run.write_metrics([{"epoch": n, "validation_accuracy": 0.5, "seconds": s} for n, s in enumerate(seconds, 1)])
+    run.write_metrics(
+        [{"epoch": n, "validation_accuracy": 0.5, "seconds": s} for n, s in enumerate(seconds, 1)]
+    )
     return run
 
 
 def test_a_training_run_is_running_and_goes_on_undisturbed(tmp_path):
     states = []
-    result = sr_jax.train(tiny_config(), tmp_path, on_epoch=lambda _: states.append(cli_json("status", tmp_path)))
+    result = sr_jax.train(
+        tiny_config(), tmp_path, on_epoch=lambda _: states.append(cli_json("status", tmp_path))
+    )
     assert [state["runs"][0]["state"] for state in states] == ["running", "running"]
     (run,) = cli_json("status", tmp_path)["runs"]
     assert (run["state"], run["epoch"], run["accuracy"]) == ("finished", 2, result["accuracy"])
@@ -43,10 +47,15 @@ def test_every_state_and_the_time_left(tmp_path):
     Run(tmp_path / "broken").set_status("failed", message="No such data.")
     (begun(tmp_path / "damaged", []).path / "metrics.jsonl").write_text("{")
     models = {"live": "a", "twin": "a", "new": "b"}
-    SweepFolder(tmp_path).write_plan([{"name": name, "epochs": 10, "model": m} for name, m in models.items()])
+    SweepFolder(tmp_path).write_plan(
+        [{"name": name, "epochs": 10, "model": m} for name, m in models.items()]
+    )
     with presence.announced(live.path):
         result, text = cli_json("status", tmp_path), cli("status", tmp_path).out
-    assert {run["name"]: (run["state"], run["seconds_left"], run["is_guessed"]) for run in result["runs"]} == {
+    assert {
+        run["name"]: (run["state"], run["seconds_left"], run["is_guessed"])
+        for run in result["runs"]
+    } == {
         "done": ("finished", None, False),
         "live": ("running", 14, False),
         "killed": ("stopped", 32, False),
@@ -57,7 +66,9 @@ def test_every_state_and_the_time_left(tmp_path):
         "new": ("not started", pytest.approx(110 / 3), True),
     }
     assert result["seconds_left"] == pytest.approx(66 + 110 / 3)
-    assert all(part in text for part in ("3/10", "broken: No such data.", "2 not started", "About 0:01:43"))
+    assert all(
+        part in text for part in ("3/10", "broken: No such data.", "2 not started", "About 0:01:43")
+    )
     assert "no runs" in refusal("status", tmp_path / "nothing")
 
 
@@ -104,7 +115,9 @@ def test_in_a_bucket_the_lease_shows_a_live_run(monkeypatch):
         assert not presence.is_live(folder)
 
 
-def test_status_writes_nothing_and_needs_neither_an_accelerator_nor_the_users_code(tmp_path, monkeypatch):
+def test_status_writes_nothing_and_needs_neither_an_accelerator_nor_the_users_code(
+    tmp_path, monkeypatch
+):
     begun(tmp_path / "run", [1], **{"model.head": "payload:Routing"})
     (tmp_path / "payload.py").write_text("raise SystemExit(3)")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

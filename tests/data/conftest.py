@@ -10,4 +10,6 @@ def clean(tmp_path_factory):
 
     from tests.data.support import classes, load
 
-    return functools.cache(lambda *splits: load(classes(tmp_path_factory.mktemp("clean"), *splits)).info)
+    return functools.cache(
+        lambda *splits: load(classes(tmp_path_factory.mktemp("clean"), *splits)).info
+    )

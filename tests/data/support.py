@@ -18,7 +18,10 @@ NAMES = ("zero", "one", "two")
 
 
 def _config(path, seed, fields):
-    return config.load("custom_sr", {"data.path": path, "seed": seed, **{f"data.{k}": v for k, v in fields.items()}})
+    return config.load(
+        "custom_sr",
+        {"data.path": path, "seed": seed, **{f"data.{k}": v for k, v in fields.items()}},
+    )
 
 
 def load(path, seed=0, strict=True, **fields):
@@ -26,7 +29,10 @@ def load(path, seed=0, strict=True, **fields):
 
 
 def read(path, earlier_release=False, **fields):
-    """The classes and the table, before it is split. A run of an earlier release exists, so it is not strict."""
+    """The classes and the table, before it is split.
+
+    A run of an earlier release exists, so it is not strict.
+    """
     source = reading.open_source(_config(path, 0, fields), not earlier_release, earlier_release)
     return source.info.classes, source.read()
 
@@ -49,7 +55,9 @@ def refused(path, *parts, **fields):
 def put(folder, label, first=0, count=10, suffix=".png", change=lambda x: x):
     folder.mkdir(parents=True, exist_ok=True)
     for index in range(first, first + count):
-        Image.fromarray(change(X[np.flatnonzero(label == Y)[index]])).save(folder / f"{3 * index + label:03}{suffix}")
+        Image.fromarray(change(X[np.flatnonzero(label == Y)[index]])).save(
+            folder / f"{3 * index + label:03}{suffix}"
+        )
 
 
 def classes(root, *splits, inner="", names=NAMES, **options):

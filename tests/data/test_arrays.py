@@ -63,7 +63,15 @@ def test_one_file_for_each_split(tmp_path):
 
 
 def test_every_array_is_used_or_named(tmp_path, capsys):
-    load(save(tmp_path / "a.npz", "images labels", ["train"], data=X[:200].reshape(200, 64), notes=np.array({})))
+    load(
+        save(
+            tmp_path / "a.npz",
+            "images labels",
+            ["train"],
+            data=X[:200].reshape(200, 64),
+            notes=np.array({}),
+        )
+    )
     said = capsys.readouterr().err
     assert "Leaving out data:" in said
     assert "Leaving out notes:" in said
@@ -110,7 +118,9 @@ def test_a_format_that_is_not_read_gets_its_real_cause(tmp_path, name, content, 
 
 
 def test_object_arrays_are_explained(tmp_path):
-    assert "damaged" not in refused(save(tmp_path / "a.npz", labels=Y.astype(str).astype(object)), ".astype(str)")
+    assert "damaged" not in refused(
+        save(tmp_path / "a.npz", labels=Y.astype(str).astype(object)), ".astype(str)"
+    )
 
 
 def refused_from_the_header(path, *parts, **fields):
@@ -123,13 +133,17 @@ def refused_from_the_header(path, *parts, **fields):
 
 
 @pytest.mark.parametrize("name", ["custom", "mnist"])
-@pytest.mark.parametrize(("rows", "cause"), [(2_600_000, "The limit is 500 times"), (40, "it has more")])
+@pytest.mark.parametrize(
+    ("rows", "cause"), [(2_600_000, "The limit is 500 times"), (40, "it has more")]
+)
 def test_a_gzip_bomb_is_not_unpacked(tmp_path, name, rows, cause):
     from sr_jax.data.tfds import cache  # noqa: F401  Importing TFDS takes memory too.
 
     formats.write_mnist(tmp_path)
     header = gzip.compress(b"\0\0\x08\x03" + np.array([rows, 28, 28], ">u4").tobytes())
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(header + gzip.compress(bytes(7_840_000)) * 260)
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(
+        header + gzip.compress(bytes(7_840_000)) * 260
+    )
     refused_from_the_header(tmp_path, "train-images", cause, name=name)
 
 
@@ -144,7 +158,11 @@ def test_a_gzip_bomb_is_not_unpacked(tmp_path, name, rows, cause):
 def test_an_npz_is_held_to_its_headers(tmp_path, shapes, cause):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         for key, array in (("x_train", X[:200]), ("y_train", Y[:200])):
-            header = {"descr": array.dtype.str, "fortran_order": False, "shape": shapes.get(key, array.shape)}
+            header = {
+                "descr": array.dtype.str,
+                "fortran_order": False,
+                "shape": shapes.get(key, array.shape),
+            }
             np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
             archive.writestr(f"{key}.npy", stream.getvalue() + array.tobytes())
     refused_from_the_header(tmp_path / "a.npz", *shapes, cause)
@@ -174,7 +192,10 @@ def test_idx_files_are_all_accounted_for(tmp_path, capsys):
 
 
 def parquet(file, rows, names=None, image="image", **columns):
-    columns = {image: [{"bytes": png(x), "path": None} for x in X[rows]], **(columns or {"label": Y[rows]})}
+    columns = {
+        image: [{"bytes": png(x), "path": None} for x in X[rows]],
+        **(columns or {"label": Y[rows]}),
+    }
     features = {key: {"names": names, "_type": "ClassLabel"} for key in columns if key != image}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})} if names else None
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -184,13 +205,30 @@ def parquet(file, rows, names=None, image="image", **columns):
 @pytest.mark.parametrize(
     "files",
     [
-        ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001", "validation-00000-of-00001"),
-        ("data/train-00000-of-00002-3fa9", "data/train-00001-of-00002-b2c1", "data/test", "data/valid"),
-        ("default/train/0000", "default/train/0001", "default/test/0000", "default/validation/0000"),
+        (
+            "train-00000-of-00002",
+            "train-00001-of-00002",
+            "test-00000-of-00001",
+            "validation-00000-of-00001",
+        ),
+        (
+            "data/train-00000-of-00002-3fa9",
+            "data/train-00001-of-00002-b2c1",
+            "data/test",
+            "data/valid",
+        ),
+        (
+            "default/train/0000",
+            "default/train/0001",
+            "default/test/0000",
+            "default/validation/0000",
+        ),
     ],
 )
 def test_parquet_gives_the_data_of_its_arrays(tmp_path, files):
-    for name, rows in zip(files, (slice(90), slice(90, 200), ROWS["test"], ROWS["val"]), strict=True):
+    for name, rows in zip(
+        files, (slice(90), slice(90, 200), ROWS["test"], ROWS["val"]), strict=True
+    ):
         parquet(tmp_path / f"hub/{name}.parquet", rows)
     (tmp_path / "hub/README.md").write_text("# Digits")
     assert load(tmp_path / "hub").info == load(save(tmp_path / "clean.npz")).info
@@ -198,7 +236,14 @@ def test_parquet_gives_the_data_of_its_arrays(tmp_path, files):
 
 def test_parquet_takes_its_class_names_from_the_metadata(tmp_path):
     names = list("jihgfedcba")
-    parquet(tmp_path / "train.parquet", slice(99), names, "img", fine_label=Y[:99], coarse_label=Y[:99] // 5)
+    parquet(
+        tmp_path / "train.parquet",
+        slice(99),
+        names,
+        "img",
+        fine_label=Y[:99],
+        coarse_label=Y[:99] // 5,
+    )
     refused(tmp_path, "data.label_column", "fine_label, coarse_label")
     dataset = load(tmp_path, labels="fine_label")
     assert dataset.info.classes == tuple(names)
@@ -216,35 +261,50 @@ def test_what_is_wrong_with_parquet_is_named(tmp_path):
     parquet(tmp_path / "b/extra.parquet", slice(60, 70))
     refused(tmp_path / "b", "extra", "named after no split", exclude="test*")
     cells = [png(X[0]), b"", png(X[1]), b"junk"]
-    pq.write_table(pa.table({"image": cells, "label": ["a", "a", "b", "b"]}), tmp_path / "broken.parquet")
+    pq.write_table(
+        pa.table({"image": cells, "label": ["a", "a", "b", "b"]}), tmp_path / "broken.parquet"
+    )
     refused(tmp_path / "broken.parquet", "Row 1 of", "Row 3 of")
     pq.write_table(
-        pa.table({"image": [b""] * 2_000_000, "label": np.zeros(2_000_000, np.int8)}), tmp_path / "c.parquet"
+        pa.table({"image": [b""] * 2_000_000, "label": np.zeros(2_000_000, np.int8)}),
+        tmp_path / "c.parquet",
     )
     refused(tmp_path / "c.parquet", "The limit is 500 times")
 
 
 def test_a_repeated_value_does_not_unpack_beyond_the_limit(tmp_path):
     big = pa.DictionaryArray.from_arrays(np.zeros(5000, np.int32), [png(X[0]) + bytes(1 << 20)])
-    pq.write_table(pa.table({"image": big, "label": np.arange(5000) % 2}), tmp_path / "a.parquet", store_schema=False)
+    pq.write_table(
+        pa.table({"image": big, "label": np.arange(5000) % 2}),
+        tmp_path / "a.parquet",
+        store_schema=False,
+    )
     refused(tmp_path / "a.parquet", "The limit is 500 times")
 
 
 @pytest.mark.parametrize(
     "column",
-    [{"Split": ["train", "test"] * 30}, {"is_test": [False, True] * 30}, {"stage": ["Training", "holdout"] * 30}],
+    [
+        {"Split": ["train", "test"] * 30},
+        {"is_test": [False, True] * 30},
+        {"stage": ["Training", "holdout"] * 30},
+    ],
     ids=lambda column: next(iter(column)),
 )
 def test_a_parquet_column_gives_the_splits(tmp_path, column):
     parquet(file := tmp_path / "a.parquet", slice(60), label=Y[:60] % 3, **column)
-    assert rows_of(file) == {(row, str(Y[row] % 3), ("train", "test")[row % 2]) for row in range(60)}
+    assert rows_of(file) == {
+        (row, str(Y[row] % 3), ("train", "test")[row % 2]) for row in range(60)
+    }
     assert set(read(file, earlier_release=True)[1].splits) == {"train"}
 
 
 def test_parquet_files_are_matched_by_the_names_of_their_classes(tmp_path):
     parquet(tmp_path / "train.parquet", slice(50), list("abcdefghij"))
     parquet(tmp_path / "test.parquet", slice(50, 80), list("jihgfedcba"), label=9 - Y[50:80])
-    assert rows_of(tmp_path) == {(row, "abcdefghij"[Y[row]], "train" if row < 50 else "test") for row in range(80)}
+    assert rows_of(tmp_path) == {
+        (row, "abcdefghij"[Y[row]], "train" if row < 50 else "test") for row in range(80)
+    }
 
 
 def test_two_classes_with_one_name_are_told_apart(tmp_path):
@@ -267,7 +327,11 @@ def test_two_classes_with_one_name_are_told_apart(tmp_path):
 )
 def test_a_missing_or_double_label_is_not_a_class(tmp_path, labels, cause):
     np.savez(tmp_path / "a.npz", images=X[:4], labels=labels)
-    parquet(tmp_path / "a.parquet", slice(4), label=[None if label == "None" else label for label in labels])
+    parquet(
+        tmp_path / "a.parquet",
+        slice(4),
+        label=[None if label == "None" else label for label in labels],
+    )
     refused(tmp_path / "a.npz", cause)
     refused(tmp_path / "a.parquet", cause.strip("'"))
 
@@ -282,22 +346,44 @@ def test_parquet_lists_of_labels(tmp_path):
 def test_groups_come_from_an_array_or_a_parquet_column(tmp_path):
     patients = np.arange(300) // 7
     np.savez(tmp_path / "a.npz", images=X[:300], target=Y[:300], patient=patients)
-    save(tmp_path / "b.npz", splits=["train", "test"], patient_train=patients[:200], test_patient=patients[200:260])
+    save(
+        tmp_path / "b.npz",
+        splits=["train", "test"],
+        patient_train=patients[:200],
+        test_patient=patients[200:260],
+    )
     parquet(tmp_path / "c.parquet", slice(300), label=Y[:300], patient=patients)
-    cells = [{"bytes": png(x), "path": f"p{patient}/x.png"} for x, patient in zip(X, patients, strict=False)]
+    cells = [
+        {"bytes": png(x), "path": f"p{patient}/x.png"}
+        for x, patient in zip(X, patients, strict=False)
+    ]
     pq.write_table(pa.table({"image": cells, "label": Y[:300]}), tmp_path / "d.parquet")
-    for name, given in (("a.npz", "patient"), ("b.npz", "patient"), ("c.parquet", "patient"), ("d.parquet", r"p(\d+)")):
+    for name, given in (
+        ("a.npz", "patient"),
+        ("b.npz", "patient"),
+        ("c.parquet", "patient"),
+        ("d.parquet", r"p(\d+)"),
+    ):
         groups = read(tmp_path / name, groups=given)[1].groups
-        assert ((groups == groups[:, None]) == (patients == patients[:, None])[: len(groups), : len(groups)]).all()
+        assert (
+            (groups == groups[:, None])
+            == (patients == patients[:, None])[: len(groups), : len(groups)]
+        ).all()
         refused(tmp_path / name, "data.groups=lesion", groups="lesion")
     refused(tmp_path / "b.npz", "data.file_column=a would have no effect", file_column="a")
 
 
 def test_emnist_is_read_upright(tmp_path):
-    (tmp_path / "emnist-digits-train-images-idx3-ubyte").write_bytes(formats.idx(X[:30].swapaxes(1, 2).copy()))
-    (tmp_path / "emnist-digits-train-labels-idx1-ubyte").write_bytes(formats.idx(Y[:30].astype(np.uint8)))
+    (tmp_path / "emnist-digits-train-images-idx3-ubyte").write_bytes(
+        formats.idx(X[:30].swapaxes(1, 2).copy())
+    )
+    (tmp_path / "emnist-digits-train-labels-idx1-ubyte").write_bytes(
+        formats.idx(Y[:30].astype(np.uint8))
+    )
     np.testing.assert_array_equal(read(tmp_path)[1].images[..., 0], X[:30])
-    np.testing.assert_array_equal(read(tmp_path, earlier_release=True)[1].images[..., 0], X[:30].swapaxes(1, 2))
+    np.testing.assert_array_equal(
+        read(tmp_path, earlier_release=True)[1].images[..., 0], X[:30].swapaxes(1, 2)
+    )
     refused(tmp_path, "data.groups=writer would have no effect", groups="writer")
 
 

@@ -36,8 +36,14 @@ def test_other_maps_agree_with_scipy():
     ours = jax.jit(lambda: warp(images, affine_matrix(angle, (tall, wide), shear, (down, right))))()
     centre, options = np.array([4, 6.5]), {"order": 1, "mode": "grid-constant"}
     for i, image in enumerate(images[..., 0]):
-        cos, sin, tan = np.cos(np.radians(angle[i])), np.sin(np.radians(angle[i])), np.tan(np.radians(shear[i]))
-        inverse = np.linalg.inv(np.array([[cos, -sin], [sin, cos]]) @ [[1, 0], [-tan, 1]] @ np.diag([tall[i], wide[i]]))
+        cos, sin, tan = (
+            np.cos(np.radians(angle[i])),
+            np.sin(np.radians(angle[i])),
+            np.tan(np.radians(shear[i])),
+        )
+        inverse = np.linalg.inv(
+            np.array([[cos, -sin], [sin, cos]]) @ [[1, 0], [-tan, 1]] @ np.diag([tall[i], wide[i]])
+        )
         expected = ndimage.affine_transform(
             image, inverse, centre - inverse @ (centre + np.array([down[i], right[i]])), **options
         )
@@ -51,7 +57,9 @@ def test_with_a_canvas_padding_moves_the_image_anywhere_on_it():
     seen = np.rint(255 * augmented(Augmentation((8, 8), pad=2), image))
     corners = [tuple(np.argwhere(x[..., 0])[0].tolist()) for x in seen]
     assert set(corners) == {(row, column) for row in range(5) for column in range(5)}
-    assert all((x[r : r + 4, c : c + 4] == image).all() for x, (r, c) in zip(seen, corners, strict=True))
+    assert all(
+        (x[r : r + 4, c : c + 4] == image).all() for x, (r, c) in zip(seen, corners, strict=True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,14 +87,20 @@ def test_a_warp_leaves_the_other_draws_alone():
 
 @pytest.mark.parametrize(("rotate", "tolerance"), [(0, 0), (40, 1e-5)])
 def test_a_tpu_gets_the_same_images_without_a_gather(rotate, tolerance):
-    images, augmentation = formats.pixels(16, 9, 7, 3), Augmentation((8, 8), pad=2, flip=True, rotate=rotate)
+    images, augmentation = (
+        formats.pixels(16, 9, 7, 3),
+        Augmentation((8, 8), pad=2, flip=True, rotate=rotate),
+    )
 
     def traced_for(platform):
         with platforms.tracing_for(platform):
             return jax.jit(lambda: jax.vmap(augmentation)(KEYS[:16], images)).lower()
 
     on_cpu, on_tpu = traced_for("cpu"), traced_for("tpu")
-    assert ["stablehlo.gather" in program.as_text() for program in (on_cpu, on_tpu)] == [True, False]
+    assert ["stablehlo.gather" in program.as_text() for program in (on_cpu, on_tpu)] == [
+        True,
+        False,
+    ]
     np.testing.assert_allclose(on_tpu.compile()(), on_cpu.compile()(), rtol=0, atol=tolerance)
 
 
@@ -95,14 +109,20 @@ def test_the_canvas_is_the_same_in_training_and_testing():
     plain, dataset = data.load(config.load("digits_sr")), data.load(settings)
     margins = [(0, 0), (2, 3), (2, 3), (0, 0)]
     assert dataset.info.shape == data.open_source(settings).info.shape == (13, 13, 1)
-    np.testing.assert_array_equal(dataset.splits["test"].images, np.pad(plain.splits["test"].images, margins))
+    np.testing.assert_array_equal(
+        dataset.splits["test"].images, np.pad(plain.splits["test"].images, margins)
+    )
     first = Augmentation.of(settings, dataset.info)(KEYS[0], dataset.splits["train"].images[0])
-    np.testing.assert_array_equal(np.rint(255 * first), np.pad(plain.splits["train"].images, margins)[0])
+    np.testing.assert_array_equal(
+        np.rint(255 * first), np.pad(plain.splits["train"].images, margins)[0]
+    )
     with pytest.raises(sr_jax.UserError, match=r"data\.canvas=7 is too small"):
         data.load(config.load("digits_sr", {"data.canvas": 7}))
 
 
 def test_the_config_and_the_data_sets_defaults_decide():
-    settings = config.load("cifar10_sr", {"data.flip": False, "data.rotate": 10, "data.scale": 0.1, "data.shear": 5})
+    settings = config.load(
+        "cifar10_sr", {"data.flip": False, "data.rotate": 10, "data.scale": 0.1, "data.shear": 5}
+    )
     expected = Augmentation((32, 32), pad=4, rotate=10, scale=0.1, shear=5)
     assert Augmentation.of(settings, data.open_source(settings).info) == expected

@@ -31,7 +31,9 @@ from sr_jax.runs import Run
 from tests import formats
 from tests.support import cli_json, finish, flags, kill_when, refusal, start
 
-without_tensorflow = pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")
+without_tensorflow = pytest.mark.skipif(
+    bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed"
+)
 
 
 def load(base, path=None, **fields):
@@ -57,8 +59,12 @@ def test_the_addresses_and_checksums_are_those_of_tfds():
         "datasets/svhn_cropped/checksums.tsv",
         "datasets/smallnorb/checksums.tsv",
     ]
-    shipped = {tuple(line.split()[:3]) for file in files for line in (root / file).read_text().splitlines()}
-    assert {(d.url, str(d.size), d.sha256) for some in builtin.SETS.values() for d in some.downloads} <= shipped
+    shipped = {
+        tuple(line.split()[:3]) for file in files for line in (root / file).read_text().splitlines()
+    }
+    assert {
+        (d.url, str(d.size), d.sha256) for some in builtin.SETS.values() for d in some.downloads
+    } <= shipped
 
 
 def test_every_form_of_cifar_gives_the_same_data(tmp_path):
@@ -69,8 +75,12 @@ def test_every_form_of_cifar_gives_the_same_data(tmp_path):
     forms = [binary, binary.parent, python, python.parent, packed, packed.parent]
     forms.append(formats.pack(python, tmp_path / "d/cifar-10-python.tar.gz").parent)
     first, *others = (load("cifar10", path, validation_fraction=0) for path in forms)
-    np.testing.assert_array_equal(np.concatenate([first.splits[s].images for s in ("train", "test")]), images)
-    np.testing.assert_array_equal(np.concatenate([first.splits[s].labels for s in ("train", "test")]), labels)
+    np.testing.assert_array_equal(
+        np.concatenate([first.splits[s].images for s in ("train", "test")]), images
+    )
+    np.testing.assert_array_equal(
+        np.concatenate([first.splits[s].labels for s in ("train", "test")]), labels
+    )
     assert first.info.official is False
     assert all(other.info == first.info for other in others)
 
@@ -87,13 +97,19 @@ def test_other_files_under_the_same_name_get_no_stale_cache(tmp_path):
 def test_without_array_record_the_data_is_the_same(tmp_path, monkeypatch):
     formats.write_cifar(tmp_path / "files")
     expected, find = load("cifar10", tmp_path / "files").info, importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: None if n == "array_record" else find(n, *a))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: None if n == "array_record" else find(n, *a)
+    )
     assert load("cifar10", tmp_path / "files", cache=tmp_path / "cache").info == expected
     assert any((tmp_path / "cache").rglob("*.parquet*"))
 
 
 def test_bad_files_are_named(tmp_path):
-    command = ["--config=cifar10_sr", f"--workdir={tmp_path / 'run'}", f"--config.data.path={tmp_path / 'files'}"]
+    command = [
+        "--config=cifar10_sr",
+        f"--workdir={tmp_path / 'run'}",
+        f"--config.data.path={tmp_path / 'files'}",
+    ]
     assert "does not exist" in refusal(*command)
     formats.write_cifar(tmp_path / "files")
     file = tmp_path / "files/data_batch_3.bin"
@@ -116,7 +132,9 @@ def test_a_pickled_batch_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("name", "folder"), [("cifar10", "cifar-10-batches-py"), ("svhn",) * 2, ("smallnorb",) * 2])
+@pytest.mark.parametrize(
+    ("name", "folder"), [("cifar10", "cifar-10-batches-py"), ("svhn",) * 2, ("smallnorb",) * 2]
+)
 def test_files_that_other_programs_wrote(shared, name, folder):
     dataset = load(name, shared / "formats" / folder, validation_fraction=0)
     assert dataset.splits["test"].images.shape[1:] == builtin.SETS[name].info.shape
@@ -130,53 +148,96 @@ def test_the_real_svhn_sample(shared, tmp_path):
     np.testing.assert_array_equal(images, original["X"].transpose(3, 0, 1, 2))
     np.testing.assert_array_equal(labels, original["y"][:, 0] % 10)
     assert (labels == 0).any()
-    words = ["--config=configs/svhn_sr.py", f"--config.data.path={shared / 'data/svhn'}", f"--workdir={tmp_path}"]
+    words = [
+        "--config=configs/svhn_sr.py",
+        f"--config.data.path={shared / 'data/svhn'}",
+        f"--workdir={tmp_path}",
+    ]
     assert cli_json(*words, *flags({"model.head": "avgpool"}))["examples"] == 486
     assert Run(tmp_path).data_info().official is False
 
 
 @pytest.mark.parametrize(
     ("experiment", "is_familiar"),
-    [("azimuth", lambda e, a: a * 10 in (300, 320, 340, 0, 20, 40)), ("elevation", lambda e, a: e <= 2)],
+    [
+        ("azimuth", lambda e, a: a * 10 in (300, 320, 340, 0, 20, 40)),
+        ("elevation", lambda e, a: e <= 2),
+    ],
 )
 def test_viewpoints(tmp_path, experiment, is_familiar):
     fields = {"viewpoints": experiment, "validation_fraction": 0.2}
     dataset = load("smallnorb", formats.write_smallnorb(tmp_path / "plain"), **fields)
-    seen = {name: sorted(images[:, 0, 0, 0].tolist()) for name, (images, _) in dataset.splits.items()}
+    seen = {
+        name: sorted(images[:, 0, 0, 0].tolist()) for name, (images, _) in dataset.splits.items()
+    }
     familiar = [index for index, view in enumerate(formats.VIEWS) if is_familiar(*view)]
     assert len(familiar) == 54
-    assert sorted(seen["train"] + seen["validation"]) == seen["test_familiar"] == sorted(2 * familiar)
+    assert (
+        sorted(seen["train"] + seen["validation"]) == seen["test_familiar"] == sorted(2 * familiar)
+    )
     assert seen["test_novel"] == sorted(2 * list(set(range(162)) - set(familiar)))
-    assert all((images[:, 0, 0, 0] % 5 == labels).all() for images, labels in dataset.splits.values())
-    assert [dataset.splits[s].images.shape[1:] for s in ("train", "validation")] == [(48, 48, 1), (32, 32, 1)]
-    assert load("smallnorb", formats.write_smallnorb(tmp_path / "gz", ".gz"), **fields).info == dataset.info
+    assert all(
+        (images[:, 0, 0, 0] % 5 == labels).all() for images, labels in dataset.splits.values()
+    )
+    assert [dataset.splits[s].images.shape[1:] for s in ("train", "validation")] == [
+        (48, 48, 1),
+        (32, 32, 1),
+    ]
+    assert (
+        load("smallnorb", formats.write_smallnorb(tmp_path / "gz", ".gz"), **fields).info
+        == dataset.info
+    )
 
 
 @pytest.mark.slow
 def test_the_real_smallnorb(shared, tmp_path, monkeypatch):
-    """The files are unpacked, prepared and read once. Both experiments then split the same table."""
+    """The files are unpacked, prepared and read once.
+
+    Both experiments then split the same table.
+    """
     with tempfile.TemporaryDirectory(dir=tmp_path) as folder:  # It holds 1 GB or more.
         monkeypatch.setattr(sys, "argv", ["unpack.py", folder])
         runpy.run_path(str(shared / "data/smallnorb/unpack.py"), run_name="__main__")
         table = reading.read_table("smallnorb", folder, f"{folder}/prepared", None)
     assert table.images.shape == (97_200, 48, 48, 1)
-    train, test = (collections.Counter(table.groups[table.splits == split].tolist()) for split in ("train", "test"))
+    train, test = (
+        collections.Counter(table.groups[table.splits == split].tolist())
+        for split in ("train", "test")
+    )
     assert [*train.values(), *test.values()] == [1_944] * 50
     assert not train.keys() & test.keys()
     monkeypatch.setattr(reading, "read_table", lambda *fields: table)
     for experiment in ("azimuth", "elevation"):
         examples = load("smallnorb", viewpoints=experiment, validation_fraction=0).info.examples
-        assert examples == {"train": 16_200, "test": 48_600, "test_familiar": 16_200, "test_novel": 32_400}
+        assert examples == {
+            "train": 16_200,
+            "test": 48_600,
+            "test_familiar": 16_200,
+            "test_novel": 32_400,
+        }
 
 
 @pytest.mark.slow
 def test_selection_on_novel_views_is_an_option_and_labelled(tmp_path):
-    words = ["--config=smallnorb_sr", f"--config.data.path={formats.write_smallnorb(tmp_path / 'norb')}"]
-    words += flags({"data.viewpoints": "azimuth", "data.validation_fraction": 0.2, "model.head": "avgpool"})
+    words = [
+        "--config=smallnorb_sr",
+        f"--config.data.path={formats.write_smallnorb(tmp_path / 'norb')}",
+    ]
+    words += flags(
+        {"data.viewpoints": "azimuth", "data.validation_fraction": 0.2, "model.head": "avgpool"}
+    )
     usual = cli_json(*words, f"--workdir={tmp_path / 'usual'}")
-    assert (usual["selected_on"], list(usual["splits"])) == ("validation", ["test_familiar", "test_novel"])
-    assert usual["validation_accuracy"] == cli_json("eval", tmp_path / "usual", "--split=validation")["accuracy"]
-    released = cli_json(*words, f"--workdir={tmp_path / 'released'}", "--config.train.select_on=test_novel")
+    assert (usual["selected_on"], list(usual["splits"])) == (
+        "validation",
+        ["test_familiar", "test_novel"],
+    )
+    assert (
+        usual["validation_accuracy"]
+        == cli_json("eval", tmp_path / "usual", "--split=validation")["accuracy"]
+    )
+    released = cli_json(
+        *words, f"--workdir={tmp_path / 'released'}", "--config.train.select_on=test_novel"
+    )
     assert released["selected_on"] == "test_novel"
     assert released["validation_accuracy"] == released["splits"]["test_novel"]["accuracy"]
 
@@ -192,7 +253,10 @@ class Mirror:
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """A loopback server with small SVHN files, which stand in for the official ones."""
-    files = {path.name: path.read_bytes() for path in sorted(formats.write_svhn(tmp_path / "served").iterdir())[::-1]}
+    files = {
+        path.name: path.read_bytes()
+        for path in sorted(formats.write_svhn(tmp_path / "served").iterdir())[::-1]
+    }
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -208,9 +272,14 @@ def mirror(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        served = Mirror(url, tuple((f"{url}/{n}", len(c), hashlib.sha256(c).hexdigest()) for n, c in files.items()))
+        served = Mirror(
+            url,
+            tuple((f"{url}/{n}", len(c), hashlib.sha256(c).hexdigest()) for n, c in files.items()),
+        )
         downloads = tuple(download.Download(*d) for d in served.downloads)
-        monkeypatch.setitem(builtin.SETS, "svhn", dataclasses.replace(builtin.SETS["svhn"], downloads=downloads))
+        monkeypatch.setitem(
+            builtin.SETS, "svhn", dataclasses.replace(builtin.SETS["svhn"], downloads=downloads)
+        )
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield served
@@ -262,12 +331,16 @@ cache.records_of = stalling
     assert not any((tmp_path / "cache").rglob("*incomplete*"))
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("checksum", "checksum"), ("cut", "connection was cut")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("checksum", "checksum"), ("cut", "connection was cut")]
+)
 def test_a_failed_download_leaves_nothing_half_prepared(mirror, tmp_path, fault, cause):
     mirror.fault = fault
     message = refusal("--config=svhn_sr", f"--workdir={tmp_path / 'run'}")
     assert all(part in message for part in (cause, "test_32x32.mat", "data.path"))
-    assert [p.name for p in (tmp_path / "cache").rglob("[!.]*") if p.is_file()] == ["train_32x32.mat"]
+    assert [p.name for p in (tmp_path / "cache").rglob("[!.]*") if p.is_file()] == [
+        "train_32x32.mat"
+    ]
     mirror.fault = None
     assert load("svhn").info.official is True
     assert mirror.requests.count("/train_32x32.mat") == 1
@@ -276,10 +349,18 @@ def test_a_failed_download_leaves_nothing_half_prepared(mirror, tmp_path, fault,
 def test_with_no_network_the_message_says_where_the_files_are(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        changes = {"data.mirror": f"http://127.0.0.1:{closed.getsockname()[1]}", "data.cache": tmp_path}
+        changes = {
+            "data.mirror": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "data.cache": tmp_path,
+        }
         message = refusal("--config=smallnorb_sr", f"--workdir={tmp_path / 'run'}", *flags(changes))
     assert all(
-        part in message for part in ("no network", "data.path", *(d.url for d in builtin.SETS["smallnorb"].downloads))
+        part in message
+        for part in (
+            "no network",
+            "data.path",
+            *(d.url for d in builtin.SETS["smallnorb"].downloads),
+        )
     )
 
 
@@ -319,7 +400,9 @@ def stock_cifar(tmp_path):
         "image": tfds.features.Image(shape=(32, 32, 3)),
         "label": tfds.features.ClassLabel(names=builtin.SETS["cifar10"].info.classes),
     }
-    prepare_as_stock(tmp_path / "cache", "cifar10", features, {"train": rows[:50], "test": rows[50:]})
+    prepare_as_stock(
+        tmp_path / "cache", "cifar10", features, {"train": rows[:50], "test": rows[50:]}
+    )
     return tmp_path / "cache"
 
 
@@ -337,14 +420,18 @@ def test_any_tfds_set(stock_cifar, tmp_path):
 
 
 def test_a_resized_tfds_image_is_known_by_its_original_pixels(stock_cifar):
-    whole, small = (stock.source("cifar10", str(stock_cifar), size).read() for size in (None, (8, 8)))
+    whole, small = (
+        stock.source("cifar10", str(stock_cifar), size).read() for size in (None, (8, 8))
+    )
     assert small.images.shape == (60, 8, 8, 3)
     assert small.keys.tolist() == [image_key(image) for image in whole.images]
 
 
 @without_tensorflow
 def test_an_unprepared_tfds_set_names_the_extra(tmp_path):
-    assert "`tensorflow` extra" in refusal("plan", "--config=custom_sr", "--config.data.name=tfds:mnist")
+    assert "`tensorflow` extra" in refusal(
+        "plan", "--config=custom_sr", "--config.data.name=tfds:mnist"
+    )
 
 
 def test_stock_smallnorb_gives_the_original_views_and_objects(tmp_path):
@@ -353,11 +440,17 @@ def test_stock_smallnorb_gives_the_original_views_and_objects(tmp_path):
     def rows():
         for index, (elevation, azimuth) in enumerate(formats.VIEWS):
             cameras = {key: png(np.full((96, 96), index, np.uint8)) for key in ("image", "image2")}
-            labels = {"label_category": index % 5, "label_elevation": elevation, "label_azimuth": azimuth // 2}
+            labels = {
+                "label_category": index % 5,
+                "label_elevation": elevation,
+                "label_azimuth": azimuth // 2,
+            }
             yield {**cameras, **labels, "instance": index // 5 % 5}
 
     features = {key: tfds.features.Image(shape=(96, 96, 1)) for key in ("image", "image2")}
-    features |= dict.fromkeys(("label_category", "label_elevation", "label_azimuth", "instance"), np.int32)
+    features |= dict.fromkeys(
+        ("label_category", "label_elevation", "label_azimuth", "instance"), np.int32
+    )
     prepare_as_stock(tmp_path, "smallnorb", features, {"train": rows(), "test": rows()})
     table = reading.read_table("smallnorb", None, str(tmp_path), None)
     indices = table.images[:, 0, 0, 0].astype(int)
@@ -378,6 +471,14 @@ def test_mnist_in_torchvisions_layout_beside_a_look_alike(tmp_path):
 def test_the_real_mnist(shared):
     dataset = load("mnist", shared / "data/mnist", validation_fraction=0)
     images, labels = dataset.splits["train"]
-    assert (dataset.info.official, dataset.info.examples) == (True, builtin.SETS["mnist"].info.examples)
-    assert (labels[:5].tolist(), dataset.splits["test"].labels[:5].tolist()) == ([5, 0, 4, 1, 9], [7, 2, 1, 0, 4])
-    assert (images.mean() / 255, images.std() / 255) == pytest.approx(dataset.info.mean + dataset.info.std, abs=1e-4)
+    assert (dataset.info.official, dataset.info.examples) == (
+        True,
+        builtin.SETS["mnist"].info.examples,
+    )
+    assert (labels[:5].tolist(), dataset.splits["test"].labels[:5].tolist()) == (
+        [5, 0, 4, 1, 9],
+        [7, 2, 1, 0, 4],
+    )
+    assert (images.mean() / 255, images.std() / 255) == pytest.approx(
+        dataset.info.mean + dataset.info.std, abs=1e-4
+    )

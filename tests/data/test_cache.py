@@ -29,7 +29,10 @@ from tests.support import cli_json, start
 
 @pytest.fixture
 def on_disk(monkeypatch, tmp_path):
-    """Once it is called, every data set counts as large. It returns the default folder of the cache."""
+    """Once it is called, every data set counts as large.
+
+    It returns the default folder of the cache.
+    """
 
     def switch():
         monkeypatch.setattr(disk_images, "MOST_IN_MEMORY", 0)
@@ -43,7 +46,9 @@ def on_disk(monkeypatch, tmp_path):
 def decoded(monkeypatch):
     """The pictures that have been decoded."""
     pictures, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda picture, *rest: pictures.append(picture) or decode(picture, *rest))
+    monkeypatch.setattr(
+        images, "decode", lambda picture, *rest: pictures.append(picture) or decode(picture, *rest)
+    )
     return pictures
 
 
@@ -68,10 +73,16 @@ def written(form, root):
         (root / "labels.csv").write_text("\n".join(map(",".join, flat(root))))
         return {"labels": "labels.csv"}
     elif form == "parquet":
-        pq.write_table(pa.table({"image": [png(x) for x in X[:60]], "label": Y[:60]}), root / "a.parquet")
+        pq.write_table(
+            pa.table({"image": [png(x) for x in X[:60]], "label": Y[:60]}), root / "a.parquet"
+        )
     elif form == "npz":
         np.savez_compressed(
-            root / "a.npz", x_train=X[:60] / 255, y_train=Y[:60], x_test=X[60:90] / 255, y_test=Y[60:90]
+            root / "a.npz",
+            x_train=X[:60] / 255,
+            y_train=Y[:60],
+            x_test=X[60:90] / 255,
+            y_test=Y[60:90],
         )
     else:
         formats.write_mnist(root)
@@ -79,7 +90,9 @@ def written(form, root):
 
 
 @pytest.mark.parametrize("form", ["colour", "grey saved as colour", "csv", "parquet", "npz", "idx"])
-def test_cached_data_is_the_same_and_a_second_run_reads_no_pixel(tmp_path, form, on_disk, monkeypatch):
+def test_cached_data_is_the_same_and_a_second_run_reads_no_pixel(
+    tmp_path, form, on_disk, monkeypatch
+):
     (root := tmp_path / "data").mkdir()
     fields = {**written(form, root), "image_size": 12, "canvas": 15}
     expected, reseeded = load(root, **fields), load(root, seed=1, **fields)
@@ -109,11 +122,29 @@ def test_images_on_disk_behave_as_an_array(tmp_path, on_disk):
     found, rows = load(tmp_path / "data").splits["train"], np.array([[3, 0], [3, -1]])
     index = np.s_
     for each in (
-        2, index[1:9:2], index[:0], rows, [1, 2], expected.labels == 1, index[..., 0], index[4, :, 1], index[:3, 2],
-        index[[1, 2], :, [3, 4]], index[1, :, [3, 4]], index[rows, ..., 1], index[None, 2],
-    ):  # fmt: skip
+        2,
+        index[1:9:2],
+        index[:0],
+        rows,
+        [1, 2],
+        expected.labels == 1,
+        index[..., 0],
+        index[4, :, 1],
+        index[:3, 2],
+        index[[1, 2], :, [3, 4]],
+        index[1, :, [3, 4]],
+        index[rows, ..., 1],
+        index[None, 2],
+    ):
         np.testing.assert_array_equal(found.images[each], expected.images[each], strict=True)
-    for use in (lambda x: x / 255, lambda x: x.astype(float), lambda x: x.max(axis=0), np.mean, list, len):
+    for use in (
+        lambda x: x / 255,
+        lambda x: x.astype(float),
+        lambda x: x.max(axis=0),
+        np.mean,
+        list,
+        len,
+    ):
         np.testing.assert_array_equal(use(found.images), use(expected.images), strict=True)
     with pytest.raises(ValueError, match="read-only"):
         np.add(found.images, 1, out=found.images)
@@ -138,7 +169,9 @@ def test_any_change_is_noticed_and_only_that_split_is_decoded_again(tmp_path, de
         assert_same(load(root, cache=folder, **fields), load(root, **fields))
     np.savez(tmp_path / "a.npz", images=X[:60] // 2, labels=Y[:60])
     for fields in ({}, {"pixel_max": 128}):
-        assert_same(load(tmp_path / "a.npz", cache=folder, **fields), load(tmp_path / "a.npz", **fields))
+        assert_same(
+            load(tmp_path / "a.npz", cache=folder, **fields), load(tmp_path / "a.npz", **fields)
+        )
 
 
 _KILLED = """
@@ -173,7 +206,12 @@ def test_a_kill_while_caching_loses_nothing(tmp_path, decoded):
 
 
 def test_a_second_process_waits_for_the_first(tmp_path, decoded, monkeypatch, capsys):
-    root, found, is_waiting, decode = classes(tmp_path / "data"), [], threading.Event(), images.decode
+    root, found, is_waiting, decode = (
+        classes(tmp_path / "data"),
+        [],
+        threading.Event(),
+        images.decode,
+    )
     other = threading.Thread(target=lambda: found.append(load(root, cache=tmp_path / "cache")))
 
     def first(*arguments):
@@ -228,13 +266,20 @@ def test_a_streamed_run_is_the_run_in_memory(tmp_path, on_disk):
     write(tmp_path / "data", range(100))
 
     def figures(name):
-        result = sr_jax.train(own(tmp_path / "data", {"data.placement": "host"}), run := tmp_path / name)
+        result = sr_jax.train(
+            own(tmp_path / "data", {"data.placement": "host"}), run := tmp_path / name
+        )
         other = cli_json("eval", run, f"--data={tmp_path / 'data'}")
         attack = cli_json("attack", run, "--attack=fgsm", "--eps=0.05")
-        return [Run(run).weights(), *(str(x).replace(str(run), "") for x in (result, other, attack))]
+        return [
+            Run(run).weights(),
+            *(str(x).replace(str(run), "") for x in (result, other, attack)),
+        ]
 
     expected = figures("memory")
     on_disk()
     assert figures("disk") == expected
     assert isinstance(open_run(tmp_path / "disk").split("test").images, DiskImages)
-    assert isinstance(data.load_test_set(tmp_path / "data", Run(tmp_path / "disk").data_info()).images, DiskImages)
+    assert isinstance(
+        data.load_test_set(tmp_path / "data", Run(tmp_path / "disk").data_info()).images, DiskImages
+    )

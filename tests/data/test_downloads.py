@@ -22,15 +22,27 @@ CONTENT = formats.pixels(100_000).tobytes()
 
 @pytest.fixture
 def server(monkeypatch):
-    """Serves `files`. Each request takes the next of `faults`: a status, or the share of the body to send."""
-    state = types.SimpleNamespace(files={"a.gz": CONTENT}, faults=[], ranges=[], resumes=True, headers={})
+    """Serves `files`.
+
+    Each request takes the next of `faults`: a status, or the share of the body to send.
+    """
+    state = types.SimpleNamespace(
+        files={"a.gz": CONTENT}, faults=[], ranges=[], resumes=True, headers={}
+    )
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             state.ranges.append(self.headers["Range"])
-            fault, body = state.faults.pop(0) if state.faults else 1.0, state.files.get(self.path[1:])
-            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and state.resumes else 0
-            status = 404 if body is None else fault if isinstance(fault, int) else 206 if start else 200
+            fault, body = (
+                state.faults.pop(0) if state.faults else 1.0,
+                state.files.get(self.path[1:]),
+            )
+            start = (
+                int(self.headers["Range"][6:-1]) if self.headers["Range"] and state.resumes else 0
+            )
+            status = (
+                404 if body is None else fault if isinstance(fault, int) else 206 if start else 200
+            )
             body = body[start:] if status < 300 else b""
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **state.headers}.items():
@@ -97,7 +109,8 @@ def test_kept_bytes_that_are_wrong_are_fetched_again(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "cause"), [({}, "404"), ({"a.gz": CONTENT[::-1]}, "checksum"), ({"a.gz": CONTENT * 9}, "checksum")]
+    ("files", "cause"),
+    [({}, "404"), ({"a.gz": CONTENT[::-1]}, "checksum"), ({"a.gz": CONTENT * 9}, "checksum")],
 )
 def test_a_permanent_fault_is_not_tried_again(server, tmp_path, files, cause):
     server.files = files
@@ -112,11 +125,17 @@ def test_a_mirror_may_hold_either_archive_of_cifar(server, tmp_path, monkeypatch
     archives = {}
     for kind, form in (("binary", "bin"), ("python", "py")):
         images, _ = formats.write_cifar(tmp_path / form, form)
-        archives[kind] = formats.pack(tmp_path / form, tmp_path / f"cifar-10-{kind}.tar.gz").read_bytes()
-    binary, python = ((published(f"{server.url}/official/cifar-10-{k}.tar.gz", c),) for k, c in archives.items())
+        archives[kind] = formats.pack(
+            tmp_path / form, tmp_path / f"cifar-10-{kind}.tar.gz"
+        ).read_bytes()
+    binary, python = (
+        (published(f"{server.url}/official/cifar-10-{k}.tar.gz", c),) for k, c in archives.items()
+    )
     small = dataclasses.replace(builtin.SETS["cifar10"], downloads=binary, other_downloads=python)
     monkeypatch.setitem(builtin.SETS, "cifar10", small)
-    settings = config.load("cifar10_sr", {"data.mirror": server.url, "data.cache": tmp_path / "cache"})
+    settings = config.load(
+        "cifar10_sr", {"data.mirror": server.url, "data.cache": tmp_path / "cache"}
+    )
     if held is None:
         with pytest.raises(sr_jax.UserError, match=r"(?s)binary.*404.*python.*404.*data\.mirror="):
             data.load(settings)
@@ -133,7 +152,9 @@ def test_tensorflow_is_shown_no_gpu_before_tfds_works(tmp_path, monkeypatch, ste
 
     calls, tensorflow = [], types.ModuleType("tensorflow")
     tensorflow.__spec__ = importlib.machinery.ModuleSpec("tensorflow", None)
-    tensorflow.config = types.SimpleNamespace(set_visible_devices=lambda *arguments: calls.append(arguments))
+    tensorflow.config = types.SimpleNamespace(
+        set_visible_devices=lambda *arguments: calls.append(arguments)
+    )
     monkeypatch.setitem(sys.modules, "tensorflow", tensorflow)
     monkeypatch.setattr(cache.tfds, "builder_from_directory", lambda folder: calls.append("read"))
     with cache.preparing(tmp_path, "any") if step == "preparing" else cache.reading(tmp_path):

@@ -46,11 +46,16 @@ def test_splits_may_lie_inside_the_classes(tmp_path, clean):
     refused(tmp_path, "one/more", "data.exclude")
 
 
-@pytest.mark.parametrize("names", [("bus", "car", "train"), ("invalid", "valid"), ("freight train", "test tube")])
+@pytest.mark.parametrize(
+    "names", [("bus", "car", "train"), ("invalid", "valid"), ("freight train", "test tube")]
+)
 @pytest.mark.parametrize("inner", ["", "images"])
 def test_a_class_may_be_named_as_a_split_is(tmp_path, names, inner):
     assert load(classes(tmp_path / "a", names=names, inner=inner)).info.classes == names
-    assert load(classes(tmp_path / "b", "train", "test", names=names, inner=inner)).info.classes == names
+    assert (
+        load(classes(tmp_path / "b", "train", "test", names=names, inner=inner)).info.classes
+        == names
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,10 @@ def test_a_stray_folder_does_not_make_the_data_set_a_class(tmp_path):
 
 
 def test_a_class_may_come_in_batches(tmp_path):
-    classes(tmp_path, inner="day1", names="ab"), classes(tmp_path, inner="day2", names="ab", change=np.transpose)
+    (
+        classes(tmp_path, inner="day1", names="ab"),
+        classes(tmp_path, inner="day2", names="ab", change=np.transpose),
+    )
     assert load(tmp_path).info.classes == ("a", "b")
 
 
@@ -124,7 +132,9 @@ def test_a_dead_link_is_refused(tmp_path):
     refused(tmp_path, "three is a link to ../unmounted")
 
 
-@pytest.mark.parametrize(("link", "target"), [("zero/up", ".."), ("zero/up", "../one"), ("zero/up", "/"), ("up", ".")])
+@pytest.mark.parametrize(
+    ("link", "target"), [("zero/up", ".."), ("zero/up", "../one"), ("zero/up", "/"), ("up", ".")]
+)
 def test_a_link_brings_no_image_in_twice(tmp_path, clean, link, target, capsys):
     (classes(tmp_path) / link).symlink_to(target)
     assert load(tmp_path).info == clean()
@@ -140,16 +150,31 @@ def test_classes_may_be_links(tmp_path, clean):
 
 
 def test_masks_beside_images_are_refused_until_they_are_excluded(tmp_path, clean, capsys):
-    classes(tmp_path, inner="images"), classes(tmp_path, inner="masks", change=lambda x: (x > 99) * np.uint8(255))
+    (
+        classes(tmp_path, inner="images"),
+        classes(tmp_path, inner="masks", change=lambda x: (x > 99) * np.uint8(255)),
+    )
     refused(tmp_path, "30 in masks/", "data.exclude=masks")
-    assert len(read(tmp_path, labels="folders")[1].labels) == len(read(tmp_path, earlier_release=True)[1].labels) == 60
+    assert (
+        len(read(tmp_path, labels="folders")[1].labels)
+        == len(read(tmp_path, earlier_release=True)[1].labels)
+        == 60
+    )
     assert "30 in images/" in capsys.readouterr().err
-    assert load(tmp_path, exclude="masks").info == load(tmp_path, exclude="*/masks/*.png").info == clean()
+    assert (
+        load(tmp_path, exclude="masks").info
+        == load(tmp_path, exclude="*/masks/*.png").info
+        == clean()
+    )
     refused(tmp_path, "data.exclude=mask would have no effect", exclude="mask")
 
 
 def test_masks_in_other_places(tmp_path, clean):
-    refused(classes(classes(tmp_path / "a"), suffix="_mask.png"), "30 files are named as annotations are", "*_mask.*")
+    refused(
+        classes(classes(tmp_path / "a"), suffix="_mask.png"),
+        "30 files are named as annotations are",
+        "*_mask.*",
+    )
     assert load(tmp_path / "a", exclude="*_mask.png").info == clean()
     refused(classes(tmp_path / "b", "images", "masks"), "annotations", "data.exclude")
     assert load(tmp_path / "b", exclude="masks").info == clean()
@@ -183,15 +208,24 @@ def test_few_levels_in_eight_bits(tmp_path, clean, capsys):
 
 def raw_png(width, height, bits, colour, rows):
     def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
 
     header = struct.pack(">IIBBBBB", width, height, bits, colour, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IEND", b"")
+    )
 
 
 def test_twelve_bit_colour_is_not_read_as_sixteen_levels(tmp_path):
     for index in range(6):
-        rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in twelve_bits(X[index]))
+        rows = b"".join(
+            b"\0" + row.repeat(3).astype(">u2").tobytes() for row in twelve_bits(X[index])
+        )
         (tmp_path / NAMES[index % 2]).mkdir(exist_ok=True)
         (tmp_path / NAMES[index % 2] / f"{index}.png").write_bytes(raw_png(8, 8, 16, 2, rows))
     refused(tmp_path, "scale is unclear")
@@ -206,10 +240,16 @@ def test_white_on_a_transparent_ground_is_refused(tmp_path):
 def test_suspect_images_are_warned_of(tmp_path, capsys):
     load(classes(tmp_path / "clean", "train", "test"))
     assert "warning" not in capsys.readouterr().err
-    refused(classes(tmp_path / "alike", change=lambda x: np.full_like(x, 99)), "Too few different images")
+    refused(
+        classes(tmp_path / "alike", change=lambda x: np.full_like(x, 99)),
+        "Too few different images",
+    )
     shutil.copy(tmp_path / "clean/train/one/001.png", tmp_path / "clean/train/two")
     load(tmp_path / "clean")
-    assert "warning: 2 training images are the same as an image of another class" in capsys.readouterr().err
+    assert (
+        "warning: 2 training images are the same as an image of another class"
+        in capsys.readouterr().err
+    )
 
 
 def test_all_broken_files_are_named_at_once_with_their_causes(tmp_path):
@@ -219,13 +259,18 @@ def test_all_broken_files_are_named_at_once_with_their_causes(tmp_path):
         "train/one/phone.jpg": (HEIC, "HEIC"),
         "train/one/page.png": (b"<!DOCTYPE html><p>404", "web page"),
         "train/two/lfs.png": (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        "train/two/huge.png": (raw_png(10**5, 10**5, 8, 0, bytes(99)), "more pixels than the limit"),
+        "train/two/huge.png": (
+            raw_png(10**5, 10**5, 8, 0, bytes(99)),
+            "more pixels than the limit",
+        ),
         "test/two/cut.png": (png(X[0])[:60], "truncated"),
     }
     for name, (content, _) in broken.items():
         (tmp_path / name).write_bytes(content)
     lines = refused(tmp_path).splitlines()
-    assert [sum(name in line and cause in line for line in lines) for name, (_, cause) in broken.items()] == [1] * 6
+    assert [
+        sum(name in line and cause in line for line in lines) for name, (_, cause) in broken.items()
+    ] == [1] * 6
 
 
 def test_images_in_a_format_that_is_not_read(tmp_path, clean, capsys):
@@ -241,9 +286,14 @@ def test_images_in_a_format_that_is_not_read(tmp_path, clean, capsys):
 
 
 def test_further_pages_are_named(tmp_path, capsys):
-    Image.fromarray(X[500]).save(classes(tmp_path) / "one/stack.tif", append_images=[Image.fromarray(X[1])])
+    Image.fromarray(X[500]).save(
+        classes(tmp_path) / "one/stack.tif", append_images=[Image.fromarray(X[1])]
+    )
     load(tmp_path)
-    assert f"only the first frame or page is read of {tmp_path / 'one/stack.tif'}" in capsys.readouterr().err
+    assert (
+        f"only the first frame or page is read of {tmp_path / 'one/stack.tif'}"
+        in capsys.readouterr().err
+    )
 
 
 def test_very_many_other_files_are_counted_by_kind(tmp_path, capsys):
@@ -255,15 +305,25 @@ def test_very_many_other_files_are_counted_by_kind(tmp_path, capsys):
     assert "Leaving out 51 entries (LICENSE, 50 of one/*.xml)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("field", [{"layout": "channels_last"}, {"test_fraction": 0.3}, {"validation_fraction": 0.3}])
+@pytest.mark.parametrize(
+    "field", [{"layout": "channels_last"}, {"test_fraction": 0.3}, {"validation_fraction": 0.3}]
+)
 def test_an_idle_field_is_refused_for_new_runs_only(tmp_path, clean, field):
-    refused(classes(tmp_path, "train", "test", "val"), f"data.{next(iter(field))}=", "no effect", **field)
+    refused(
+        classes(tmp_path, "train", "test", "val"),
+        f"data.{next(iter(field))}=",
+        "no effect",
+        **field,
+    )
     assert load(tmp_path, strict=False, **field).info == clean("train", "test", "val")
 
 
 def test_the_summary_counts_each_class_and_split(tmp_path):
     put(classes(tmp_path, "train", "test") / "train/two", 2, 20, count=5)
-    lines = [line.split() for line in data.summary(load(tmp_path, validation_fraction=0)).splitlines()[1:]]
+    lines = [
+        line.split()
+        for line in data.summary(load(tmp_path, validation_fraction=0)).splitlines()[1:]
+    ]
     expected = ["class train test", "one 10 10", "two 15 10", "zero 10 10", "all 35 30"]
     assert lines == [line.split() for line in expected]
 
@@ -278,7 +338,9 @@ def test_lists_of_files_are_followed_or_refused(tmp_path, clean):
     for label, name in enumerate(NAMES):
         put(tmp_path / "images" / name, label, 10)
     for split, numbers in (("train", range(30)), ("test", range(30, 60))):
-        (tmp_path / f"meta/{split}.txt").write_text("".join(f"{NAMES[n % 3]}/{n:03}\n" for n in numbers))
+        (tmp_path / f"meta/{split}.txt").write_text(
+            "".join(f"{NAMES[n % 3]}/{n:03}\n" for n in numbers)
+        )
     (tmp_path / "test_notes.txt").write_text("We test on 030 and others.")
     assert "test_notes" not in refused(tmp_path, "meta/test.txt", "data.labels=", "data.exclude")
     assert load(tmp_path, labels="meta/train.txt,meta/test.txt").info == clean("train", "test")
@@ -288,7 +350,10 @@ def test_lists_of_files_are_followed_or_refused(tmp_path, clean):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("metadata.csv", "file,stage\none/001.png,train\ntwo/002.png,test"), ("train_test_split.txt", "1 0\n2 1")],
+    [
+        ("metadata.csv", "file,stage\none/001.png,train\ntwo/002.png,test"),
+        ("train_test_split.txt", "1 0\n2 1"),
+    ],
 )
 def test_other_files_that_give_the_splits_are_not_ignored(tmp_path, name, content):
     (classes(tmp_path) / name).write_text(content)
@@ -298,9 +363,13 @@ def test_other_files_that_give_the_splits_are_not_ignored(tmp_path, name, conten
 def test_the_validation_folder_of_tiny_imagenet(tmp_path, clean):
     classes(tmp_path, "train", inner="images")
     rows = flat(tmp_path / "val/images", 10)
-    (tmp_path / "val/val_annotations.txt").write_text("".join(f"{file}\t{name}\t0\t7\n" for file, name in rows))
+    (tmp_path / "val/val_annotations.txt").write_text(
+        "".join(f"{file}\t{name}\t0\t7\n" for file, name in rows)
+    )
     refused(tmp_path, "no class folders", "val_annotations.txt", "data.exclude=val")
-    found = data.load_test_set(tmp_path / "val", clean(), labels="val_annotations.txt", label_column="2")
+    found = data.load_test_set(
+        tmp_path / "val", clean(), labels="val_annotations.txt", label_column="2"
+    )
     assert [clean().classes[label] for label in found.labels[:3]] == ["one", "two", "zero"]
 
 
@@ -310,7 +379,9 @@ def test_a_folder_of_unlabelled_images_is_not_a_class(tmp_path):
 
 def test_groups_are_found_in_the_paths(tmp_path):
     groups = read(classes(tmp_path), groups=r"/0(\d)\d")[1].groups
-    assert groups.tolist() == [(3 * turn + label) // 10 for turn in range(10) for label in (1, 2, 0)]
+    assert groups.tolist() == [
+        (3 * turn + label) // 10 for turn in range(10) for label in (1, 2, 0)
+    ]
     refused(tmp_path, "no group to 10 image(s)", "two/020.png", groups=r"/0([01])")
     refused(tmp_path, "regular expression with a group", groups="patient")
     refused(tmp_path, "regular expression", groups="(")

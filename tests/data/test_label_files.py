@@ -1,4 +1,6 @@
-"""A CSV of labels, as people and spreadsheets save it, gives the data of class folders or a message with the cause."""
+"""A CSV of labels, as people and spreadsheets save it, gives the data of class folders or a message
+with the cause.
+"""
 
 import shutil
 
@@ -12,8 +14,12 @@ def rows(tmp_path):
     return flat(tmp_path / "images")
 
 
-def write(folder, rows, line="{},{}", head="image,label", end="\n", encoding="utf-8", name="labels.csv"):
-    lines = [head] * bool(head) + [line.format(*row, stem=row[0][:3], index=i) for i, row in enumerate(rows)]
+def write(
+    folder, rows, line="{},{}", head="image,label", end="\n", encoding="utf-8", name="labels.csv"
+):
+    lines = [head] * bool(head) + [
+        line.format(*row, stem=row[0][:3], index=i) for i, row in enumerate(rows)
+    ]
     (folder / name).write_bytes((end.join(lines) + end).encode(encoding))
     return name
 
@@ -27,7 +33,10 @@ def write(folder, rows, line="{},{}", head="image,label", end="\n", encoding="ut
         {"line": "{}\t{}", "head": "FILE NAME\tLABEL", "encoding": "utf-16"},
         {"line": "{} {}", "head": "", "end": "\r"},
         {"line": '"{1}", "{0}" ,,', "head": '"Class","Image",,'},
-        {"line": "{},{}\n,\n", "head": "My digits, first batch\n,\nExported on 1 May,\n\nimage,label"},
+        {
+            "line": "{},{}\n,\n",
+            "head": "My digits, first batch\n,\nExported on 1 May,\n\nimage,label",
+        },
         {"line": "{stem}|{1}", "head": "# ids\nid|species"},
         {"line": "{index},{0},{1},ann", "head": ",path,label,checked by"},
         {"line": "{index},{0},{1}", "head": ",picture,digit"},
@@ -47,14 +56,21 @@ def test_a_table_gives_the_data_of_class_folders(tmp_path, rows, clean, form):
 def test_the_table_may_lie_elsewhere_and_repeat_itself(tmp_path, rows, clean, capsys):
     write(tmp_path, [*rows, ("image", "label"), rows[0]])
     assert load(tmp_path / "images", labels=tmp_path / "labels.csv").info == clean()
-    assert "Leaving out line 33 of labels.csv: the same as an earlier row" in capsys.readouterr().err
+    assert (
+        "Leaving out line 33 of labels.csv: the same as an earlier row" in capsys.readouterr().err
+    )
 
 
 def test_numbers_as_labels_are_not_taken_for_file_names(tmp_path, rows):
     for name, _ in rows:
         (tmp_path / "images" / name).rename(tmp_path / f"images/{int(name[:3])}.png")
     write(
-        tmp_path, [(format(number % 3, ("d", ".1f", ".3e", "d")[number % 4]), number) for number in range(30)], head=""
+        tmp_path,
+        [
+            (format(number % 3, ("d", ".1f", ".3e", "d")[number % 4]), number)
+            for number in range(30)
+        ],
+        head="",
     )
     dataset = load(tmp_path, labels="labels.csv")
     images, labels = dataset.splits["train"]
@@ -68,26 +84,34 @@ def test_numbers_as_labels_are_not_taken_for_file_names(tmp_path, rows):
 )
 def test_a_column_gives_the_splits(tmp_path, rows, clean, head, train, test):
     both = [(*row, train) for row in rows] + [(*row, test) for row in flat(tmp_path / "images", 10)]
-    assert load(tmp_path, labels=write(tmp_path, both, "{},{},{}", f"image,label,{head}")).info == clean(
-        "train", "test"
-    )
+    assert load(
+        tmp_path, labels=write(tmp_path, both, "{},{},{}", f"image,label,{head}")
+    ).info == clean("train", "test")
 
 
 def test_folders_or_tables_give_the_splits(tmp_path, clean):
     train, test = flat(tmp_path / "train_images"), flat(tmp_path / "test_images", 10)
     assert load(tmp_path, labels=write(tmp_path, train + test)).info == clean("train", "test")
-    refused(tmp_path, "test_images/030.png", "no row", labels=write(tmp_path, train, name="train.csv"))
+    refused(
+        tmp_path, "test_images/030.png", "no row", labels=write(tmp_path, train, name="train.csv")
+    )
     assert load(tmp_path, labels="labels.csv", exclude="test_images").info == clean()
     shutil.copytree(tmp_path / "test_images", tmp_path / "train_images", dirs_exist_ok=True)
     (tmp_path / "train_images").rename(tmp_path / "all")
     write(tmp_path, test, name="test.csv")
-    assert load(tmp_path, labels="train.csv,test.csv", exclude="test_images").info == clean("train", "test")
+    assert load(tmp_path, labels="train.csv,test.csv", exclude="test_images").info == clean(
+        "train", "test"
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "form", "parts"),
     [
-        (lambda r: [("gone.png", "one"), *r, ("lost.png", "two")], {}, ["line 2", "gone.png", "line 33", "lost.png"]),
+        (
+            lambda r: [("gone.png", "one"), *r, ("lost.png", "two")],
+            {},
+            ["line 2", "gone.png", "line 33", "lost.png"],
+        ),
         (lambda r: r[2:], {}, ["no row", "000.png", "001.png"]),
         (lambda r: [*r, ("000.png", "two")], {}, ["two labels", "line 2", "line 32"]),
         (lambda r: [("000.png", ""), *r[1:]], {}, ["no label on line 2"]),
@@ -100,12 +124,36 @@ def test_folders_or_tables_give_the_splits(tmp_path, clean):
         (list, {"line": "{0},{1},{1}", "head": "image,a,b"}, ["a, b", "`label`"]),
         (list, {"line": "{}:{}"}, ["separator"]),
         (list, {"line": "{},{index}.5"}, ["measurements"]),
-        (list, {"line": "{},{},{index}", "head": "image,label,split"}, ["train, val or test", "line 2"]),
-        (list, {"line": "{0},{index},7,{1}", "head": "file,X,Y,species"}, ["X, Y, species", "data.label_column"]),
-        (list, {"line": "{0},{1},{index}", "head": "file,species,time"}, ["species, time", "data.label_column"]),
-        (list, {"line": "{0},{1},{index}", "head": "file,class,target"}, ["class, target", "data.label_column"]),
-        (list, {"line": "{index},/up/5f1c-{0},{1}", "head": "id,image,label"}, ["5f1c-000.png", "data.file_column"]),
-        (list, {"line": "{index},{stem},{1}", "head": "a,b,label"}, ["do not say", "data.file_column"]),
+        (
+            list,
+            {"line": "{},{},{index}", "head": "image,label,split"},
+            ["train, val or test", "line 2"],
+        ),
+        (
+            list,
+            {"line": "{0},{index},7,{1}", "head": "file,X,Y,species"},
+            ["X, Y, species", "data.label_column"],
+        ),
+        (
+            list,
+            {"line": "{0},{1},{index}", "head": "file,species,time"},
+            ["species, time", "data.label_column"],
+        ),
+        (
+            list,
+            {"line": "{0},{1},{index}", "head": "file,class,target"},
+            ["class, target", "data.label_column"],
+        ),
+        (
+            list,
+            {"line": "{index},/up/5f1c-{0},{1}", "head": "id,image,label"},
+            ["5f1c-000.png", "data.file_column"],
+        ),
+        (
+            list,
+            {"line": "{index},{stem},{1}", "head": "a,b,label"},
+            ["do not say", "data.file_column"],
+        ),
         (lambda r: [("000.png", "zero|one"), *r[1:]], {}, ["several labels", "line 2"]),
         (lambda r: [("000.png", '"zero, one"'), *r[1:]], {}, ["several labels", "line 2"]),
         (lambda r: [("000.png", "zero one"), *r[1:]], {}, ["several labels", "line 2"]),
@@ -126,7 +174,9 @@ def test_a_label_that_occurs_once_is_pointed_out(tmp_path, rows, capsys):
 
 def test_a_name_that_fits_two_files_is_refused(tmp_path, rows):
     flat(tmp_path / "copies")
-    refused(tmp_path, "several files", "copies/000.png, images/000.png", labels=write(tmp_path, rows))
+    refused(
+        tmp_path, "several files", "copies/000.png, images/000.png", labels=write(tmp_path, rows)
+    )
     refused(tmp_path, "no such file", labels="absent.csv")
 
 
@@ -147,10 +197,14 @@ def test_row_numbers_are_not_taken_for_file_names(tmp_path, rows, clean, head, l
 
 
 def test_a_column_for_each_class(tmp_path, rows):
-    one_hot = [(name, ",".join(str(float(label == other)) for other in NAMES)) for name, label in rows]
+    one_hot = [
+        (name, ",".join(str(float(label == other)) for other in NAMES)) for name, label in rows
+    ]
     expected = read(tmp_path, labels=write(tmp_path, rows))[1]
     for last in ("two", "train"):
-        classes, table = read(tmp_path, labels=write(tmp_path, one_hot, head=f"image,zero,one,{last}"))
+        classes, table = read(
+            tmp_path, labels=write(tmp_path, one_hot, head=f"image,zero,one,{last}")
+        )
         assert (classes, table.labels.tolist()) == (("one", last, "zero"), expected.labels.tolist())
         assert (table.images == expected.images).all()
 
@@ -165,14 +219,25 @@ def test_a_third_value_among_the_splits_is_named(tmp_path, rows):
 
 def test_a_test_table_is_never_trained_on(tmp_path, rows, clean):
     write(tmp_path, rows, "{},{},no", "image,label,is_valid", name="train.csv")
-    write(tmp_path, test := flat(tmp_path / "images", 10), "{},{},no", "image,label,is_valid", name="test.csv")
+    write(
+        tmp_path,
+        test := flat(tmp_path / "images", 10),
+        "{},{},no",
+        "image,label,is_valid",
+        name="test.csv",
+    )
     assert load(tmp_path, labels="train.csv,test.csv").info == clean("train", "test")
     write(tmp_path, test, "{},{},train", "image,label,split", name="test.csv")
     refused(tmp_path, "named as the test set", labels="train.csv,test.csv")
 
 
 def test_an_earlier_run_keeps_the_columns_that_it_had(tmp_path, rows):
-    write(tmp_path, rows, "{stem},http://example.org/{index}.jpg,{1},t{index}", "id,image,species,time")
+    write(
+        tmp_path,
+        rows,
+        "{stem},http://example.org/{index}.jpg,{1},t{index}",
+        "id,image,species,time",
+    )
     refused(tmp_path, "data.file_column", labels="labels.csv")
     assert read(tmp_path, labels="labels.csv", earlier_release=True)[0] == ("one", "two", "zero")
 
@@ -182,7 +247,10 @@ def test_groups_come_from_a_column_or_from_the_paths(tmp_path, rows):
     labels = write(tmp_path, patients, "{},{},{}", "image,kind,patient")
     expected = [(3 * turn + label) // 10 for turn in range(10) for label in (1, 2, 0)]
     assert read(tmp_path, labels=labels, groups="patient")[1].groups.tolist() == expected
-    assert read(tmp_path, labels=labels, label_column="kind", groups=r"s/0(\d)")[1].groups.tolist() == expected
+    assert (
+        read(tmp_path, labels=labels, label_column="kind", groups=r"s/0(\d)")[1].groups.tolist()
+        == expected
+    )
     refused(tmp_path, "data.groups=lesion", "kind, patient", labels=labels, groups="lesion")
     write(tmp_path, [(*rows[0], ""), *patients[1:]], "{},{},{}", "image,kind,patient")
     refused(tmp_path, "no group", "000.png", labels=labels, groups="patient")
@@ -190,7 +258,10 @@ def test_groups_come_from_a_column_or_from_the_paths(tmp_path, rows):
 
 def test_a_list_of_files_takes_no_subfolder_for_a_class(tmp_path):
     names = [
-        f"{kind}/day{day}/{name}" for kind in "ab" for day in (1, 2) for name, _ in flat(tmp_path / f"{kind}/day{day}")
+        f"{kind}/day{day}/{name}"
+        for kind in "ab"
+        for day in (1, 2)
+        for name, _ in flat(tmp_path / f"{kind}/day{day}")
     ]
     (tmp_path / "list.txt").write_text("\n".join(names))
     refused(tmp_path, "list.txt has no labels", labels="list.txt")

@@ -34,7 +34,13 @@ def save_messy(pixels, stem):
     elif guise == 1:
         Image.fromarray(pixels.astype(np.uint16) * 257).save(stem.with_suffix(".PNG"))
     else:
-        mode, suffix = [("P", ".gif"), ("RGBA", ".png"), ("LA", ".Png"), ("RGB", ".BMP"), ("L", ".tiff")][guise - 2]
+        mode, suffix = [
+            ("P", ".gif"),
+            ("RGBA", ".png"),
+            ("LA", ".Png"),
+            ("RGB", ".BMP"),
+            ("L", ".tiff"),
+        ][guise - 2]
         image.convert(mode).save(stem.with_suffix(suffix))
 
 
@@ -58,13 +64,24 @@ def test_a_messy_folder_gives_the_run_of_its_clean_twin(tmp_path):
         write_folders(tmp_path / "messy", save_messy),
         tmp_path / "run",
     )
-    words = ["--config=configs/custom_sr.py", f"--config.data.path={messy}", f"--workdir={run}", *flags()]
+    words = [
+        "--config=configs/custom_sr.py",
+        f"--config.data.path={messy}",
+        f"--workdir={run}",
+        *flags(),
+    ]
     cli_json(*words)
     info = Run(run).data_info()
     assert info.fingerprints == load(clean).info.fingerprints
-    assert (info.shape, info.classes, info.examples["test"]) == ((12, 8, 1), tuple(sorted(CLASSES)), 8)
+    assert (info.shape, info.classes, info.examples["test"]) == (
+        (12, 8, 1),
+        tuple(sorted(CLASSES)),
+        8,
+    )
     first, second = (cli_json("predict", run, folder)["predictions"] for folder in (clean, messy))
-    assert [(p["label"], p["probability"]) for p in first] == [(p["label"], p["probability"]) for p in second]
+    assert [(p["label"], p["probability"]) for p in first] == [
+        (p["label"], p["probability"]) for p in second
+    ]
     assert len(second) == 40
     save_clean(formats.pixels(12, 8), messy / "猫/00")
     assert "data is not what" in refusal(*words)
@@ -109,7 +126,10 @@ X, Y = formats.pixels(30, 9, 7, 3), np.arange(30) % 3
 
 
 def npz(tmp_path, x=X, y=Y, **more):
-    np.savez(tmp_path / "a.npz", **{"x_train": x[:20], "y_train": y[:20], "x_test": x[20:], "y_test": y[20:], **more})
+    np.savez(
+        tmp_path / "a.npz",
+        **{"x_train": x[:20], "y_train": y[:20], "x_test": x[20:], "y_test": y[20:], **more},
+    )
     return tmp_path / "a.npz"
 
 
@@ -152,7 +172,9 @@ def test_ambiguous_arrays_are_refused(tmp_path, arrays, reason):
 def test_idx_files(tmp_path):
     grey, labels = np.ascontiguousarray(X[..., 0]), Y.astype(np.uint8)
     for stem, rows in (("train", slice(20)), ("t10k", slice(20, None))):
-        (tmp_path / f"{stem}-images-idx3-ubyte.gz").write_bytes(gzip.compress(formats.idx(grey[rows])))
+        (tmp_path / f"{stem}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(formats.idx(grey[rows]))
+        )
         (tmp_path / f"{stem}-labels-idx1-ubyte").write_bytes(formats.idx(labels[rows]))
     assert load(tmp_path).info == load(npz(tmp_path, grey)).info
 
@@ -163,11 +185,17 @@ def test_large_images_with_many_classes_are_refused_before_they_are_read(tmp_pat
         (tmp_path / f"{label}").mkdir()
         for index in range(2):
             Image.new("RGB", (227, 227), (label, index, 0)).save(tmp_path / f"{label}/{index}.png")
-    monkeypatch.setattr(parallel, "device_memory", lambda device: 4 << 30)  # The weights alone take 1.4 GB.
-    monkeypatch.setattr(image_files, "decode", lambda *arguments: pytest.fail("an image was decoded"))
+    # The weights alone take 1.4 GB.
+    monkeypatch.setattr(parallel, "device_memory", lambda device: 4 << 30)
+    monkeypatch.setattr(
+        image_files, "decode", lambda *arguments: pytest.fail("an image was decoded")
+    )
     words = ["--config=custom_sr", f"--config.data.path={tmp_path}", "--config.data.image_size=227"]
     message = refusal(*words, f"--workdir={tmp_path / '.run'}")
-    assert all(part in message for part in ("227×227 images with 196 classes", " GB of memory", "data.image_size"))
+    assert all(
+        part in message
+        for part in ("227×227 images with 196 classes", " GB of memory", "data.image_size")
+    )
 
 
 def test_a_key_does_not_depend_on_the_size_or_the_form(tmp_path):
@@ -175,7 +203,9 @@ def test_a_key_does_not_depend_on_the_size_or_the_form(tmp_path):
     np.savez(tmp_path / "a.npz", images=own.images.repeat(3, axis=3) / 255, labels=own.labels)
     classes(tmp_path / "colour", suffix=".bmp", change=lambda x: np.dstack([x] * 3))
     for name in ("grey", "colour", "a.npz"):
-        assert read(tmp_path / name, image_size=5)[1].keys.tolist() == [image_key(image) for image in own.images]
+        assert read(tmp_path / name, image_size=5)[1].keys.tolist() == [
+            image_key(image) for image in own.images
+        ]
 
 
 GREY = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
@@ -186,7 +216,9 @@ def decoded(file, channels=1, **options):
 
 
 def test_a_tiff_whose_zero_is_white(tmp_path):
-    Image.fromarray(257 * (255 - GREY).astype(np.uint16)).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    Image.fromarray(257 * (255 - GREY).astype(np.uint16)).save(
+        tmp_path / "a.tif", tiffinfo={262: 0}
+    )
     np.testing.assert_array_equal(decoded(tmp_path / "a.tif"), GREY)
 
 

@@ -1,4 +1,6 @@
-"""The rule for splits: no held-out image, nor a copy of one, nor another image of its group, is trained on."""
+"""The rule for splits: no held-out image, nor a copy of one, nor another image of its group, is
+trained on.
+"""
 
 import itertools
 
@@ -24,37 +26,51 @@ def pictures(numbers):
 def split(numbers, labels, groups=None, splits=None, earlier=None, rule=2, keys=None, **fields):
     labels = np.asarray(labels, np.int32)
     splits = np.asarray(["train"] * len(labels) if splits is None else splits)
-    table = Table(pictures(numbers), labels, splits, None if groups is None else np.asarray(groups), keys)
+    table = Table(
+        pictures(numbers), labels, splits, None if groups is None else np.asarray(groups), keys
+    )
     source = Source(DataInfo((2, 4, 1), tuple(map(str, range(labels.max() + 1)))), lambda: table)
     changes = {name if name == "seed" else f"data.{name}": value for name, value in fields.items()}
     settings = config.with_values({"data": {"name": "custom"}}, changes)
-    return loading.split_source(source, settings, earlier.seen.handed_on() if earlier else Seen(), rule)
+    return loading.split_source(
+        source, settings, earlier.seen.handed_on() if earlier else Seen(), rule
+    )
 
 
 def numbers_in(result):
-    return {name: x.images[:, 0, :, 0].copy().view("<u4")[:, 0].tolist() for name, x in result.splits.items()}
+    return {
+        name: x.images[:, 0, :, 0].copy().view("<u4")[:, 0].tolist()
+        for name, x in result.splits.items()
+    }
 
 
 def class_sizes(result):
     return {
-        name: np.bincount(x.labels, minlength=len(result.info.classes)).tolist() for name, x in result.splits.items()
+        name: np.bincount(x.labels, minlength=len(result.info.classes)).tolist()
+        for name, x in result.splits.items()
     }
 
 
 @settings(max_examples=60)
 @given(seed=st.integers(0, 10_000), has_groups=st.booleans(), has_test=st.booleans())
 def test_no_held_out_image_was_ever_trained_on(seed, has_groups, has_test):
-    """Three generations: each adds images, shuffles the files, and fine-tunes the last run with another seed."""
+    """Three generations: each adds images, shuffles the files, and fine-tunes the last run with
+    another seed.
+    """
     random = np.random.default_rng(seed)
     label_of = random.choice(4, 900, p=[0.5, 0.35, 0.12, 0.03])
     group_of = np.arange(900) // 300 * 1000 + random.integers(0, 110, 900)
     group_of[600:620] = group_of[:20]  # Some of the new images are of old patients.
     numbers, run, trained = np.zeros(0, int), None, set()
     for size in (300, 600, 900):
-        numbers = random.permutation(np.r_[numbers, size - 300 : size, random.integers(0, size, 60)])
+        numbers = random.permutation(
+            np.r_[numbers, size - 300 : size, random.integers(0, size, 60)]
+        )
         given_splits = np.where(random.random(len(numbers)) < 0.2 * has_test, "test", "train")
         groups = group_of[numbers] if has_groups else None
-        run = split(numbers, label_of[numbers], groups, given_splits, run, seed=int(random.integers(1000)))
+        run = split(
+            numbers, label_of[numbers], groups, given_splits, run, seed=int(random.integers(1000))
+        )
         found = numbers_in(run)
         trained |= set(found["train"])
         sides = [sorted(trained), found["validation"], found["test"]]
@@ -67,7 +83,11 @@ def test_no_held_out_image_was_ever_trained_on(seed, has_groups, has_test):
 @pytest.mark.parametrize("seed", range(5))
 def test_every_class_gives_its_share_to_every_split(seed):
     sizes = class_sizes(split(range(418), np.repeat(range(6), [200, 200, 12, 3, 2, 1]), seed=seed))
-    assert sizes == {"train": [144, 144, 9, 1, 1, 1], "validation": [16, 16, 1, 1, 0, 0], "test": [40, 40, 2, 1, 1, 0]}
+    assert sizes == {
+        "train": [144, 144, 9, 1, 1, 1],
+        "validation": [16, 16, 1, 1, 0, 0],
+        "test": [40, 40, 2, 1, 1, 0],
+    }
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -84,9 +104,13 @@ def test_too_few_groups_are_refused():
 
 def test_the_users_test_set_keeps_its_images_and_their_copies_leave_training(capsys):
     numbers = np.r_[0:40, 30:50, 45:60]
-    found = numbers_in(split(numbers, numbers % 2, splits=["train"] * 40 + ["test"] * 20 + ["validation"] * 15))
+    found = numbers_in(
+        split(numbers, numbers % 2, splits=["train"] * 40 + ["test"] * 20 + ["validation"] * 15)
+    )
     expected = {"train": range(30), "test": range(30, 50), "validation": range(50, 60)}
-    assert {name: sorted(some) for name, some in found.items()} == {name: list(x) for name, x in expected.items()}
+    assert {name: sorted(some) for name, some in found.items()} == {
+        name: list(x) for name, x in expected.items()
+    }
     said = capsys.readouterr().err
     assert "10 image(s) out of the train split" in said
     assert "5 image(s) out of the validation split" in said
@@ -95,8 +119,12 @@ def test_the_users_test_set_keeps_its_images_and_their_copies_leave_training(cap
 def test_a_copy_is_known_at_another_size():
     keys = np.arange(100, dtype=np.uint64)
     first = split(range(100), np.arange(100) % 2, keys=keys)
-    second = numbers_in(split(range(1000, 1100), np.arange(100) % 2, keys=keys, earlier=first, seed=1))
-    assert {n - 1000 for n in second["test"] + second["validation"]}.isdisjoint(numbers_in(first)["train"])
+    second = numbers_in(
+        split(range(1000, 1100), np.arange(100) % 2, keys=keys, earlier=first, seed=1)
+    )
+    assert {n - 1000 for n in second["test"] + second["validation"]}.isdisjoint(
+        numbers_in(first)["train"]
+    )
 
 
 def test_fine_tuning_with_the_same_seed_keeps_the_splits():
@@ -117,8 +145,17 @@ def test_nothing_can_be_held_out_of_images_that_were_all_trained_on(capsys):
     given_splits = ["train"] * 30 + ["test"] * 10
     first = split(range(40), np.arange(40) % 2, splits=given_splits, validation_fraction=0)
     with pytest.raises(UserError, match=r"trained on all the images.*data.validation_fraction=0"):
-        split(range(40), np.arange(40) % 2, splits=given_splits, earlier=first, validation_fraction=0.2)
-    assert set(split(range(40), np.arange(40) % 2, splits=given_splits, earlier=first).splits) == {"train", "test"}
+        split(
+            range(40),
+            np.arange(40) % 2,
+            splits=given_splits,
+            earlier=first,
+            validation_fraction=0.2,
+        )
+    assert set(split(range(40), np.arange(40) % 2, splits=given_splits, earlier=first).splits) == {
+        "train",
+        "test",
+    }
     assert "there is no validation split" in capsys.readouterr().err
 
 
@@ -130,7 +167,9 @@ def test_the_first_images_are_a_fair_sample_whatever_the_order_of_the_files():
         assert np.abs(np.bincount(test.labels[:count]) - count * np.array([3, 2, 1]) / 6).max() <= 1
     backwards = split(numbers[::-1], labels[::-1], splits=given_splits[::-1], seed=3).splits["test"]
     np.testing.assert_array_equal(backwards.images, test.images)
-    limited = class_sizes(split(numbers, labels, splits=given_splits, limit=60, validation_fraction=0))
+    limited = class_sizes(
+        split(numbers, labels, splits=given_splits, limit=60, validation_fraction=0)
+    )
     assert limited == {"train": [30, 20, 10], "test": [30, 20, 10]}
 
 
@@ -166,22 +205,39 @@ def test_the_folds_cover_every_image_once_whatever_the_seed_and_the_order(seed, 
 
     def run(numbers, **fields):
         own = np.where(numbers % 7, "train", "validation")
-        return split(numbers, label_of[numbers], group_of[numbers] if has_groups else None, own, folds=folds, **fields)
+        return split(
+            numbers,
+            label_of[numbers],
+            group_of[numbers] if has_groups else None,
+            own,
+            folds=folds,
+            **fields,
+        )
 
     for fold in range(folds):
         found = numbers_in(result := run(numbers, fold=fold))
         assert sorted(itertools.chain(*found.values())) == sorted(numbers)
-        assert numbers_in(run(random.permutation(numbers), fold=fold, seed=seed + 1))["test"] == found["test"]
+        assert (
+            numbers_in(run(random.permutation(numbers), fold=fold, seed=seed + 1))["test"]
+            == found["test"]
+        )
         for one, other in itertools.combinations(found.values(), 2):
-            assert not set(group_of[one] if has_groups else one) & set(group_of[other] if has_groups else other)
+            assert not set(group_of[one] if has_groups else one) & set(
+                group_of[other] if has_groups else other
+            )
         share = np.bincount(label_of[numbers]) / folds
-        assert (abs(class_sizes(result)["test"] - share) < (2 + share / 5 if has_groups else 1)).all()
+        assert (
+            abs(class_sizes(result)["test"] - share) < (2 + share / 5 if has_groups else 1)
+        ).all()
         tested += found["test"]
     assert sorted(tested) == sorted(numbers)
 
 
 def test_the_folds_of_the_digits_pool_their_test_set(capsys):
-    settings = [config.load("digits_sr", {"data.folds": 3, "data.fold": fold, "seed": fold}) for fold in range(3)]
+    settings = [
+        config.load("digits_sr", {"data.folds": 3, "data.fold": fold, "seed": fold})
+        for fold in range(3)
+    ]
     runs = [loading.split_source(data.open_source(each), each, Seen()) for each in settings]
     assert sorted(np.concatenate([run.names["test"] for run in runs])) == list(range(1797))
     assert "pools the data's own splits (test, train)" in capsys.readouterr().err
@@ -217,4 +273,6 @@ def test_too_few_groups_for_the_folds(capsys):
 )
 def test_fields_of_folds_that_do_not_fit_are_refused(fields, cause):
     with pytest.raises(UserError, match=cause):
-        data.load(config.load("digits_sr", {f"data.{name}": value for name, value in fields.items()}))
+        data.load(
+            config.load("digits_sr", {f"data.{name}": value for name, value in fields.items()})
+        )

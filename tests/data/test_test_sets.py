@@ -18,7 +18,11 @@ def test_every_form_of_a_test_set_is_the_runs_own(tmp_path, dataset, capsys):
     rows = flat(tmp_path / "flat", 10)
     (tmp_path / "flat/labels.csv").write_text("\n".join(map(",".join, rows)))
     order = [np.flatnonzero(label == Y)[index] for index in range(10, 20) for label in (1, 2, 0)]
-    np.savez(tmp_path / "a.npz", x_test=X[order, None].repeat(3, 1) / 255, y_test=np.array(NAMES)[Y[order]])
+    np.savez(
+        tmp_path / "a.npz",
+        x_test=X[order, None].repeat(3, 1) / 255,
+        y_test=np.array(NAMES)[Y[order]],
+    )
     first = data.load_test_set(tmp_path / "own", dataset.info)
     assert sorted(zip(map(bytes, first.images), first.labels, strict=True)) == sorted(
         (bytes(image), label) for image, label in zip(*dataset.splits["test"], strict=True)
@@ -48,7 +52,9 @@ def test_a_test_set_is_read_on_its_runs_scale_or_its_own(tmp_path):
     np.savez(tmp_path / "bytes.npz", images=X[:99], labels=Y[:99])
     info = load(tmp_path / "levels.npz", pixel_max=16).info
     for name in ("levels.npz", "bytes.npz"):
-        np.testing.assert_array_equal(data.load_test_set(tmp_path / name, info).images[..., 0], X[:99])
+        np.testing.assert_array_equal(
+            data.load_test_set(tmp_path / name, info).images[..., 0], X[:99]
+        )
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -59,15 +65,26 @@ def test_a_sample_keeps_the_proportions(seed):
     rows = choose_rows(labels, sample=count, seed=seed)
     assert len(rows) == count
     assert (np.diff(rows) > 0).all()
-    assert np.abs(np.bincount(labels[rows], minlength=7) - np.bincount(labels, minlength=7) * count / 300).max() < 1
+    assert (
+        np.abs(
+            np.bincount(labels[rows], minlength=7) - np.bincount(labels, minlength=7) * count / 300
+        ).max()
+        < 1
+    )
     assert rows.tolist() == choose_rows(labels, sample=count, seed=seed).tolist()
     assert rows.tolist() != choose_rows(labels, sample=count, seed=seed + 1).tolist()
 
 
 def test_seeds_share_their_test_sample_and_their_digest():
-    first, second = (data.load(config.load("digits_sr", {"data.sample": 50, "seed": seed})).info for seed in (0, 1))
+    first, second = (
+        data.load(config.load("digits_sr", {"data.sample": 50, "seed": seed})).info
+        for seed in (0, 1)
+    )
     assert first.examples == {"train": 45, "validation": 5, "test": 50}
-    assert (first.digest, first.fingerprints["test"]) == (second.digest, second.fingerprints["test"])
+    assert (first.digest, first.fingerprints["test"]) == (
+        second.digest,
+        second.fingerprints["test"],
+    )
     assert first.fingerprints["train"] != second.fingerprints["train"]
     assert data.load(config.load("digits_sr", {"seed": 2})).info.digest == first.digest
 

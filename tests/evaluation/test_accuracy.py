@@ -37,25 +37,44 @@ def test_accuracy_for_each_class_and_the_confusion_matrix(run, digits):
     _, labels, given = digits
     result = cli_json("eval", run)
     assert result["confusion"] == confusion_matrix(labels, given).tolist()
-    assert result["per_class"] == pytest.approx({str(k): np.mean(given[labels == k] == k) for k in range(10)})
+    assert result["per_class"] == pytest.approx(
+        {str(k): np.mean(given[labels == k] == k) for k in range(10)}
+    )
     row = next(line for line in cli("eval", run).out.splitlines() if line.startswith("3 "))
-    assert row.split() == ["3", f"{result['per_class']['3']:.1%}", *map(str, result["confusion"][3])]
+    assert row.split() == [
+        "3",
+        f"{result['per_class']['3']:.1%}",
+        *map(str, result["confusion"][3]),
+    ]
 
 
 def test_a_result_grows_with_the_classes_and_not_with_their_square(run, digits, monkeypatch):
     opened, labels = loading.open_run(run), digits[1]
-    opened = opened._replace(model=dataclasses.replace(opened.model, classes=tuple(map(str, range(1000)))))
+    opened = opened._replace(
+        model=dataclasses.replace(opened.model, classes=tuple(map(str, range(1000))))
+    )
     given = np.where(labels == 3, 999, labels)
     monkeypatch.setattr(accuracy, "log_probs", lambda *arguments: np.eye(1000)[given] - 1)
     result = accuracy.evaluate(opened)["splits"]["test"]
     assert len(json.dumps(result)) < 30_000
-    assert (result["confusion"], result["commonest_mistakes"]) == (None, [[3, 999, np.sum(labels == 3)]])
+    assert (result["confusion"], result["commonest_mistakes"]) == (
+        None,
+        [[3, 999, np.sum(labels == 3)]],
+    )
     rows = list(Accuracy.summary.details[0].rows(result))
-    assert [row["accuracy_percent"] for row in rows] == [0 if label == 3 else 100 for label in range(10)]
+    assert [row["accuracy_percent"] for row in rows] == [
+        0 if label == 3 else 100 for label in range(10)
+    ]
 
 
 @pytest.mark.parametrize(
-    "words", [["eval"], ["shift", "--shifts=noise:0"], ["attack", "--eps=0"], ["audit", "--eps=0", "--attacks=fgsm"]]
+    "words",
+    [
+        ["eval"],
+        ["shift", "--shifts=noise:0"],
+        ["attack", "--eps=0"],
+        ["audit", "--eps=0", "--attacks=fgsm"],
+    ],
 )
 def test_a_result_says_how_many_images_it_leaves_out(run, words, monkeypatch):
     monkeypatch.setattr(loading.LoadedRun, "seen", lambda self, name: 7)
@@ -65,20 +84,33 @@ def test_a_result_says_how_many_images_it_leaves_out(run, words, monkeypatch):
 
 def test_captions_tell_all_classes_apart():
     names = ["猫", "狗", "bird", "a very long name, first", "a very long name, second"]
-    assert pictures.class_captions(names) == ["class 0", "class 1", "bird", "3: a very long …", "4: a very long …"]
+    assert pictures.class_captions(names) == [
+        "class 0",
+        "class 1",
+        "bird",
+        "3: a very long …",
+        "4: a very long …",
+    ]
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 5), (3, 7), (360, 360), (9000, 10000)])
 def test_wilsons_interval_is_scipys(hits, count):
-    assert wilson(hits / count, count) == pytest.approx(list(binomtest(hits, count).proportion_ci(method="wilson")))
+    assert wilson(hits / count, count) == pytest.approx(
+        list(binomtest(hits, count).proportion_ci(method="wilson"))
+    )
 
 
-def test_a_test_set_of_ones_own_is_matched_by_name_and_stored_beside_the_runs(run, digits, tmp_path):
+def test_a_test_set_of_ones_own_is_matched_by_name_and_stored_beside_the_runs(
+    run, digits, tmp_path
+):
     images, labels, given = digits
     rows, own = np.isin(labels, (3, 8)), Run(run).result("eval_test")
     night = save(tmp_path / "night", images[rows], labels[rows])
     result = cli_json("eval", run, f"--data={night}")
-    assert result["confusion"] == confusion_matrix(labels[rows], given[rows], labels=range(10)).tolist()
+    assert (
+        result["confusion"]
+        == confusion_matrix(labels[rows], given[rows], labels=range(10)).tolist()
+    )
     assert (result["per_class"]["0"], result["label"]) == (None, "other data: night")
     assert Run(run).result("eval_test") == own
     assert len(Run(run).results("eval")) == 2
@@ -102,8 +134,13 @@ def test_a_run_that_has_met_no_data_does_not_take_ones_test_set_for_its_own(run,
     info = dataclasses.replace(imported.data_info(), fingerprints={}, digest=None)
     imported.create(imported.config(), info, imported.environment())
     shutil.rmtree(run / "results")
-    assert cli_json("eval", run, f"--data={tmp_path / 'night.npz'}")["label"] == "other data: night.npz"
-    assert [result["other_data"] for result in Entry(imported, "run").results("eval").values()] == [True]
+    assert (
+        cli_json("eval", run, f"--data={tmp_path / 'night.npz'}")["label"]
+        == "other data: night.npz"
+    )
+    assert [result["other_data"] for result in Entry(imported, "run").results("eval").values()] == [
+        True
+    ]
     assert "label" not in cli_json("eval", run)
 
 
@@ -147,8 +184,12 @@ def test_the_leading_classes(run, digits, tmp_path):
     folder = save(tmp_path / "images", [image], ["any"]) / "any"
     probabilities = np.exp(sr_jax.load(run)(image / 255))
     (prediction,) = cli_json("predict", run, folder, "--top=3")["predictions"]
-    assert [c["label"] for c in prediction["top"]] == [str(k) for k in np.argsort(-probabilities)[:3]]
-    assert [c["probability"] for c in prediction["top"]] == pytest.approx(np.sort(probabilities)[:-4:-1], rel=1e-4)
+    assert [c["label"] for c in prediction["top"]] == [
+        str(k) for k in np.argsort(-probabilities)[:3]
+    ]
+    assert [c["probability"] for c in prediction["top"]] == pytest.approx(
+        np.sort(probabilities)[:-4:-1], rel=1e-4
+    )
     assert prediction["top"][0].items() <= prediction.items()
     assert len(cli("predict", run, folder, "--top=99").out.split("\t")) == 21
     assert "top" not in cli_json("predict", run, folder)["predictions"][0]

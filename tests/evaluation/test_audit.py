@@ -20,7 +20,9 @@ MODEL, IMAGES, LABELS, WEIGHTS = linear_case(0, 4, count=48)
 
 
 def robust_accuracy(model, eps=0.03, **settings):
-    return audit(model, IMAGES, LABELS, eps, **{"attacks": ("pgd",), **settings})["results"][0]["robust_accuracy"]
+    return audit(model, IMAGES, LABELS, eps, **{"attacks": ("pgd",), **settings})["results"][0][
+        "robust_accuracy"
+    ]
 
 
 @pytest.mark.slow
@@ -29,7 +31,9 @@ def robust_accuracy(model, eps=0.03, **settings):
 def test_autoattack_finds_the_true_robust_accuracy(norm):
     distances = np.sort(true_distances(MODEL, IMAGES, LABELS, norm))
     eps = float(distances[31:33].mean())
-    (result,) = audit(MODEL, IMAGES, LABELS, eps, attacks=("fgsm", "autoattack"), norm=norm)["results"]
+    (result,) = audit(MODEL, IMAGES, LABELS, eps, attacks=("fgsm", "autoattack"), norm=norm)[
+        "results"
+    ]
     assert list(result["attacks"]) == ["apgd_ce", "apgd_t", "fab", "square", "fgsm"]
     assert result["robust_accuracy"] == result["autoattack_accuracy"] == 16 / 48
     assert (result["adversarial"], result["warnings"]) == (32, [])
@@ -93,9 +97,19 @@ def test_a_model_around_the_users_own_network():
         def __call__(self, images, train=False):
             return nn.Dense(4, use_bias=False)(images.reshape(len(images), -1))
 
-    model = Model({"params": {"Dense_0": {"kernel": WEIGHTS}}}, Network(), IMAGES.shape[1:], tuple("abcd"))
-    assert list(Auditor(model, IMAGES, LABELS, Settings()).attacks) == ["fgsm", "pgd", "apgd_ce", "apgd_t", "square"]
-    assert robust_accuracy(model, attacks=("fgsm",)) == robust_accuracy(MODEL, attacks=("fgsm",)) < 1
+    model = Model(
+        {"params": {"Dense_0": {"kernel": WEIGHTS}}}, Network(), IMAGES.shape[1:], tuple("abcd")
+    )
+    assert list(Auditor(model, IMAGES, LABELS, Settings()).attacks) == [
+        "fgsm",
+        "pgd",
+        "apgd_ce",
+        "apgd_t",
+        "square",
+    ]
+    assert (
+        robust_accuracy(model, attacks=("fgsm",)) == robust_accuracy(MODEL, attacks=("fgsm",)) < 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +146,11 @@ def test_rounding_undoes_a_change_of_under_half_a_level():
         return x.reshape(len(x), -1) + jnp.array([0.5 / 255, 0])
 
     small, large = audit(
-        brightest, np.full((4, 1, 2, 1), 100, np.uint8), [0] * 4, [0.4 / 255, 1 / 255], attacks="fgsm"
+        brightest,
+        np.full((4, 1, 2, 1), 100, np.uint8),
+        [0] * 4,
+        [0.4 / 255, 1 / 255],
+        attacks="fgsm",
     )["results"]
     assert (small["adversarial"], small["adversarial_after_rounding"]) == (4, 0)
     assert (large["adversarial"], large["adversarial_after_rounding"]) == (4, 4)
@@ -161,12 +179,18 @@ def test_an_image_that_has_fooled_the_model_costs_no_more_steps(rows_stepped):
 
 @pytest.mark.slow
 def test_a_killed_audit_goes_on_within_a_search_and_ends_the_same(monkeypatch):
-    auditor, whole, saved = Auditor(MODEL, IMAGES, LABELS, Settings(("apgd_t",))), {"images": IMAGES.copy()}, []
+    auditor, whole, saved = (
+        Auditor(MODEL, IMAGES, LABELS, Settings(("apgd_t",))),
+        {"images": IMAGES.copy()},
+        [],
+    )
     monkeypatch.setattr(audits, "_SECONDS_BETWEEN_SAVES", -1)
     expected = auditor.run({0.03: whole}, lambda eps, ledger: saved.append(copy.deepcopy(ledger)))
     resumed = next(ledger for ledger in saved if ledger.get("pending_apgd_t1_step") == 46)
     indices, step = [], auto_pgd._step
-    monkeypatch.setattr(auto_pgd, "_step", lambda index, *a, **k: indices.append(index) or step(index, *a, **k))
+    monkeypatch.setattr(
+        auto_pgd, "_step", lambda index, *a, **k: indices.append(index) or step(index, *a, **k)
+    )
     assert auditor.run({0.03: resumed}) == expected
     assert indices[0] == 46
     jax.tree.map(np.testing.assert_array_equal, resumed, whole)
@@ -186,7 +210,9 @@ def test_an_attack_of_ones_own_runs_last_and_each_images_outcome_is_given(norm):
     eps = float(np.median(true_distances(MODEL, IMAGES, LABELS, norm)))
     (own,) = audit(MODEL, IMAGES, LABELS, eps, attacks=(idle, fgsm), norm=norm)["results"]
     (both,) = audit(MODEL, IMAGES, LABELS, eps, attacks=(fgsm, "fgsm"), norm=norm)["results"]
-    robust = MODEL(sr_jax.attacks.fgsm(MODEL, IMAGES, LABELS, eps, norm=norm)).argmax(axis=1) == LABELS
+    robust = (
+        MODEL(sr_jax.attacks.fgsm(MODEL, IMAGES, LABELS, eps, norm=norm)).argmax(axis=1) == LABELS
+    )
     assert set(calls) == {(MODEL, eps, ())}
     assert own["robust"] == both["robust"] == robust.tolist()
     assert own["attacks"] == {"idle": np.mean(own["correct"]), "own_fgsm": np.mean(own["robust"])}

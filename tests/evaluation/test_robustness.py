@@ -20,7 +20,16 @@ from sr_jax.evaluation.protocol import Selection
 from sr_jax.runs import Run, loading
 from sr_jax.runs.model import Model
 from tests.attacks.linear import length
-from tests.support import assert_close, cli, cli_json, finish, golden_network, refusal, start, tiny_config
+from tests.support import (
+    assert_close,
+    cli,
+    cli_json,
+    finish,
+    golden_network,
+    refusal,
+    start,
+    tiny_config,
+)
 
 CHECKPOINTS = ["resnet_self_routing", "resnet_avg"]
 
@@ -38,8 +47,14 @@ def test_the_releases_adversarial_images(name, targeted):
     with jax.enable_x64(True):
         model = Model(variables, network, (32, 32, 3), tuple("abc"))
         spec = paper_attacks.PaperAttack(name, "released", targeted)
-        found, _ = paper_attacks.perturb(model, jnp.asarray(file["images"][:2] / 255), file["attack/labels"], 0.3, spec)
-        assert_close(np.asarray(found.images), file[f"attack/{name}_{'' if targeted else 'un'}targeted"], 1e-6)
+        found, _ = paper_attacks.perturb(
+            model, jnp.asarray(file["images"][:2] / 255), file["attack/labels"], 0.3, spec
+        )
+        assert_close(
+            np.asarray(found.images),
+            file[f"attack/{name}_{'' if targeted else 'un'}targeted"],
+            1e-6,
+        )
 
 
 @pytest.mark.slow
@@ -69,13 +84,21 @@ def test_the_audit_leaves_no_more_than_the_reference_pgd(shared, imported, name)
 
 
 def test_attack_counts_and_stores_each_image(run, digits):
-    results = cli_json("attack", run, "--attack=bim", "--eps=0,0.3", "--targeted", "--limit=128", "--save-images")
+    results = cli_json(
+        "attack", run, "--attack=bim", "--eps=0,0.3", "--targeted", "--limit=128", "--save-images"
+    )
     nothing, some = results["results"]
-    model, images, targets = sr_jax.load(run), digits.images / np.float32(255), (digits.labels + 1) % 10
+    model, images, targets = (
+        sr_jax.load(run),
+        digits.images / np.float32(255),
+        (digits.labels + 1) % 10,
+    )
     found = attacks.bim(model, images, targets, 0.3 * model.network.std[0], targeted=True)
     attacked = model(images).argmax(axis=1) == digits.labels
     stored = Run(run).arrays("attack_bim_corrected_targeted_eps0.3_test128")
-    np.testing.assert_array_equal(stored["succeeded"], attacked & (model(found).argmax(axis=1) == targets))
+    np.testing.assert_array_equal(
+        stored["succeeded"], attacked & (model(found).argmax(axis=1) == targets)
+    )
     np.testing.assert_allclose(stored["images"][attacked], found[attacked], atol=1e-6)
     assert (nothing["succeeded"], some["attacked"]) == (0, attacked.sum())
     assert some["success_rate"] == stored["succeeded"].sum() / attacked.sum() > 0
@@ -91,7 +114,14 @@ def test_the_released_protocol_shows_what_the_clamp_does_alone(run):
 
 @pytest.mark.slow
 def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digits, monkeypatch):
-    words = ["audit", run, "--eps=16/255", "--limit=64", "--queries=50", f"--transfer-from={trained_runs('avgpool')}"]
+    words = [
+        "audit",
+        run,
+        "--eps=16/255",
+        "--limit=64",
+        "--queries=50",
+        f"--transfer-from={trained_runs('avgpool')}",
+    ]
 
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
@@ -101,10 +131,25 @@ def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digi
         assert cli(*words, "--save-images").code == 130
     monkeypatch.setattr(gradient_sign, "iterate", interrupt)
     (result,) = cli_json(*words, "--save-images")["results"]
-    assert list(result["attacks"]) == ["fgsm", "pgd", "transfer", "vote", "apgd_ce", "apgd_t", "square"]
+    assert list(result["attacks"]) == [
+        "fgsm",
+        "pgd",
+        "transfer",
+        "vote",
+        "apgd_ce",
+        "apgd_t",
+        "square",
+    ]
     figures = [result["clean_accuracy"], *result["attacks"].values()]
     assert figures == sorted(figures, reverse=True)
-    assert 0 < result["interval"][0] < figures[-1] == result["robust_accuracy"] < result["interval"][1] < figures[0]
+    assert (
+        0
+        < result["interval"][0]
+        < figures[-1]
+        == result["robust_accuracy"]
+        < result["interval"][1]
+        < figures[0]
+    )
     ledger = Run(run).arrays(next(iter(Run(run).results("audit"))))
     np.testing.assert_array_equal(
         sr_jax.load(run)(ledger["images"]).argmax(axis=1) == ledger["labels"], ledger["robust"]
@@ -112,7 +157,10 @@ def test_an_interrupted_audit_keeps_its_finished_attacks(run, trained_runs, digi
     assert np.abs(ledger["images"] - digits.images[:64] / 255).max() <= 16 / 255 + 1e-6
     rounded = sr_jax.load(run)(np.rint(ledger["images"] * 255) / np.float32(255)).argmax(axis=1)
     assert result["adversarial"] == (ledger["correct"] & ~ledger["robust"]).sum()
-    assert result["adversarial_after_rounding"] == (ledger["correct"] & (rounded != ledger["labels"])).sum()
+    assert (
+        result["adversarial_after_rounding"]
+        == (ledger["correct"] & (rounded != ledger["labels"])).sum()
+    )
     assert not (ledger["square_tried"] & ledger["fgsm_broke"]).any()
 
 
@@ -134,28 +182,41 @@ def test_the_corrected_protocol_is_as_strong_on_a_confident_model():
         def __call__(self, images):
             return nn.log_softmax(nn.Dense(2, use_bias=False)(images.reshape(len(images), -1)))
 
-    model = Model({"params": {"Dense_0": {"kernel": 1e4 * np.eye(2)}}}, Network(), (1, 2, 1), ("a", "b"))
+    model = Model(
+        {"params": {"Dense_0": {"kernel": 1e4 * np.eye(2)}}}, Network(), (1, 2, 1), ("a", "b")
+    )
     images = jnp.array([[[[0.6], [0.4]]]])
-    assert paper_attacks.perturb(model, images, jnp.array([0]), 0.5, paper_attacks.PaperAttack())[0].succeeded.all()
+    assert paper_attacks.perturb(model, images, jnp.array([0]), 0.5, paper_attacks.PaperAttack())[
+        0
+    ].succeeded.all()
 
 
 @pytest.mark.parametrize("order", [(0.05, 0.2), (0.2, 0.05)])
 def test_stored_robust_accuracy_never_rises_with_eps(run, order):
     class Band(nn.Module):
-        """It is wrong only where the first pixel, which is black in the digits, is a little brighter."""
+        """It is wrong only where the first pixel, which is black in the digits, is a little
+        brighter.
+        """
 
         dtype, precision = "float32", "highest"
 
         def __call__(self, images):
-            return jnp.zeros((len(images), 10)).at[:, 0].set(jnp.abs(images[:, 0, 0, 0] - 0.05) - 0.03)
+            return (
+                jnp.zeros((len(images), 10)).at[:, 0].set(jnp.abs(images[:, 0, 0, 0] - 0.05) - 0.03)
+            )
 
     opened = loading.open_run(run)
     opened = opened._replace(model=dataclasses.replace(opened.model, network=Band()))
     selection, settings = Selection(limit=40), Settings(("fgsm",))
     for eps in order:
-        (result,) = audit_run.audit(opened, [eps], settings, selection, save_images=eps == 0.2)["results"]
+        (result,) = audit_run.audit(opened, [eps], settings, selection, save_images=eps == 0.2)[
+            "results"
+        ]
         assert (result["eps"], result["clean_accuracy"] > 0) == (eps, True)
-    assert {r["eps"]: r["robust_accuracy"] for r in Run(run).results("audit").values()} == {0.05: 0, 0.2: 0}
+    assert {r["eps"]: r["robust_accuracy"] for r in Run(run).results("audit").values()} == {
+        0.05: 0,
+        0.2: 0,
+    }
     ledger = Run(run).arrays(audit_run.result_name(0.2, settings, selection))
     assert not ledger["robust"].any()
     np.testing.assert_allclose(ledger["images"][ledger["correct"], 0, 0, 0], 0.05)
@@ -167,8 +228,13 @@ def test_a_sweep_can_give_the_transfer_attack_a_source_and_the_result_names_it(r
     source = trained_runs("avgpool")
     Audit(16 / 255, 8, "transfer", transfer_from=source).run(loading.open_run(run), None)
     (result,) = Run(run).results("audit").values()
-    assert (result["transfer_from"], result["transfer_weights"]) == ("avgpool", sr_jax.load(source).fingerprint())
-    text = cli("audit", run, "--eps=16/255", "--limit=8", "--attacks=transfer", f"--transfer-from={source}").out
+    assert (result["transfer_from"], result["transfer_weights"]) == (
+        "avgpool",
+        sr_jax.load(source).fingerprint(),
+    )
+    text = cli(
+        "audit", run, "--eps=16/255", "--limit=8", "--attacks=transfer", f"--transfer-from={source}"
+    ).out
     assert "from avgpool" in text
     assert len(Run(run).results("audit")) == 1
 
@@ -199,10 +265,17 @@ def test_a_flag_that_would_have_no_effect_is_refused(flag, others):
 
 def test_a_sample_has_the_classes_proportions(run):
     (result,) = cli_json("audit", run, "--attacks=fgsm", "--sample=20")["results"]
-    (name,) = (name for name in Run(run).results("audit") if name.partition("_sample")[2].startswith("20"))
+    (name,) = (
+        name for name in Run(run).results("audit") if name.partition("_sample")[2].startswith("20")
+    )
     assert result["examples"] == result["sample"] == 20
     labels = data.load(tiny_config()).splits["test"].labels
-    assert np.abs(np.bincount(Run(run).arrays(name)["labels"]) - 20 * np.bincount(labels) / len(labels)).max() < 1
+    assert (
+        np.abs(
+            np.bincount(Run(run).arrays(name)["labels"]) - 20 * np.bincount(labels) / len(labels)
+        ).max()
+        < 1
+    )
 
 
 def test_an_audit_in_l2_lies_beside_the_one_in_linf(run, digits):
@@ -211,12 +284,18 @@ def test_an_audit_in_l2_lies_beside_the_one_in_linf(run, digits):
     assert in_linf["robust_accuracy"] < in_l2["robust_accuracy"] < in_l2["clean_accuracy"]
     (name,) = Audit(norm="l2", limit=16, attacks="fgsm").result_names()
     assert (len(Run(run).results("audit")), Run(run).result(name)["norm"]) == (2, "l2")
-    assert 0.3 < length(Run(run).arrays(name)["images"] - digits.images[:16] / 255, "l2").max() < 0.500001
+    assert (
+        0.3
+        < length(Run(run).arrays(name)["images"] - digits.images[:16] / 255, "l2").max()
+        < 0.500001
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_least_perturbations_of_a_run_go_on_after_an_interrupt(trained_runs, tmp_path, digits, monkeypatch):
+def test_least_perturbations_of_a_run_go_on_after_an_interrupt(
+    trained_runs, tmp_path, digits, monkeypatch
+):
     run = shutil.copytree(trained_runs("avgpool"), tmp_path / "run")
     words = ["audit", run, "--minimum", "--norm=l2", "--limit=40", "--save-images", "--eps=0.3"]
     batches, search = [], minimum_norm.run
@@ -238,7 +317,9 @@ def test_least_perturbations_of_a_run_go_on_after_an_interrupt(trained_runs, tmp
     np.testing.assert_allclose(result["distances"], distances, atol=1e-6)
     assert result["interval"][0] < result["median"] == pytest.approx(np.median(distances))
     curve = result["curve"]
-    assert curve["accuracy"] == [np.mean(np.array(result["distances"]) > eps) for eps in curve["eps"]]
+    assert curve["accuracy"] == [
+        np.mean(np.array(result["distances"]) > eps) for eps in curve["eps"]
+    ]
     assert (curve["accuracy"][0], curve["accuracy"][-1]) == (result["clean_accuracy"], 0)
     assert result["accuracy_at"] == [{"eps": 0.3, "accuracy": np.mean(distances > 0.3)}]
 
@@ -279,13 +360,19 @@ def test_the_vote_attack_beats_noise(trained_runs, digits):
 
 @pytest.mark.slow
 def test_the_vote_attack_on_em_follows_the_mean_vote(trained_runs, digits):
-    """It need not beat noise: EM picks a class by how well its votes agree, not by their mean's length."""
+    """It need not beat noise: EM picks a class by how well its votes agree, not by their mean's
+    length.
+    """
     model, images = sr_jax.load(trained_runs("em")), digits.images[:32] / np.float32(255)
-    poses = np.asarray(model.routing(images)["primary"]["pose"], np.float64).reshape(32, -1, 1, 4, 4)
+    poses = np.asarray(model.routing(images)["primary"]["pose"], np.float64).reshape(
+        32, -1, 1, 4, 4
+    )
     votes = poses @ np.asarray(model.variables["params"]["head"]["classes"]["routing"]["W"])[None]
     squared = np.square(votes.mean(axis=1)).sum(axis=(2, 3))
     lengths = squared / (1 + squared)
-    assert_close(np.exp(model.vote_surrogate()(images)), lengths / lengths.sum(axis=1, keepdims=True), 1e-4)
+    assert_close(
+        np.exp(model.vote_surrogate()(images)), lengths / lengths.sum(axis=1, keepdims=True), 1e-4
+    )
 
 
 @pytest.mark.slow

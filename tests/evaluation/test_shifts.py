@@ -20,7 +20,9 @@ def by_scipy(image, matrix, offset=(0, 0)):
     """The image after its point p, from the centre, went to matrix @ p + offset."""
     inverse, centre = np.linalg.inv(matrix), (np.array(image.shape[:2]) - 1) / 2
     planes = [
-        ndimage.affine_transform(plane, inverse, centre - inverse @ (centre + offset), order=1, mode="grid-constant")
+        ndimage.affine_transform(
+            plane, inverse, centre - inverse @ (centre + offset), order=1, mode="grid-constant"
+        )
         for plane in np.moveaxis(image, 2, 0)
     ]
     return np.stack(planes, axis=-1)
@@ -28,7 +30,9 @@ def by_scipy(image, matrix, offset=(0, 0)):
 
 @pytest.mark.parametrize("quarters", [-1, 1, 2, 3])
 def test_rotation_by_right_angles_is_numpys(quarters):
-    np.testing.assert_array_equal(shifts.apply(IMAGES, "rotate", 90 * quarters), np.rot90(IMAGES, quarters, (1, 2)))
+    np.testing.assert_array_equal(
+        shifts.apply(IMAGES, "rotate", 90 * quarters), np.rot90(IMAGES, quarters, (1, 2))
+    )
 
 
 def test_rotation_by_other_angles_is_scipys():
@@ -37,17 +41,25 @@ def test_rotation_by_other_angles_is_scipys():
 
 
 @pytest.mark.parametrize(
-    ("name", "severity", "matrix"), [("scale", 1.3, 1.3 * np.eye(2)), ("shear", 45, [[1, 0], [-1, 1]])]
+    ("name", "severity", "matrix"),
+    [("scale", 1.3, 1.3 * np.eye(2)), ("shear", 45, [[1, 0], [-1, 1]])],
 )
 def test_scale_and_shear_are_scipys(name, severity, matrix):
-    np.testing.assert_allclose(shifts.apply(IMAGES, name, severity), [by_scipy(x, matrix) for x in IMAGES], atol=1e-5)
+    np.testing.assert_allclose(
+        shifts.apply(IMAGES, name, severity), [by_scipy(x, matrix) for x in IMAGES], atol=1e-5
+    )
 
 
 def test_translation_goes_along_an_axis_in_every_direction():
     images = np.zeros((40, 9, 9, 1), np.float32)
     images[:, 4, 4] = 1
     moved = np.asarray(shifts.apply(images, "translate", 3))
-    assert {tuple(np.argwhere(image == 1)[0, :2]) for image in moved} == {(1, 4), (7, 4), (4, 1), (4, 7)}
+    assert {tuple(np.argwhere(image == 1)[0, :2]) for image in moved} == {
+        (1, 4),
+        (7, 4),
+        (4, 1),
+        (4, 7),
+    }
 
 
 def test_random_affine_maps_fill_affnists_ranges_keep_the_ink_and_are_scipys():
@@ -66,7 +78,10 @@ def test_random_affine_maps_fill_affnists_ranges_keep_the_ink_and_are_scipys():
         (area / wide - 1, 0.2),
         ((a * c + b * d) / area, 0.2),
     ):
-        assert -1.001 * bound < values.min() < -0.95 * bound and 0.95 * bound < values.max() < 1.001 * bound
+        assert (
+            -1.001 * bound < values.min() < -0.95 * bound
+            and 0.95 * bound < values.max() < 1.001 * bound
+        )
     ink = maps[:, :, :2] @ (np.argwhere(images[0, ..., 0]) - 9.5).T + maps[:, :, 2:]
     assert 9.3 < np.abs(ink).max() < 9.5001
 
@@ -75,11 +90,14 @@ def test_noise_blur_and_contrast():
     grey = np.full((50, 9, 9, 2), 0.5, np.float32)
     assert np.std(shifts.apply(grey, "noise", 0.1)) == pytest.approx(0.1, rel=0.03)
     blurred, weight = (
-        ndimage.gaussian_filter(x, (0, 1.5, 1.5, 0), mode="constant", truncate=9) for x in (IMAGES, IMAGES * 0 + 1)
+        ndimage.gaussian_filter(x, (0, 1.5, 1.5, 0), mode="constant", truncate=9)
+        for x in (IMAGES, IMAGES * 0 + 1)
     )
     np.testing.assert_allclose(shifts.apply(IMAGES, "blur", 1.5), blurred / weight, atol=1e-5)
     mean = IMAGES.mean(axis=(1, 2, 3), keepdims=True)
-    np.testing.assert_allclose(shifts.apply(IMAGES, "contrast", 0.25), mean + (IMAGES - mean) / 4, atol=1e-6)
+    np.testing.assert_allclose(
+        shifts.apply(IMAGES, "contrast", 0.25), mean + (IMAGES - mean) / 4, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", SHIFTS)
@@ -93,7 +111,9 @@ def test_a_shift_has_a_severity_that_changes_nothing_and_stays_in_range(name):
 
 def test_an_images_noise_depends_on_the_seed_and_its_number_alone():
     whole = shifts.apply(IMAGES, "noise", 0.1, seed=3)
-    np.testing.assert_array_equal(shifted(SHIFTS["noise"], IMAGES[::-1], 0.1, 3, np.arange(6)[::-1])[0], whole[::-1])
+    np.testing.assert_array_equal(
+        shifted(SHIFTS["noise"], IMAGES[::-1], 0.1, 3, np.arange(6)[::-1])[0], whole[::-1]
+    )
     assert not np.array_equal(shifts.apply(IMAGES, "noise", 0.1, seed=4), whole)
 
 
@@ -127,7 +147,8 @@ def test_equivariance_is_the_share_that_follows():
     assert score(turned + noise) == pytest.approx(0.5, abs=0.05)
     assert 0 <= score(noise) < 0.02
     assert score(before + amounts * turned, amounts) == pytest.approx(1, abs=1e-3)
-    assert score(noise + 9 * amounts + amounts**2, amounts) < 0.02  # What T alone explains does not count.
+    # What T alone explains does not count.
+    assert score(noise + 9 * amounts + amounts**2, amounts) < 0.02
     assert score(1 + 0 * before) is score(before * np.nan) is None
     assert (equivariance.change(before, before), equivariance.change(before, -before)) == (0, 2)
 
@@ -150,14 +171,19 @@ def test_an_affine_result_in_the_old_order_is_neither_reused_nor_mixed_with_a_ne
     (new,) = Shifts("affine:1", limit=8).run(loading.open_run(run))["results"]
     old = {key: value for key, value in new.items() if key != "affnist_order"}
     assert "shift_affine1_test8" not in Run(run).results("shift")
-    assert [row["shift"] for r in (new, old) for row in Shifts.summary.rows(r)] == ["affine", "affine, old order"]
+    assert [row["shift"] for r in (new, old) for row in Shifts.summary.rows(r)] == [
+        "affine",
+        "affine, old order",
+    ]
 
 
 def test_the_ways_to_name_shifts():
     assert Shifts({"rotate": [0, 15]}) == Shifts("rotate:0,15") == Shifts(["rotate:0,15"])
     assert Shifts("noise,blur").result_names() == Shifts(["noise", "blur", "blur:1"]).result_names()
     plain = Shifts("noise:8/255")
-    others = [dataclasses.replace(plain, **{name: 9}) for name in ("limit", "sample", "seed", "split")]
+    others = [
+        dataclasses.replace(plain, **{name: 9}) for name in ("limit", "sample", "seed", "split")
+    ]
     assert len({shift.result_names()[0] for shift in (plain, *others)}) == 5
 
 
@@ -167,7 +193,11 @@ def test_the_command_scores_the_shifted_images_and_goes_on_from_what_is_stored(r
     model, (images, labels) = sr_jax.load(run), loading.open_run(run).split("test").take(slice(200))
     expected = [
         np.mean(np.argmax(model(x), 1).tolist() == labels)
-        for x in (images / 255, np.rot90(images, 1, (1, 2)) / 255, shifts.apply(images, "noise", 0.3))
+        for x in (
+            images / 255,
+            np.rot90(images, 1, (1, 2)) / 255,
+            shifts.apply(images, "noise", 0.3),
+        )
     ]
     assert [(r["shift"], r["severity"], r["examples"]) for r in results] == [
         ("rotate", 0, 200),
@@ -176,12 +206,22 @@ def test_the_command_scores_the_shifted_images_and_goes_on_from_what_is_stored(r
     ]
     assert [r["accuracy"] for r in results] == pytest.approx(expected)
     same, turned, noisy = results
-    assert (same["pose_equivariance"], same["feature_equivariance"], same["pose_change"]) == pytest.approx((1, 1, 0))
-    assert 0 <= turned["pose_equivariance"] < 0.9 and turned["pose_change"] > 0.1 and noisy["pose_equivariance"] is None
+    assert (
+        same["pose_equivariance"],
+        same["feature_equivariance"],
+        same["pose_change"],
+    ) == pytest.approx((1, 1, 0))
+    assert (
+        0 <= turned["pose_equivariance"] < 0.9
+        and turned["pose_change"] > 0.1
+        and noisy["pose_equivariance"] is None
+    )
 
     Run(run).result_file("shift_noise0.3_test200").write_text("{")
     measured, wilson = [], shifts.wilson
-    monkeypatch.setattr(shifts, "wilson", lambda *values: measured.append(values) or wilson(*values))
+    monkeypatch.setattr(
+        shifts, "wilson", lambda *values: measured.append(values) or wilson(*values)
+    )
     assert cli_json(*words)["results"] == results
     assert len(measured) == 1
     assert f"{turned['accuracy']:.1%}" in cli(*words).out

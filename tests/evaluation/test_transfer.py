@@ -13,7 +13,9 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
     other, memo = shutil.copytree(trained_runs("avgpool"), run.with_name("other")), {}
     target, eps = loading.open_run(run), 0.2
     own, foreign = transfer.measure(target, [run, other], eps, limit=32, memo=memo)
-    assert own["accuracy"] < foreign["accuracy"] < foreign["clean_accuracy"] == own["clean_accuracy"]
+    assert (
+        own["accuracy"] < foreign["accuracy"] < foreign["clean_accuracy"] == own["clean_accuracy"]
+    )
     images, labels = target.split("test").take(slice(32))
     adversarial = list(memo.values())[1][0]
     assert np.abs(adversarial - images / 255).max() == pytest.approx(eps, abs=1e-6)
@@ -22,7 +24,12 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
 
     monkeypatch.setattr(transfer, "Pool", None)
     assert transfer.measure(target, [run, other], eps, limit=32) == [own, foreign]
-    assert transfer.measure(loading.open_run(other), [other], eps, limit=32, memo=memo)[0]["success_rate"] > 0.5
+    assert (
+        transfer.measure(loading.open_run(other), [other], eps, limit=32, memo=memo)[0][
+            "success_rate"
+        ]
+        > 0.5
+    )
 
 
 def test_images_that_the_source_trained_on_are_left_out(run):

@@ -25,13 +25,16 @@ def symbolic_images(model):
 def assert_gives_the_scores(exported, model):
     images = images_for(model, 7)
     expected = np.asarray(model(images))
-    assert np.ptp(expected, axis=0).max() > 1e-4 * np.abs(expected).max()  # A mix-up of images would be seen.
+    # A mix-up of images would be seen.
+    assert np.ptp(expected, axis=0).max() > 1e-4 * np.abs(expected).max()
     for batch in (1, 7):
         assert_close(exported.call(images[:batch]), expected[:batch], 1e-5)
 
 
 def test_safetensors_rebuild_the_model(tmp_path):
-    result = cli_json("convert", "cifar10_sr1", tmp_path / "new/sr1.safetensors", "--to=safetensors")
+    result = cli_json(
+        "convert", "cifar10_sr1", tmp_path / "new/sr1.safetensors", "--to=safetensors"
+    )
     with safetensors.safe_open(result["file"], "numpy") as file:
         names, metadata = file.keys(), file.metadata()
         variables = unflatten_dict({name: file.get_tensor(name) for name in names}, sep="/")
@@ -39,8 +42,14 @@ def test_safetensors_rebuild_the_model(tmp_path):
     assert_close(variables, model.variables, 0)
     assert json.loads(metadata["classes"]) == list(model.classes) == result["classes"]
     fields = json.loads(metadata["network"])
-    network = Classifier(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
-    assert (network.head, network.mean, network.std) == ("self", model.network.mean, model.network.std)
+    network = Classifier(
+        **{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+    )
+    assert (network.head, network.mean, network.std) == (
+        "self",
+        model.network.mean,
+        model.network.std,
+    )
 
 
 @pytest.mark.slow
@@ -57,7 +66,9 @@ def test_the_stablehlo_file_gives_the_scores_at_batches_1_and_7(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["self", "dynamic", "em"])
 def test_several_blocks_of_a_symbolic_batch(head, monkeypatch, capsys):
-    monkeypatch.setattr(platforms, "CPU", dataclasses.replace(platforms.CPU, block_bytes=9000, most_votes=2000))
+    monkeypatch.setattr(
+        platforms, "CPU", dataclasses.replace(platforms.CPU, block_bytes=9000, most_votes=2000)
+    )
     model = random_model(head, (16, 24, 3), depth=2, first_stride=1, init_scheme="quick")
     assert_gives_the_scores(jax.export.deserialize(bytearray(interop.to_stablehlo(model))), model)
     assert "one image at a time" not in capsys.readouterr().err
@@ -67,7 +78,10 @@ def test_several_blocks_of_a_symbolic_batch(head, monkeypatch, capsys):
 @pytest.mark.parametrize("head", HEADS)
 def test_jax_exports_every_head_with_a_symbolic_batch(head):
     model = random_model(head, depth=2)
-    assert str(jax.export.export(jax.jit(model))(symbolic_images(model)).out_avals[0].shape) == "(b, 3)"
+    assert (
+        str(jax.export.export(jax.jit(model))(symbolic_images(model)).out_avals[0].shape)
+        == "(b, 3)"
+    )
 
 
 class Counting(routing.Routing):
@@ -79,12 +93,18 @@ class Counting(routing.Routing):
 
 def test_a_part_that_counts_its_batch_is_converted_too(capsys):
     model = random_model(f"{__name__}:Counting")
-    assert_gives_the_scores(jax.export.deserialize(bytearray(interop.to_stablehlo(model, ["cpu"]))), model)
+    assert_gives_the_scores(
+        jax.export.deserialize(bytearray(interop.to_stablehlo(model, ["cpu"]))), model
+    )
     assert "one image at a time" in capsys.readouterr().err
 
 
 def test_safetensors_name_the_users_own_parts(tmp_path):
-    own = {"backbone": "tests.own_parts:Backbone", "head": "tests.own_parts:Tempered", "head_args": {"temperature": 2}}
+    own = {
+        "backbone": "tests.own_parts:Backbone",
+        "head": "tests.own_parts:Tempered",
+        "head_args": {"temperature": 2},
+    }
     (tmp_path / "own").write_bytes(interop.to_safetensors(random_model(**own)))
     with safetensors.safe_open(tmp_path / "own", "numpy") as file:
         assert own.items() <= json.loads(file.metadata()["network"]).items()
@@ -94,10 +114,18 @@ def test_no_file_is_replaced_unasked(tmp_path):
     file = tmp_path / "mine"
     file.write_text("mine")
     assert "--overwrite" in refusal("convert", "cifar10_avgpool", file, "--to=safetensors")
-    assert "is a folder" in refusal("convert", "cifar10_avgpool", tmp_path, "--to=safetensors", "--overwrite")
-    assert "tpu" in refusal("convert", "cifar10_avgpool", file, "--to=stablehlo", "--overwrite", "--platforms=gpu")
-    assert "stablehlo" in refusal("convert", "cifar10_avgpool", file, "--to=safetensors", "--platforms=cpu")
-    assert "Cannot write" in refusal("convert", "cifar10_avgpool", file / "inside", "--to=safetensors")
+    assert "is a folder" in refusal(
+        "convert", "cifar10_avgpool", tmp_path, "--to=safetensors", "--overwrite"
+    )
+    assert "tpu" in refusal(
+        "convert", "cifar10_avgpool", file, "--to=stablehlo", "--overwrite", "--platforms=gpu"
+    )
+    assert "stablehlo" in refusal(
+        "convert", "cifar10_avgpool", file, "--to=safetensors", "--platforms=cpu"
+    )
+    assert "Cannot write" in refusal(
+        "convert", "cifar10_avgpool", file / "inside", "--to=safetensors"
+    )
     assert refusal("convert", tmp_path / "nothing", file, "--to=safetensors", "--overwrite")
     assert (file.read_text(), list(tmp_path.iterdir())) == ("mine", [file])
     result = cli_json("convert", "cifar10_avgpool", file, "--to=safetensors", "--overwrite")

@@ -35,7 +35,14 @@ def save_as_torch_does(path, content):
                 return NotImplemented
             value = value.astype(np.float32, order="C")
             strides = tuple(stride // 4 for stride in value.strides)
-            return utils._rebuild_tensor_v2, (value.ravel().data, 0, value.shape, strides, False, {})
+            return utils._rebuild_tensor_v2, (
+                value.ravel().data,
+                0,
+                value.shape,
+                strides,
+                False,
+                {},
+            )
 
     pickled = io.BytesIO()
     with mock.patch.dict(sys.modules, {"torch": torch, "torch._utils": utils}):
@@ -52,9 +59,13 @@ def checkpoint(tmp_path, monkeypatch):
     """A stride-1 SR-2 of the release, as several GPUs leave it; and the flags that fit it."""
     file, meta, _, _ = golden_network("convnet_self_2")
     real = builtin.SETS["smallnorb"]
-    three_classes = dataclasses.replace(real, info=dataclasses.replace(real.info, classes=tuple("abc")))
+    three_classes = dataclasses.replace(
+        real, info=dataclasses.replace(real.info, classes=tuple("abc"))
+    )
     monkeypatch.setitem(builtin.SETS, "smallnorb", three_classes)
-    state = collections.OrderedDict((f"module.{k[6:]}", file[k]) for k in file if k.startswith("state/"))
+    state = collections.OrderedDict(
+        (f"module.{k[6:]}", file[k]) for k in file if k.startswith("state/")
+    )
     path = save_as_torch_does(tmp_path / "x_model_best.pth.tar", {"epoch": 3, "model_state": state})
     fits = [f"--config.model.{key}={meta[key]}" for key in ("depth", "capsules", "channels")]
     return ["import", path, "--config=smallnorb_sr", f"--workdir={tmp_path / 'run'}", *fits]
@@ -68,7 +79,14 @@ def test_the_releases_stride_and_prefix_are_understood(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "flag", ["model.head=em", "model.capsules=7", "model.depth=1", "model.backbone=resnet20", "model.channels=5"]
+    "flag",
+    [
+        "model.head=em",
+        "model.capsules=7",
+        "model.depth=1",
+        "model.backbone=resnet20",
+        "model.channels=5",
+    ],
 )
 def test_a_misfit_names_the_field(checkpoint, tmp_path, flag):
     assert flag.partition("=")[0] in refusal(*checkpoint, f"--config.{flag}")

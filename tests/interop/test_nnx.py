@@ -12,7 +12,9 @@ class Network(nnx.Module):
     def __init__(self, algorithm, images, rngs):
         self.conv = nnx.Conv(1, 4, (3, 3), strides=2, rngs=rngs)
         self.primary = nnx.bridge.ToNNX(layers.PrimaryCaps(2, algorithm.squashes), rngs=rngs)
-        self.middle = nnx.bridge.ToNNX(layers.ConvCaps(algorithm(2, init_scheme="quick")), rngs=rngs)
+        self.middle = nnx.bridge.ToNNX(
+            layers.ConvCaps(algorithm(2, init_scheme="quick")), rngs=rngs
+        )
         last = algorithm(3, is_class_layer=True, init_scheme="quick")
         self.classes = nnx.bridge.ToNNX(layers.ClassCaps(last), rngs=rngs)
         nnx.bridge.lazy_init(self, images)
@@ -32,7 +34,9 @@ def test_the_layers_train_inside_an_nnx_model():
 
     @nnx.jit
     def step(network, optimizer):
-        loss, grads = nnx.value_and_grad(lambda n: losses.cross_entropy(n(images, True), labels).mean())(network)
+        loss, grads = nnx.value_and_grad(
+            lambda n: losses.cross_entropy(n(images, True), labels).mean()
+        )(network)
         optimizer.update(network, grads)
         return loss
 

@@ -59,7 +59,11 @@ def test_the_result_has_the_type_of_the_images(torch, dtype):
     pixels = torch.ones(3, 2, 1, 1, dtype=getattr(torch, dtype), requires_grad=True)
     scores = as_torch(lambda x: 3 * x[:, 0, 0])(pixels)
     scores.sum().backward()
-    assert (scores.dtype, scores.tolist(), pixels.grad.unique().tolist()) == (pixels.dtype, [[3, 3]] * 3, [3])
+    assert (scores.dtype, scores.tolist(), pixels.grad.unique().tolist()) == (
+        pixels.dtype,
+        [[3, 3]] * 3,
+        [3],
+    )
 
 
 def test_a_shrinking_batch_is_compiled_a_few_times(torch):
@@ -96,7 +100,9 @@ def test_arts_iterative_attack_finds_what_ours_does(torch, trained_runs):
     opened = open_run(trained_runs())
     model, (pixels, labels), eps = opened.model, opened.split("test").take(slice(32)), 0.1
     images = pixels / np.float32(255)
-    classifier = PyTorchClassifier(as_torch(model), torch.nn.CrossEntropyLoss(), (1, 8, 8), 10, clip_values=(0, 1))
+    classifier = PyTorchClassifier(
+        as_torch(model), torch.nn.CrossEntropyLoss(), (1, 8, 8), 10, clip_values=(0, 1)
+    )
     attack = BasicIterativeMethod(classifier, eps=eps, eps_step=eps / 5, max_iter=10, verbose=False)
     theirs = attack.generate(images.transpose(0, 3, 1, 2), np.eye(10)[labels]).transpose(0, 2, 3, 1)
     ours = sr_jax.attacks.bim(model, images, labels, eps, steps=10, step_size=eps / 5)

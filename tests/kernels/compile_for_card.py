@@ -1,4 +1,7 @@
-"""Compiles routing layers and their gradients for GPUs, and prints their kernels. It needs a process of its own."""
+"""Compiles routing layers and their gradients for GPUs, and prints their kernels.
+
+It needs a process of its own.
+"""
 
 import json
 import sys
@@ -11,7 +14,9 @@ from tests.support import ROOT
 
 def shapes_of(layer, rows, children, pose_size):
     variables, one = random_case(layer, 1, children, pose_size)
-    return variables, jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), one)
+    return variables, jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), one
+    )
 
 
 def kernels(card, name, rows, children, parents, pose_size, dtype=None, precision=None):
@@ -23,8 +28,11 @@ def kernels(card, name, rows, children, parents, pose_size, dtype=None, precisio
     layer = make(name, parents, pose_size, implementation="pallas", dtype=dtype)
     jitted = jax.jit(with_gradients(layer), in_shardings=jax.sharding.SingleDeviceSharding(device))
     with jax.default_matmul_precision(precision):
-        jaxpr, _, report = census_cards.compile_for(card, jitted, *shapes_of(layer, rows, children, pose_size))
-    assert "serialized" not in report  # ptxas says this of tensor-core products that it cannot overlap.
+        jaxpr, _, report = census_cards.compile_for(
+            card, jitted, *shapes_of(layer, rows, children, pose_size)
+        )
+    # ptxas says this of tensor-core products that it cannot overlap.
+    assert "serialized" not in report
     return census_kernels.describe(jaxpr, report, device)
 
 

@@ -1,4 +1,6 @@
-"""Runs the CPU kernels on buffers of our own, with guard values round each, and watches what every part writes."""
+"""Runs the CPU kernels on buffers of our own, with guard values round each, and watches what every
+part writes.
+"""
 
 import contextlib
 import ctypes
@@ -11,7 +13,8 @@ import pytest
 from sr_jax.kernels.cpu import bridge, compiler, convolution, kernel, operation
 
 GUARD = 4096  # In 16-bit words.
-RUBBISH = 0xFFFF  # Two of these make a NaN, so a kernel that reads a guard or an unwritten entry spoils its result.
+# Two of these make a NaN, so a kernel that reads a guard or an unwritten entry spoils its result.
+RUBBISH = 0xFFFF
 
 
 @functools.cache
@@ -60,7 +63,9 @@ def run(called, faults, results, aliases, *operands):
 
 @contextlib.contextmanager
 def cores(count):
-    """Kernels cut even the least work for so many cores, and take Winograd's algorithm even for that."""
+    """Kernels cut even the least work for so many cores, and take Winograd's algorithm even for
+    that.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel, "cores", lambda: count)
         patch.setattr(kernel, "_LEAST_WORK", 1)
@@ -74,12 +79,17 @@ def cores(count):
 
 @contextlib.contextmanager
 def guarded(count):
-    """Inside, a newly jitted function runs its kernels here, for so many cores. At least one must run."""
+    """Inside, a newly jitted function runs its kernels here, for so many cores.
+
+    At least one must run.
+    """
     faults, launched = [], []
 
     def launch(called, results, operands, aliases):
         launched.append(called.name)
-        return jax.pure_callback(functools.partial(run, called, faults, results, aliases), results, *operands)
+        return jax.pure_callback(
+            functools.partial(run, called, faults, results, aliases), results, *operands
+        )
 
     with cores(count) as patch:
         patch.setattr(kernel.Kernel, "launch", launch)

@@ -1,4 +1,6 @@
-"""Checks for TPUs and GPUs that need neither: the train step lowers, and bfloat16 is used only where it is safe."""
+"""Checks for TPUs and GPUs that need neither: the train step lowers, and bfloat16 is used only
+where it is safe.
+"""
 
 import itertools
 
@@ -17,21 +19,37 @@ from sr_jax.runtime.parallel import AXIS
 from sr_jax.training.step import EpochMetrics, Task
 from tests.support import tiny_config
 
-TARGETS = [("cuda", "float32"), ("tpu", "bfloat16"), ("cuda", "bfloat16"), ("tpu", "float32")]  # The heads take turns.
+# The heads take turns.
+TARGETS = [("cuda", "float32"), ("tpu", "bfloat16"), ("cuda", "bfloat16"), ("tpu", "float32")]
 
 
 def lowered(platform, changes):
-    """Many CIFAR-10 train steps, lowered for two devices of a platform that this machine need not have."""
+    """Many CIFAR-10 train steps, lowered for two devices of a platform that this machine need not
+    have.
+    """
     info = DataInfo((32, 32, 3), tuple("0123456789"), examples={"train": 640})
-    task = Task.of(resolve(config.load("cifar10_sr", {"model.depth": 2, "model.backbone": "convnet", **changes})), info)
-    device = AbstractDevice(*(("TPU v5 lite", 1, "tpu") if platform == "tpu" else ("NVIDIA A100", None, "gpu")))
+    task = Task.of(
+        resolve(
+            config.load("cifar10_sr", {"model.depth": 2, "model.backbone": "convnet", **changes})
+        ),
+        info,
+    )
+    device = AbstractDevice(
+        *(("TPU v5 lite", 1, "tpu") if platform == "tpu" else ("NVIDIA A100", None, "gpu"))
+    )
     mesh, whole = AbstractMesh((2,), (AXIS,), (AxisType.Auto,), abstract_device=device), jax.P()
     with platforms.tracing_for(device.platform), jax.sharding.use_abstract_mesh(mesh):
         data = Examples(np.zeros((640, 32, 32, 3), np.uint8), np.zeros(640, np.int32))
-        inputs = jax.eval_shape(lambda: (task.first_state(0), EpochMetrics(), 0, data, np.zeros((10, 32), np.int32)))
+        inputs = jax.eval_shape(
+            lambda: (task.first_state(0), EpochMetrics(), 0, data, np.zeros((10, 32), np.int32))
+        )
         most = platforms.tuning().steps_per_dispatch
         steps = jax.shard_map(
-            lambda *a: task.steps_on_device(most, *a), mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+            lambda *a: task.steps_on_device(most, *a),
+            mesh=mesh,
+            in_specs=whole,
+            out_specs=whole,
+            check_vma=False,
         )
         traced = jax.jit(steps, in_shardings=jax.NamedSharding(mesh, whole)).trace(*inputs)
         return traced.lower(lowering_platforms=(platform,)).as_text()
@@ -50,7 +68,9 @@ def test_the_train_step_lowers(head, target):
 @pytest.mark.parametrize("head", ["self", "dynamic", "em"])
 def test_bfloat16_keeps_state_and_softmax_in_float32(head):
     changes = {"model.head": head, "model.depth": 2, "model.dtype": "bfloat16"}
-    task = Task.of(resolve(tiny_config(changes)), DataInfo((8, 8, 1), tuple("abc"), examples={"train": 64}))
+    task = Task.of(
+        resolve(tiny_config(changes)), DataInfo((8, 8, 1), tuple("abc"), examples={"train": 64})
+    )
     state = jax.eval_shape(task.first_state, 0)
     assert {x.dtype.name for x in jax.tree.leaves(state)} == {"float32", "int32"}
     variables = {name: state[name] for name in ("params", "batch_stats")}

@@ -25,8 +25,19 @@ HEADS = [
 
 
 def two_forms(head="self", train=False):
-    """A small network's loss as a function of its images, by kernels and by the plain form; and four images."""
-    network = Classifier(3, backbone="one_conv", channels=4, capsules=2, head=head, depth=2, iterations=2, pose_size=4)
+    """A small network's loss as a function of its images, by kernels and by the plain form; and
+    four images.
+    """
+    network = Classifier(
+        3,
+        backbone="one_conv",
+        channels=4,
+        capsules=2,
+        head=head,
+        depth=2,
+        iterations=2,
+        pose_size=4,
+    )
     images = np.random.default_rng(0).random((4, 11, 11, 1), np.float32)
     shapes = jax.eval_shape(network.init, jax.random.key(0), images)
     random = np.random.default_rng(1)
@@ -72,7 +83,9 @@ def test_a_gradient_can_be_mapped_and_differentiated_again(head):
 @pytest.mark.slow
 def test_a_product_with_the_hessian_and_a_jacobian():
     def both(loss, x):
-        return jax.jvp(jax.grad(loss), (x,), (x,))[1], jax.jacrev(lambda x: jnp.stack([loss(x), loss(x / 2)]))(x)
+        return jax.jvp(jax.grad(loss), (x,), (x,))[1], jax.jacrev(
+            lambda x: jnp.stack([loss(x), loss(x / 2)])
+        )(x)
 
     fast, plain, images = two_forms()
     assert_close(*(jax.jit(both, static_argnums=0)(loss, images) for loss in (fast, plain)), 1e-4)
@@ -164,8 +177,13 @@ def test_the_bridge_has_the_offsets_of_this_jaxs_header():
         "METADATA_TRAITS": "Metadata, traits",
     }
     lines = ['#include "xla/ffi/api/c_api.h"']
-    lines += [f"static_assert(offsetof(XLA_FFI_{x}) == {8 * getattr(bridge, name)});" for name, x in places.items()]
-    lines += [f"static_assert(sizeof(XLA_FFI_ThreadPool_Schedule_Args) == {8 * bridge.SCHEDULE_WORDS});"]
+    lines += [
+        f"static_assert(offsetof(XLA_FFI_{x}) == {8 * getattr(bridge, name)});"
+        for name, x in places.items()
+    ]
+    lines += [
+        f"static_assert(sizeof(XLA_FFI_ThreadPool_Schedule_Args) == {8 * bridge.SCHEDULE_WORDS});"
+    ]
     command = ["cc", "-x", "c++", "-fsyntax-only", f"-I{jax.ffi.include_dir()}", "-"]
     compiled = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
     assert compiled.returncode == 0, compiled.stderr
@@ -179,10 +197,22 @@ needs_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="this sets
 @pytest.mark.slow
 @needs_x86
 def test_with_avx2_alone_and_every_index_checked():
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "error::pytest.PytestUnraisableExceptionWarning"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-W",
+        "error::pytest.PytestUnraisableExceptionWarning",
+    ]
     environment = {**os.environ, **AVX2, "NUMBA_BOUNDSCHECK": "1"}
     finished = subprocess.run(
-        [*command, "tests/kernels/test_cpu_kernels.py"], cwd=ROOT, env=environment, text=True, capture_output=True
+        [*command, "tests/kernels/test_cpu_kernels.py"],
+        cwd=ROOT,
+        env=environment,
+        text=True,
+        capture_output=True,
     )
     assert finished.returncode == 0, finished.stdout[-5000:]
 
@@ -190,7 +220,10 @@ def test_with_avx2_alone_and_every_index_checked():
 @pytest.mark.slow
 @needs_x86
 def test_the_kernels_compile_for_arm():
-    """Numba compiles only for its own machine. Arm has AVX2's `LANES`, so LLVM takes that program on to Arm's code."""
+    """Numba compiles only for its own machine.
+
+    Arm has AVX2's `LANES`, so LLVM takes that program on to Arm's code.
+    """
     script = """
 import re, llvmlite.binding as llvm
 from sr_jax.kernels.cpu import bridge, compiler, kernel, vectors
@@ -210,5 +243,8 @@ for function in compiler._compiled:
 print(len(code) - len(kernel.Kernel.by_name), bool(re.search(r"fmla\\s+v\\d+\\.4s", code[0])))
 """
     environment = {**os.environ, **AVX2}
-    finished = subprocess.run([sys.executable, "-c", script], env=environment, text=True, capture_output=True)
-    assert finished.stdout.split() == ["3", "True"], finished.stderr  # The matrix product, the handler and its helper.
+    finished = subprocess.run(
+        [sys.executable, "-c", script], env=environment, text=True, capture_output=True
+    )
+    # The matrix product, the handler and its helper.
+    assert finished.stdout.split() == ["3", "True"], finished.stderr

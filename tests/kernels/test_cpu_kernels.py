@@ -1,4 +1,6 @@
-"""Each CPU kernel against the plain form in float64, over random shapes and numbers of parts, between guard values."""
+"""Each CPU kernel against the plain form in float64, over random shapes and numbers of parts,
+between guard values.
+"""
 
 import functools
 
@@ -30,24 +32,38 @@ def with_gradients(function, *inputs, wanted=None):
 
     def objective(*inputs):
         outputs = function(*inputs)
-        return sum(jnp.vdot(x, np.sin(1.0 + np.arange(x.size))) for x in jax.tree.leaves(outputs)), outputs
+        return sum(
+            jnp.vdot(x, np.sin(1.0 + np.arange(x.size))) for x in jax.tree.leaves(outputs)
+        ), outputs
 
-    return jax.device_get(jax.jit(jax.grad(objective, wanted or tuple(range(len(inputs))), has_aux=True))(*inputs))
+    return jax.device_get(
+        jax.jit(jax.grad(objective, wanted or tuple(range(len(inputs))), has_aux=True))(*inputs)
+    )
 
 
 def errors(found, expected):
-    """Of each array, relative to its size. Some gradients are exactly 0, so none counts as smaller than a few ones."""
+    """Of each array, relative to its size.
+
+    Some gradients are exactly 0, so none counts as smaller than a few ones.
+    """
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
     return np.array([np.linalg.norm(x - y) / max(np.linalg.norm(y), 1) for x, y in pairs])
 
 
 def assert_equals_plain(make, inputs, parts, wanted=None, is_sensitive=False):
-    """`make(plain)` is the function. If it `is_sensitive`, ten times its plain form's error in float32 is allowed."""
+    """`make(plain)` is the function.
+
+    If it `is_sensitive`, ten times its plain form's error in float32 is allowed.
+    """
     with guarded(parts):
         found = with_gradients(make(False), *inputs, wanted=wanted)
     with jax.enable_x64(True):
         expected = with_gradients(make(True), *jax.tree.map(np.float64, inputs), wanted=wanted)
-    usual = errors(with_gradients(make(True), *inputs, wanted=wanted), expected).max() if is_sensitive else 0
+    usual = (
+        errors(with_gradients(make(True), *inputs, wanted=wanted), expected).max()
+        if is_sensitive
+        else 0
+    )
     np.testing.assert_array_less(errors(found, expected), max(TOLERANCE, 10 * usual))
 
 
@@ -64,9 +80,17 @@ def check_convolution(images, height, width, channels, features, size, stride, p
 
     def make(plain):
         convolve = kernels.Convolution(stride, padding, plain)
-        return convolve.with_moments if use.startswith("training") else functools.partial(convolve, relu=True)
+        return (
+            convolve.with_moments
+            if use.startswith("training")
+            else functools.partial(convolve, relu=True)
+        )
 
-    inputs = [x, weights, *terms[: {"training": 0, "training with a bias": 1, "attack": 3}.get(use, 4)]]
+    inputs = [
+        x,
+        weights,
+        *terms[: {"training": 0, "training with a bias": 1, "attack": 3}.get(use, 4)],
+    ]
     assert_equals_plain(make, inputs, parts, wanted=(0,) if use == "attack" else None)
 
 
@@ -85,7 +109,8 @@ USES = st.sampled_from(["training", "training with a bias", "attack", "every ter
     CORES,
 )
 @example(1, 5, 210, 16, 16, 1, "training", 3)  # A strip has more tiles than a block.
-@example(4, 8, 8, 70, 130, 1, "every term", 2)  # There are several groups and slabs, and the last are not full.
+# There are several groups and slabs, and the last are not full.
+@example(4, 8, 8, 70, 130, 1, "every term", 2)
 @example(4, 9, 6, 130, 70, 2, "attack", 7)
 def test_winograds_convolution(images, height, width, channels, features, padding, use, parts):
     check_convolution(images, height, width, channels, features, 3, 1, padding, use, parts)
@@ -104,17 +129,25 @@ def test_winograds_convolution(images, height, width, channels, features, paddin
     USES,
     CORES,
 )
-@example(3, 20, 19, 33, 83, 5, 1, 2, "every term", 2)  # The windows have several slabs, and a part has several blocks.
-@example(1, 2, 3, 300, 70, 3, 2, 1, "training", 4)  # There are fewer pixels than the parts could take.
+# The windows have several slabs, and a part has several blocks.
+@example(3, 20, 19, 33, 83, 5, 1, 2, "every term", 2)
+# There are fewer pixels than the parts could take.
+@example(1, 2, 3, 300, 70, 3, 2, 1, "training", 4)
 @example(2, 9, 9, 3, 16, 3, 1, 1, "attack", 2)
-def test_the_direct_convolution(images, height, width, channels, features, size, stride, padding, use, parts):
+def test_the_direct_convolution(
+    images, height, width, channels, features, size, stride, padding, use, parts
+):
     check_convolution(images, height, width, channels, features, size, stride, padding, use, parts)
 
 
 @given(st.integers(1, 300), CHANNELS, st.booleans(), st.booleans(), CORES)
 def test_the_activation(pixels, channels, has_shortcut, relu, parts):
-    inputs = normal((pixels, channels), (channels,), (channels,), (pixels, channels))[: 3 + has_shortcut]
-    assert_equals_plain(lambda plain: functools.partial(kernels.activate, relu=relu, plain=plain), inputs, parts)
+    inputs = normal((pixels, channels), (channels,), (channels,), (pixels, channels))[
+        : 3 + has_shortcut
+    ]
+    assert_equals_plain(
+        lambda plain: functools.partial(kernels.activate, relu=relu, plain=plain), inputs, parts
+    )
 
 
 @given(
@@ -129,17 +162,25 @@ def test_the_activation(pixels, channels, has_shortcut, relu, parts):
 )
 def test_max_pooling_with_ties(images, height, width, channels, size, stride, padding, parts):
     (x,) = normal((images, height, width, channels))
-    assert_equals_plain(lambda plain: lambda x: kernels.max_pool(x, size, stride, padding, plain), [x.round()], parts)
+    assert_equals_plain(
+        lambda plain: lambda x: kernels.max_pool(x, size, stride, padding, plain),
+        [x.round()],
+        parts,
+    )
 
 
 def test_the_shortcut_and_a_depthwise_convolution():
     x, weights = normal((3, 7, 8, 5), (5, 5, 1, 10))
     assert_equals_plain(lambda plain: lambda x: kernels.subsample_and_pad(x, 2, 12, plain), [x], 2)
-    found, expected = (with_gradients(kernels.Convolution(2, 1, plain), x, weights) for plain in (False, True))
+    found, expected = (
+        with_gradients(kernels.Convolution(2, 1, plain), x, weights) for plain in (False, True)
+    )
     np.testing.assert_array_less(errors(found, expected), TOLERANCE)
 
 
-@pytest.mark.parametrize("name", [*forms.LAYERS, "variational", "inverted_attention", "self_attention"])
+@pytest.mark.parametrize(
+    "name", [*forms.LAYERS, "variational", "inverted_attention", "self_attention"]
+)
 @settings(max_examples=4)
 @given(
     rows=st.integers(1, 70),
@@ -151,20 +192,35 @@ def test_the_shortcut_and_a_depthwise_convolution():
     is_attack=st.booleans(),
     parts=CORES,
 )
-@example(rows=35, children=19, parents=5, sizes=(16, 16), iterations=4, is_shared=True, is_attack=False, parts=3)
+@example(
+    rows=35,
+    children=19,
+    parents=5,
+    sizes=(16, 16),
+    iterations=4,
+    is_shared=True,
+    is_attack=False,
+    parts=3,
+)
 def test_a_routing(name, rows, children, parents, sizes, iterations, is_shared, is_attack, parts):
     sizes = (9, 9) if name in ("em", "variational") and sizes[0] != sizes[1] else sizes
-    layer = forms.make(name, parents, sizes[1], iterations=iterations, shared_over=(1, 2) if is_shared else None)
+    layer = forms.make(
+        name, parents, sizes[1], iterations=iterations, shared_over=(1, 2) if is_shared else None
+    )
     variables, capsules = forms.random_case(layer, rows, 2 * children, sizes[0])
     statistics = {"batch_stats": jax.tree.map(np.abs, variables.pop("batch_stats", {}))}
 
     def make(plain):
         form = layer.clone(implementation="plain" if plain else "fast")
         method = "log_activation" if layer.is_class_layer else None
-        return lambda variables, capsules: form.apply(variables | statistics, capsules, method=method)
+        return lambda variables, capsules: form.apply(
+            variables | statistics, capsules, method=method
+        )
 
     is_sensitive = name in ("em", "variational", "inverted_attention")  # They divide by a variance.
-    assert_equals_plain(make, [variables, capsules], parts, (1,) if is_attack else None, is_sensitive)
+    assert_equals_plain(
+        make, [variables, capsules], parts, (1,) if is_attack else None, is_sensitive
+    )
 
 
 def test_the_guards_notice_a_kernel_that_writes_too_far():
@@ -177,7 +233,9 @@ def test_the_guards_notice_a_kernel_that_writes_too_far():
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(kernel.Kernel, "launch", with_less_room)
-            jax.block_until_ready(jax.jit(lambda x: layout.lanes_to_rows(x, LANES))(*normal((1, LANES, LANES))))
+            jax.block_until_ready(
+                jax.jit(lambda x: layout.lanes_to_rows(x, LANES))(*normal((1, LANES, LANES)))
+            )
 
 
 def test_arrays_that_do_not_fit_together_are_refused_before_a_kernel_runs():
@@ -200,7 +258,9 @@ def test_a_nan_in_a_map_stays_in_its_image(stride):
     x, weights, ones = *normal((4, 8, 8, 16), (3, 3, 16, 16)), np.ones(16, np.float32)
     x[2, 4, 4, 5] = np.nan
     with cores(2):
-        convolved = jax.jit(lambda x: kernels.Convolution(stride, 1)(x, weights, None, ones, ones, relu=True))(x)
+        convolved = jax.jit(
+            lambda x: kernels.Convolution(stride, 1)(x, weights, None, ones, ones, relu=True)
+        )(x)
     maps = [
         convolved,
         kernels.activate(x, ones, ones, relu=True),
@@ -224,7 +284,9 @@ def test_a_nan_in_a_pose_reaches_its_example_and_the_weights_gradient(name):
 def test_any_other_sum_of_a_users_routing_runs_in_xla():
     def equations(v, a, total):
         spread = total(routing.votes.CHILD, a, v, term=lambda a, v: a * jnp.tanh(v))
-        return v[:, :, :1], spread + total(routing.votes.CHILD, v, v) + total(routing.votes.CHILD, v, a)
+        return v[:, :, :1], spread + total(routing.votes.CHILD, v, v) + total(
+            routing.votes.CHILD, v, a
+        )
 
     def make(plain):
         layer = routing.Routing(3, 5, implementation="plain" if plain else "fast").bind({})

@@ -1,4 +1,6 @@
-"""The whole-batch form and the TPU's kernels, interpreted, in float64, where only an error can show."""
+"""The whole-batch form and the TPU's kernels, interpreted, in float64, where only an error can
+show.
+"""
 
 import dataclasses
 
@@ -7,10 +9,19 @@ import numpy as np
 import pytest
 
 from sr_jax.kernels import platforms
-from tests.kernels.forms import LAYERS, assert_equals_plain, make, random_case, results, with_gradients
+from tests.kernels.forms import (
+    LAYERS,
+    assert_equals_plain,
+    make,
+    random_case,
+    results,
+    with_gradients,
+)
 from tests.support import assert_close
 
-FORMS = pytest.mark.parametrize("form", [("fast", "gpu"), ("pallas", "cpu")], ids=["whole batch", "kernels"])
+FORMS = pytest.mark.parametrize(
+    "form", [("fast", "gpu"), ("pallas", "cpu")], ids=["whole batch", "kernels"]
+)
 
 
 @FORMS
@@ -24,10 +35,18 @@ FORMS = pytest.mark.parametrize("form", [("fast", "gpu"), ("pallas", "cpu")], id
 )
 def test_a_form_equals_the_plain_one(form, name, rows, children, parents, sizes, iterations):
     sizes = (9, 9) if name == "em" and sizes[0] != sizes[1] else sizes
-    # With one class, self-routing's gradients are exactly 0, and there would be only rounding to compare.
-    layer = make(name, max(parents, 2) if name == "self classes" else parents, sizes[0], iterations=iterations)
+    # With one class, self-routing's gradients are exactly 0, and there would be only rounding to
+    # compare.
+    layer = make(
+        name,
+        max(parents, 2) if name == "self classes" else parents,
+        sizes[0],
+        iterations=iterations,
+    )
     with jax.enable_x64(True):
-        assert_equals_plain(layer, random_case(layer, rows, children, sizes[1], np.float64), *form, 1e-10)
+        assert_equals_plain(
+            layer, random_case(layer, rows, children, sizes[1], np.float64), *form, 1e-10
+        )
 
 
 @pytest.mark.slow
@@ -45,7 +64,10 @@ def test_empty_examples_stay_finite(form, name):
     layer = make(name, 3, 4, iterations=2)
     variables, children = random_case(layer, 4, 12, 4)
     children.pose[:2], children.activation[1:3] = 0, 0
-    found, plain = results(layer, (variables, children), *form), results(layer, (variables, children), "plain")
+    found, plain = (
+        results(layer, (variables, children), *form),
+        results(layer, (variables, children), "plain"),
+    )
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
     assert_close(found[1], plain[1], 1e-5)
 
@@ -81,10 +103,14 @@ def test_a_batch_with_too_many_votes_is_split(monkeypatch):
     layer = make("dynamic", 3, 4, iterations=2)
     case = random_case(layer, 7, 5, 4)
     monkeypatch.setattr(
-        platforms, "ACCELERATOR", dataclasses.replace(platforms.ACCELERATOR, block_bytes=1, most_votes=3 * 5 * 3 * 4)
+        platforms,
+        "ACCELERATOR",
+        dataclasses.replace(platforms.ACCELERATOR, block_bytes=1, most_votes=3 * 5 * 3 * 4),
     )
     with platforms.tracing_for("gpu"):
-        assert "f32[5,3,12]" in str(with_gradients(layer.clone(implementation="fast")).trace(*case).jaxpr)
+        assert "f32[5,3,12]" in str(
+            with_gradients(layer.clone(implementation="fast")).trace(*case).jaxpr
+        )
     assert_equals_plain(layer, case, "fast", "gpu", 1e-5)
 
 

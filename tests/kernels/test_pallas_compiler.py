@@ -1,4 +1,6 @@
-"""The census, and the GPU kernels in the real compiler, which refuses some code that the interpreter accepts."""
+"""The census, and the GPU kernels in the real compiler, which refuses some code that the
+interpreter accepts.
+"""
 
 import json
 import os
@@ -13,7 +15,8 @@ from tests.support import ROOT
 
 PLUGIN = Path(os.environ.get("SR_JAX_CUDA_PLUGIN") or ROOT / ".cuda-plugin")
 needs_plugin = pytest.mark.skipif(
-    not list(PLUGIN.glob(f"jax_cuda13_plugin-{jax.__version__}.*")) or jax.__version_info__ < (0, 12),
+    not list(PLUGIN.glob(f"jax_cuda13_plugin-{jax.__version__}.*"))
+    or jax.__version_info__ < (0, 12),
     reason="needs the CUDA plug-in for this JAX, which `make census` installs",
 )
 
@@ -21,7 +24,9 @@ needs_plugin = pytest.mark.skipif(
 def run_json(*arguments):
     environment = {**os.environ, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     command = [sys.executable, *arguments]
-    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    finished = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     assert finished.returncode == 0, finished.stderr[-3000:]
     return json.loads(finished.stdout)
 
@@ -29,22 +34,33 @@ def run_json(*arguments):
 @needs_plugin
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "name", "other_shapes"),  # A shape is: layer, rows, children, parents, pose size, dtype and precision.
+    # A shape is: layer, rows, children, parents, pose size, dtype and precision.
+    ("card", "name", "other_shapes"),
     [
         ("h100", "em", [("self", 3, 5, 3, 4, "bfloat16", "highest")]),
         ("a100", "dynamic", [("self classes", 67, 37, 10, 9, None, "highest")]),
-        ("a6000", "self", [("self", 130, 72, 24, 64, None, "highest")]),  # No layer needs more shared memory.
+        # No layer needs more shared memory.
+        ("a6000", "self", [("self", 130, 72, 24, 64, None, "highest")]),
         ("rtx6000pro", "self", []),
     ],
 )
-def test_the_kernels_compile_and_at_the_papers_sizes_fill_the_card_without_spilling(card, name, other_shapes):
+def test_the_kernels_compile_and_at_the_papers_sizes_fill_the_card_without_spilling(
+    card, name, other_shapes
+):
     cases = [(card, *shape) for shape in [(name, 1024, 288, 32, 16), *other_shapes]]
     papers, *others = run_json("-m", "tests.kernels.compile_for_card", json.dumps(cases))
     assert sum(kernel["calls"] for kernel in papers) == {"self": 2, "dynamic": 10, "em": 11}[name]
     for kernel in papers:
-        assert (kernel["spilled_bytes"], kernel["programs_per_sm"] >= 2, kernel["waves"] > 0.5) == (0, True, True)
-        assert kernel["read_mb"] > 4 * 288 * 16 * (1024 + 32 * 16) / 1e6  # Each pass reads all poses and weights.
-    assert all(len(kernels) == 2 and min(x["programs_per_sm"] for x in kernels) >= 1 for kernels in others)
+        assert (kernel["spilled_bytes"], kernel["programs_per_sm"] >= 2, kernel["waves"] > 0.5) == (
+            0,
+            True,
+            True,
+        )
+        # Each pass reads all poses and weights.
+        assert kernel["read_mb"] > 4 * 288 * 16 * (1024 + 32 * 16) / 1e6
+    assert all(
+        len(kernels) == 2 and min(x["programs_per_sm"] for x in kernels) >= 1 for kernels in others
+    )
 
 
 @pytest.fixture

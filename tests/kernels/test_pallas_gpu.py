@@ -1,4 +1,7 @@
-"""The GPU kernels in JAX's interpreter, and their lowering. `test_pallas_compiler` uses the real compiler."""
+"""The GPU kernels in JAX's interpreter, and their lowering.
+
+`test_pallas_compiler` uses the real compiler.
+"""
 
 import types
 
@@ -23,8 +26,13 @@ AMPERE, HOPPER, BLACKWELL = "8.6", "9.0", "12.0"
 
 
 def pretend(monkeypatch, capability, sms=1):
-    """Makes the default device look like a card. With one SM, small layers loop as much as large ones do."""
-    card = types.SimpleNamespace(compute_capability=capability, core_count=sms, device_kind="a card")
+    """Makes the default device look like a card.
+
+    With one SM, small layers loop as much as large ones do.
+    """
+    card = types.SimpleNamespace(
+        compute_capability=capability, core_count=sms, device_kind="a card"
+    )
     card.shared_memory_per_block_optin = (227 if capability == HOPPER else 99) << 10
     monkeypatch.setattr("jax.extend.backend.get_default_device", lambda: card)
 
@@ -33,9 +41,13 @@ def interpreted(monkeypatch, capability, layer, case):
     """A race, a read out of bounds or an endless wait raises an error, and memory starts as NaN."""
     pretend(monkeypatch, capability)
     # The interpreter has neither `mma` nor `cp.async`, so plain operations replace them.
-    monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=total.dtype))
+    monkeypatch.setattr(
+        plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=total.dtype)
+    )
     if capability == AMPERE:
-        monkeypatch.setattr(plgpu, "copy_gmem_to_smem", lambda source, to, **_: plgpu.store(to, source[...]))
+        monkeypatch.setattr(
+            plgpu, "copy_gmem_to_smem", lambda source, to, **_: plgpu.store(to, source[...])
+        )
         monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda _: None)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         return results(layer, case, "pallas", "gpu")
@@ -53,7 +65,9 @@ def interpreted(monkeypatch, capability, layer, case):
         (BLACKWELL, "self classes", 2, 19, 3, 4),  # Its gather merges three shares of the children.
     ],
 )
-def test_awkward_shapes_equal_the_plain_form(monkeypatch, capability, name, rows, children, parents, pose_size):
+def test_awkward_shapes_equal_the_plain_form(
+    monkeypatch, capability, name, rows, children, parents, pose_size
+):
     layer = make(name, parents, min(pose_size, 5), iterations=2)
     case = random_case(layer, rows, children, pose_size)
     with jax.default_matmul_precision("highest"):
@@ -62,7 +76,9 @@ def test_awkward_shapes_equal_the_plain_form(monkeypatch, capability, name, rows
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "name", "pose_size"), [(AMPERE, "em", 4), (HOPPER, "dynamic", 3)])
+@pytest.mark.parametrize(
+    ("capability", "name", "pose_size"), [(AMPERE, "em", 4), (HOPPER, "dynamic", 3)]
+)
 def test_a_shared_class_layer_equals_the_plain_form(monkeypatch, capability, name, pose_size):
     layer = make(f"{name} classes", 3, 4, iterations=2, shared_over=(1, 2))
     case = random_case(layer, 3, 8, pose_size)
@@ -90,9 +106,14 @@ def test_a_stream_without_tma_waits_for_the_right_copies(monkeypatch, steps, sta
         while len(in_flight) > most:
             memory.update([in_flight.pop(0)])
 
-    monkeypatch.setattr(plgpu, "copy_gmem_to_smem", lambda step, place, **_: in_flight.append((place, int(step))))
+    monkeypatch.setattr(
+        plgpu, "copy_gmem_to_smem", lambda step, place, **_: in_flight.append((place, int(step)))
+    )
     monkeypatch.setattr(plgpu, "wait_gmem_to_smem", wait)
-    buffers = [types.SimpleNamespace(shape=(stages,), at=[(name, k) for k in range(stages)]) for name in "ab"]
+    buffers = [
+        types.SimpleNamespace(shape=(stages,), at=[(name, k) for k in range(stages)])
+        for name in "ab"
+    ]
     stream = Stream(current(), steps, lambda step: (step, step), buffers, None)
     with jax.disable_jit():
         stream.start()
@@ -107,7 +128,10 @@ def test_a_stream_without_tma_waits_for_the_right_copies(monkeypatch, steps, sta
     ("capability", "name"), [*((AMPERE, x) for x in LAYERS), (HOPPER, "self"), (BLACKWELL, "self")]
 )
 def test_the_kernels_lower_for_a_gpu(monkeypatch, capability, name):
-    """This needs no CUDA plug-in. CI also runs it on JAX 0.11.2, the oldest version that gets the kernels."""
+    """This needs no CUDA plug-in.
+
+    CI also runs it on JAX 0.11.2, the oldest version that gets the kernels.
+    """
     pretend(monkeypatch, capability, sms=84)
     layer = make(name, 10, implementation="pallas", iterations=2)
     with platforms.tracing_for("gpu"):
@@ -123,5 +147,8 @@ def test_other_cards_get_the_whole_batch_form(monkeypatch, capability):
     case = random_case(layer, 5, 20, 4)
     with platforms.tracing_for("gpu"):
         assert "Ampere" in why_no_kernels()
-        texts = [with_gradients(layer.clone(implementation=i)).lower(*case).as_text() for i in ("pallas", "fast")]
+        texts = [
+            with_gradients(layer.clone(implementation=i)).lower(*case).as_text()
+            for i in ("pallas", "fast")
+        ]
     assert texts[0] == texts[1]

@@ -42,12 +42,20 @@ def test_layer(case, implementation):
     cotangent = part(case, "cotangent")
 
     def objective(given):
-        maps = Capsules(given["pose"], given.get("activation", jnp.ones_like(given["pose"][..., 0])))
-        cut = jax.tree.map(lambda x: windows(x, meta["kernel"], meta["stride"], meta["padding"]), maps)
+        maps = Capsules(
+            given["pose"], given.get("activation", jnp.ones_like(given["pose"][..., 0]))
+        )
+        cut = jax.tree.map(
+            lambda x: windows(x, meta["kernel"], meta["stride"], meta["padding"]), maps
+        )
         children = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut)
         shapes = jax.eval_shape(layer.init, jax.random.key(0), children)["params"]
-        parents = layer.apply({"params": {k: given[k].reshape(s.shape) for k, s in shapes.items()}}, children)
-        outputs = {key: getattr(parents, key).reshape(value.shape) for key, value in cotangent.items()}
+        parents = layer.apply(
+            {"params": {k: given[k].reshape(s.shape) for k, s in shapes.items()}}, children
+        )
+        outputs = {
+            key: getattr(parents, key).reshape(value.shape) for key, value in cotangent.items()
+        }
         return sum(jnp.vdot(outputs[key], cotangent[key].astype(dtype)) for key in outputs), outputs
 
     with (
@@ -58,12 +66,18 @@ def test_layer(case, implementation):
         given = jax.tree.map(lambda x: x.astype(dtype), {**part(case, "in"), **part(case, "param")})
         gradients, outputs = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(given))
     assert_close(outputs, part(case, "out"), tolerance)
-    assert_close(gradients, {key.split("/")[-1]: value for key, value in part(case, "grad").items()}, tolerance)
+    assert_close(
+        gradients,
+        {key.split("/")[-1]: value for key, value in part(case, "grad").items()},
+        tolerance,
+    )
 
 
 def network_cases():
     for name in NETWORKS:
-        yield pytest.param(name, "fast", np.float64, marks=[] if name in QUICK_NETWORKS else [pytest.mark.slow])
+        yield pytest.param(
+            name, "fast", np.float64, marks=[] if name in QUICK_NETWORKS else [pytest.mark.slow]
+        )
         if name.startswith("convnet") and "_2" in name:
             yield pytest.param(name, "plain", np.float64, marks=pytest.mark.slow)
     yield pytest.param("resnet20_self_2", "plain", np.float32, marks=pytest.mark.slow)
@@ -86,45 +100,67 @@ def test_network(name, implementation, dtype):
     def step(variables, state):
         def objective(params):
             scores, changed = network.apply(
-                {**variables, "params": params}, images, True, method="log_scores", mutable=["batch_stats"]
+                {**variables, "params": params},
+                images,
+                True,
+                method="log_scores",
+                mutable=["batch_stats"],
             )
             return losses.by_name(meta["loss"], scores, labels).mean(), changed
 
-        (loss, changed), gradients = jax.value_and_grad(objective, has_aux=True)(variables["params"])
+        (loss, changed), gradients = jax.value_and_grad(objective, has_aux=True)(
+            variables["params"]
+        )
         params, state = optimizer.update(variables["params"], gradients, state, 0)
         return {"params": params, **changed}, state, loss
 
     with jax.enable_x64(dtype == np.float64), jax.numpy_rank_promotion("raise"):
-        gradient, (log_probs, scores) = jax.device_get(jax.jit(jax.grad(infer, has_aux=True))(images, variables))
+        gradient, (log_probs, scores) = jax.device_get(
+            jax.jit(jax.grad(infer, has_aux=True))(images, variables)
+        )
         state, seen = {"momentum": jax.tree.map(np.zeros_like, variables["params"])}, []
         for _ in range(4):
             variables, state, loss = jax.device_get(step(variables, state))
-            seen.append(loss + (0.04 if meta["loss"] == "spread" else 0))  # The release counts j = y.
+            # The release counts j = y.
+            seen.append(loss + (0.04 if meta["loss"] == "spread" else 0))
     assert_close(log_probs, file["eval/log_probs"], inference)
     assert_close(gradient[0], file["eval/image_grad"].reshape(gradient.shape[1:]), inference)
     if meta["loss"] != "cross_entropy":
         assert_close(scores, file["eval/scores"], inference)
     assert_close(np.array(seen), file["train/losses"], training)
-    first = variables["batch_stats"]["backbone"]["conv0" if meta["backbone"] == "convnet" else "stem"]
+    first = variables["batch_stats"]["backbone"][
+        "conv0" if meta["backbone"] == "convnet" else "stem"
+    ]
     assert_close(first["norm"]["mean"], file["train/first_running_mean"], training)
 
 
 @pytest.mark.parametrize(
     ("head", "depth", "parameters"),
     [
-        ("avgpool", 1, 269_722), ("conv", 1, 892_698), ("dynamic", 1, 5_807_888), ("dynamic", 2, 4_235_024),
-        ("em", 1, 911_204), ("em", 2, 813_988), ("self", 1, 931_664), ("self", 2, 3_187_536),
+        ("avgpool", 1, 269_722),
+        ("conv", 1, 892_698),
+        ("dynamic", 1, 5_807_888),
+        ("dynamic", 2, 4_235_024),
+        ("em", 1, 911_204),
+        ("em", 2, 813_988),
+        ("self", 1, 931_664),
+        ("self", 2, 3_187_536),
     ],
-)  # fmt: skip
+)
 def test_parameter_count(head, depth, parameters):
-    assert count(variable_shapes(Classifier(10, head=head, depth=depth), (32, 32, 3))["params"]) == parameters
+    assert (
+        count(variable_shapes(Classifier(10, head=head, depth=depth), (32, 32, 3))["params"])
+        == parameters
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("name", "correct"), [("resnet_self_routing", 790), ("resnet_avg", 815)])
 def test_imported_checkpoint(shared, imported, name, correct):
-    records = np.fromfile(shared / "data/cifar10/cifar-10-batches-bin/test_batch.bin", np.uint8).reshape(-1, 3073)
+    records = np.fromfile(
+        shared / "data/cifar10/cifar-10-batches-bin/test_batch.bin", np.uint8
+    ).reshape(-1, 3073)
     images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1) / np.float32(255)
     expected = np.load(shared / f"golden/checkpoints/{name}_log_probs.npy")
     assert_close(np.asarray(sr_jax.load(imported(name))(images)), expected, 1e-4)

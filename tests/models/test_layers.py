@@ -24,15 +24,34 @@ from tests.support import assert_close, cli, cli_json, flags, last_state, refusa
 
 MIXED = [
     {"capsules": 3, "pose_size": 6, "kernel": 1, "norm": "layer"},
-    {"capsules": 5, "pose_size": 4, "kernel": 2, "stride": 1, "padding": 0, "routing": "inverted_attention"},
+    {
+        "capsules": 5,
+        "pose_size": 4,
+        "kernel": 2,
+        "stride": 1,
+        "padding": 0,
+        "routing": "inverted_attention",
+    },
     {"pose_size": 9, "routing": "dynamic", "iterations": 2, "shared": True},
 ]
-SHALLOW = {"model.backbone": "one_conv", "model.backbone_args": {"kernel": 3, "stride": 2}, "model.channels": 16}
+SHALLOW = {
+    "model.backbone": "one_conv",
+    "model.backbone_args": {"kernel": 3, "stride": 2},
+    "model.channels": 16,
+}
 
 
 def test_layers_spelled_out_give_the_run_of_the_short_way(trained_runs, tmp_path):
-    layers = [{"capsules": 4, "pose_size": 16, "kernel": 3, "stride": 1, "padding": 1}, {"routing": "self"}]
-    spelled_out = {"model.channels": 8, "train.epochs": 4, "model.capsules": 32, "model.layers": layers}
+    layers = [
+        {"capsules": 4, "pose_size": 16, "kernel": 3, "stride": 1, "padding": 1},
+        {"routing": "self"},
+    ]
+    spelled_out = {
+        "model.channels": 8,
+        "train.epochs": 4,
+        "model.capsules": 32,
+        "model.layers": layers,
+    }
     sr_jax.train(tiny_config(spelled_out), tmp_path)
     chex.assert_trees_all_equal(last_state(tmp_path), last_state(trained_runs()))
 
@@ -43,7 +62,10 @@ def test_each_layer_has_its_own_sizes_and_routing(tmp_path):
     sr_jax.train(config, tmp_path)
     model, images = sr_jax.load(tmp_path), np.random.default_rng(0).random((2, 8, 8, 1), np.float32)
     shapes = jax.tree.map(np.shape, model.routing(images))
-    assert [shapes[name]["pose"] for name in ("primary", "conv_caps0")] == [(2, 3, 3, 3, 6), (2, 2, 2, 5, 4)]
+    assert [shapes[name]["pose"] for name in ("primary", "conv_caps0")] == [
+        (2, 3, 3, 3, 6),
+        (2, 2, 2, 5, 4),
+    ]
     assert shapes["classes"]["coefficients"] == (2, 20, 10)
     assert model.poses(images).shape == (2, 10, 9)
     assert explain(model, images[0]).routing.shape == (3, 3)
@@ -56,8 +78,14 @@ def test_each_layer_has_its_own_sizes_and_routing(tmp_path):
 def test_a_shared_class_layer_does_not_grow_with_the_image(is_shared, side):
     layers = [{"stride": 2}, {"capsules": 5, "kernel": 2, "stride": 3}, {"shared": is_shared}]
     network = Classifier(3, head="em", layers=layers)
-    children = len(variable_shapes(network, (side, side, 1))["params"]["head"]["classes"]["routing"]["W"])
-    assert children == class_layer_children(network, (side, side)) == (5 if is_shared else {16: 5, 41: 45}[side])
+    children = len(
+        variable_shapes(network, (side, side, 1))["params"]["head"]["classes"]["routing"]["W"]
+    )
+    assert (
+        children
+        == class_layer_children(network, (side, side))
+        == (5 if is_shared else {16: 5, 41: 45}[side])
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,22 +93,46 @@ def test_a_shared_class_layer_does_not_grow_with_the_image(is_shared, side):
     [
         ([{}], {}, "at least two"),
         ([{"routing": "em"}, {}], {}, "model.layers[0] is PrimaryCaps, which has no routing"),
-        ([{}, {"shared": True}, {}], {}, "model.layers[1] is a ConvCaps layer, which has no shared"),
+        (
+            [{}, {"shared": True}, {}],
+            {},
+            "model.layers[1] is a ConvCaps layer, which has no shared",
+        ),
         ([{"kernel": 0}, {}], {}, "model.layers[0].kernel must be a whole number from 1"),
         ([{}, {"routing": "avgpool"}], {}, "model.layers[1].routing must be one of"),
         ([{}, {"capsules": 7}], {}, "the data has 10 classes"),
-        ([{}, {"kernel": 3, "padding": 0}, {}], {}, "3×3 window of head/conv_caps0 does not fit its 1×1 input"),
+        (
+            [{}, {"kernel": 3, "padding": 0}, {}],
+            {},
+            "3×3 window of head/conv_caps0 does not fit its 1×1 input",
+        ),
         ([{"depthwise": True}, {}], {}, "multiple of the backbone's 32 channels"),
         ([{"pose_size": 9}, {"routing": "em"}], {}, "square poses of one size"),
-        ([{}, {"routing": "tests.own_parts:Regularised", "shared": True}], {}, "cannot share its weights"),
+        (
+            [{}, {"routing": "tests.own_parts:Regularised", "shared": True}],
+            {},
+            "cannot share its weights",
+        ),
         ([{}, {"routing": "tests.own_parts:OneParentShort"}], {}, "model.layers[1].routing="),
-        ([{"padding": 2}, {"routing": "tests.own_parts:NeverShares", "shared": True}], {}, "self.child_param"),
+        (
+            [{"padding": 2}, {"routing": "tests.own_parts:NeverShares", "shared": True}],
+            {},
+            "self.child_param",
+        ),
         ([{}, {}], {"model.depth": 3}, "contradicts model.layers"),
         ([{}, {}], {"model.head": "avgpool"}, "model.layers would have no effect"),
         ([{}, {"routing": "em"}], {"model.head": "dynamic"}, "model.head would have no effect"),
-        ([], {"model.head": "tests.own_parts:PooledHead", "train.class_rate": 2}, "class_rate would have no effect"),
+        (
+            [],
+            {"model.head": "tests.own_parts:PooledHead", "train.class_rate": 2},
+            "class_rate would have no effect",
+        ),
         ([], {"model.head": "tests.own_parts:Backbone"}, "classes"),
-        ([], {"model.backbone": "one_conv", "model.backbone_args.size": 3}, "OneConv takes: kernel"),
+        (
+            [],
+            {"model.backbone": "one_conv", "model.backbone_args.size": 3},
+            "OneConv takes: kernel",
+        ),
         ([], {"data.stereo": True}, "needs data.name=smallnorb"),
     ],
 )
@@ -125,9 +177,12 @@ def test_a_part_may_be_given_as_the_class_or_function_itself():
         "train.optimizer": optax.adam,
     }
     assert [tiny_config(given)[name] for name in given] == [
-        "tests.own_parts:Backbone", "em", ({}, {"routing": "tests.own_parts:Tempered"}, {}),
-        "tests.own_parts:smoothed_loss", "optax:adam",
-    ]  # fmt: skip
+        "tests.own_parts:Backbone",
+        "em",
+        ({}, {"routing": "tests.own_parts:Tempered"}, {}),
+        "tests.own_parts:smoothed_loss",
+        "optax:adam",
+    ]
     for nameless in (lambda log_scores, labels: 0, own_parts.Backbone()):
         with pytest.raises(sr_jax.UserError, match="top level of a module"):
             tiny_config({"train.loss": nameless})

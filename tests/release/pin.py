@@ -22,10 +22,21 @@ import sr_jax
 from sr_jax import config, data, main
 from sr_jax.runs import checkpoints
 
-TINY = {"model.backbone": "convnet", "model.channels": 2, "model.capsules": 2, "train.epochs": 3, "data.limit": 160}
+TINY = {
+    "model.backbone": "convnet",
+    "model.channels": 2,
+    "model.capsules": 2,
+    "train.epochs": 3,
+    "data.limit": 160,
+}
 CUSTOM = {"data.name": "custom", "train.batch_size": 8, "model.head": "avgpool"}
 UNFINISHED = {
-    "sgd_quick": {"data.pad": 1, "data.flip": True, "data.contrast": 0.2, "train.learning_rate": 0.02},
+    "sgd_quick": {
+        "data.pad": 1,
+        "data.flip": True,
+        "data.contrast": 0.2,
+        "train.learning_rate": 0.02,
+    },
     "sgd_paper": {"train.recipe": "paper", "model.head": "avgpool", "train.weight_decay": 0.01},
     "adamw_quick": {"train.optimizer": "adamw", "model.head": "uniform", "train.weight_decay": 0.1},
     "adamw_paper": {"train.optimizer": "adamw", "train.recipe": "paper", "model.head": "avgpool"},
@@ -34,7 +45,15 @@ UNFINISHED = {
 }
 EVALUATIONS = (
     ["attack", "finished", "--eps=0.3", "--limit=24"],
-    ["attack", "finished", "--eps=0.3", "--limit=24", "--attack=bim", "--targeted", "--protocol=released"],
+    [
+        "attack",
+        "finished",
+        "--eps=0.3",
+        "--limit=24",
+        "--attack=bim",
+        "--targeted",
+        "--protocol=released",
+    ],
     ["audit", "finished", "--eps=16/255", "--limit=24", "--queries=20"],
     ["audit", "finished", "--eps=8/255", "--limit=8"],
 )
@@ -52,13 +71,23 @@ def adam(learning_rate):
 """
 LATER_UNFINISHED = {
     "own_parts": {"model.head": "own_stored:Mine", "train.optimizer": "own_stored:adam"},
-    "modern": {"train.recipe": "modern", "data.pad": 1, "data.rotate": 10, "train.reconstruction": 0.1},
+    "modern": {
+        "train.recipe": "modern",
+        "data.pad": 1,
+        "data.rotate": 10,
+        "train.reconstruction": 0.1,
+    },
     "fine_tuned": {
-        "model.head": "avgpool", "seed": 1, "train.init_from": "source", "train.freeze": "backbone",
-        "train.optimizer": "lion", "adversary.eps": 0.05, "adversary.steps": 2,
+        "model.head": "avgpool",
+        "seed": 1,
+        "train.init_from": "source",
+        "train.freeze": "backbone",
+        "train.optimizer": "lion",
+        "adversary.eps": 0.05,
+        "adversary.steps": 2,
     },
     "copies": {**CUSTOM, "data.path": "data/copies.npz"},
-}  # fmt: skip
+}
 LATER_EVALUATIONS = (
     ["attack", "unbroken/own_parts", "--eps=0.3", "--limit=8"],
     ["audit", "source", "--eps=0.5", "--norm=l2", "--limit=8", "--queries=20"],
@@ -85,7 +114,10 @@ def interrupted_after(saves):
         if len(saved) == saves:
             raise KeyboardInterrupt
 
-    with mock.patch.object(checkpoints, "save", save_and_stop), contextlib.suppress(KeyboardInterrupt):
+    with (
+        mock.patch.object(checkpoints, "save", save_and_stop),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
         yield
 
 
@@ -93,14 +125,20 @@ def write_data():
     digits = load_digits()
     images, labels = np.rint(digits.images * 255 / 16).astype(np.uint8), digits.target
     for index in np.flatnonzero(labels < 3)[:45]:
-        folder = Path("data/folders", "test" if index % 4 == 0 else "train", ("zero", "one", "two")[labels[index]])
+        folder = Path(
+            "data/folders",
+            "test" if index % 4 == 0 else "train",
+            ("zero", "one", "two")[labels[index]],
+        )
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(images[index]).save(folder / f"{index}.png")
     np.savez("data/arrays.npz", x_train=images[:60], y_train=labels[:60])
     Path("data/cifar10").mkdir()
     planes = np.tile(images[:60].repeat(4, 1).repeat(4, 2).reshape(60, -1), 3)
     records = np.split(np.column_stack([labels[:60].astype(np.uint8), planes]), 6)
-    for name, batch in zip([*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"], records, strict=True):
+    for name, batch in zip(
+        [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"], records, strict=True
+    ):
         Path(f"data/cifar10/{name}.bin").write_bytes(batch.tobytes())
 
 
@@ -116,10 +154,16 @@ def write_later_work():
     digits = load_digits()
     images, labels = np.rint(digits.images[:40] * 255 / 16).astype(np.uint8), digits.target[:40] % 2
     Path("data").mkdir()
-    np.savez("data/copies.npz", images=np.concatenate([images, images[:20]]), labels=np.r_[labels, labels[:20]])
+    np.savez(
+        "data/copies.npz",
+        images=np.concatenate([images, images[:20]]),
+        labels=np.r_[labels, labels[:20]],
+    )
     Path("own_stored.py").write_text(OWN_PARTS)
     sys.path.insert(0, str(Path.cwd()))
-    sr_jax.train(config.load("digits_sr", {**TINY, "model.head": "avgpool", "train.epochs": 8}), "source")
+    sr_jax.train(
+        config.load("digits_sr", {**TINY, "model.head": "avgpool", "train.epochs": 8}), "source"
+    )
     write_unfinished(LATER_UNFINISHED)
     assert not any(main.run(words) for words in LATER_EVALUATIONS)
 
@@ -127,9 +171,17 @@ def write_later_work():
 def write_stored_work():
     """Into the working directory."""
     write_data()
-    data_set = data.load(config.load("cifar10_sr", {"data.path": "data/cifar10", "data.cache": "prepared"}))
+    data_set = data.load(
+        config.load("cifar10_sr", {"data.path": "data/cifar10", "data.cache": "prepared"})
+    )
     Path("prepared.json").write_text(json.dumps(data_set.info.fingerprints))
-    finished = {**TINY, "model.channels": 4, "model.capsules": 4, "train.epochs": 4, "data.limit": None}
+    finished = {
+        **TINY,
+        "model.channels": 4,
+        "model.capsules": 4,
+        "train.epochs": 4,
+        "data.limit": None,
+    }
     sr_jax.train(config.load("digits_sr", finished), "finished")
     assert not any(main.run(words) for words in EVALUATIONS)
     assert main.run(["export", "finished", "exported"]) == 0
@@ -143,7 +195,9 @@ def write_stored_work():
 
 def anonymous(member):
     return (
-        None if member.name.endswith(".lock") else member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+        None
+        if member.name.endswith(".lock")
+        else member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
     )
 
 

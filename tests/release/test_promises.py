@@ -1,4 +1,7 @@
-"""What earlier releases stored still opens and goes on. `pin.py` wrote the folders beside this file."""
+"""What earlier releases stored still opens and goes on.
+
+`pin.py` wrote the folders beside this file.
+"""
 
 import csv
 import json
@@ -59,26 +62,44 @@ def test_stored_attacks_and_audits_are_reused_and_reported():
     for words in pin.EVALUATIONS:
         finished = cli(*words, "--json")
         assert finished.code == 0, finished.err
-        assert not [line for line in finished.err.splitlines() if "ε = 0.3" in line or " at 16/255" in line]
+        assert not [
+            line for line in finished.err.splitlines() if "ε = 0.3" in line or " at 16/255" in line
+        ]
     after = Run("finished").results("a")
     assert after.keys() == before.keys()
     for name, result in before.items():
-        assert {key: after[name][key] for key in result if key != "warnings"}.items() <= result.items()
+        assert {
+            key: after[name][key] for key in result if key != "warnings"
+        }.items() <= result.items()
     cli_json("report", "finished")
-    for kind, key, column in (("attack", "success_rate", "success"), ("audit", "robust_accuracy", "robust")):
-        rows = csv.DictReader(Path(f"finished/report/{kind}s.csv").read_text(encoding="utf-8-sig").splitlines())
-        expected = sorted(100 * result[key] for name, result in before.items() if name.startswith(kind))
+    for kind, key, column in (
+        ("attack", "success_rate", "success"),
+        ("audit", "robust_accuracy", "robust"),
+    ):
+        rows = csv.DictReader(
+            Path(f"finished/report/{kind}s.csv").read_text(encoding="utf-8-sig").splitlines()
+        )
+        expected = sorted(
+            100 * result[key] for name, result in before.items() if name.startswith(kind)
+        )
         assert sorted(float(row[f"{column}_percent"]) for row in rows) == pytest.approx(expected)
 
 
 def assert_ends_as(workdir, unbroken):
     assert_close(
-        *(np.concatenate([np.ravel(x) for x in jax.tree.leaves(last_state(w)["params"])]) for w in (workdir, unbroken)),
+        *(
+            np.concatenate([np.ravel(x) for x in jax.tree.leaves(last_state(w)["params"])])
+            for w in (workdir, unbroken)
+        ),
         1e-5,
     )
     for key in ("train_loss", "validation_loss", "learning_rate"):
-        assert_close(*(np.array([row[key] for row in Run(w).metrics()]) for w in (workdir, unbroken)), 1e-5)
-    assert Run(workdir).status()["result"]["accuracy"] == Run(unbroken).status()["result"]["accuracy"]
+        assert_close(
+            *(np.array([row[key] for row in Run(w).metrics()]) for w in (workdir, unbroken)), 1e-5
+        )
+    assert (
+        Run(workdir).status()["result"]["accuracy"] == Run(unbroken).status()["result"]["accuracy"]
+    )
 
 
 def resume(name, changes):
@@ -125,7 +146,9 @@ def test_later_results_are_reused():
     for words in pin.LATER_EVALUATIONS[:2]:
         cli_json(*words)
     assert [file.stat().st_mtime_ns for file in attack.parent.glob("*.npz")] == [written]
-    assert Run("source").results("audit") == {name: {**result, "seen": 0} for name, result in audits.items()}
+    assert Run("source").results("audit") == {
+        name: {**result, "seen": 0} for name, result in audits.items()
+    }
     assert cli_json("report", ".")["runs"] == 9
 
 
@@ -133,12 +156,15 @@ def test_later_results_are_reused():
 @pytest.mark.usefixtures("stored")
 def test_a_half_done_sweep_goes_on():
     runs = SweepFolder("sweep").named_runs()
-    done = {name: run.metrics() for name, run in runs.items() if run.status()["state"] == "finished"}
+    done = {
+        name: run.metrics() for name, run in runs.items() if run.status()["state"] == "finished"
+    }
     assert (len(done), len(runs)) == (2, 3)
     cli_json("sweep", "sweep.py", "--workdir=sweep")
     runs, expected = SweepFolder("sweep").named_runs(), SweepFolder("whole_sweep").named_runs()
     assert runs.keys() == expected.keys()
-    assert all(runs[name].metrics() == history for name, history in done.items())  # With their seconds.
+    # With their seconds.
+    assert all(runs[name].metrics() == history for name, history in done.items())
     for name, run in runs.items():
         assert_ends_as(run.path, expected[name].path)
         assert run.results("a").keys() == expected[name].results("a").keys()
@@ -146,8 +172,12 @@ def test_a_half_done_sweep_goes_on():
 
 @pytest.mark.usefixtures("stored")
 def test_prepared_data_is_read_as_it_is(capsys):
-    files = {file: file.stat().st_mtime_ns for file in Path("prepared").rglob("*") if file.is_file()}
-    data_set = data.load(config.load("cifar10_sr", {"data.path": "data/cifar10", "data.cache": "prepared"}))
+    files = {
+        file: file.stat().st_mtime_ns for file in Path("prepared").rglob("*") if file.is_file()
+    }
+    data_set = data.load(
+        config.load("cifar10_sr", {"data.path": "data/cifar10", "data.cache": "prepared"})
+    )
     assert data_set.info.fingerprints == json.loads(Path("prepared.json").read_text())
     assert "Preparing" not in capsys.readouterr().err
     assert files

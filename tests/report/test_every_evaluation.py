@@ -47,25 +47,48 @@ def test_every_evaluation_runs_in_a_sweep_and_is_in_the_report(tmp_path, monkeyp
 
     def mean(kind, key, **wanted):
         results = [r for run in SweepFolder("study").runs() for r in run.results(kind).values()]
-        return pytest.approx(100 * statistics.fmean(r[key] for r in results if wanted.items() <= r.items()))
+        return pytest.approx(
+            100 * statistics.fmean(r[key] for r in results if wanted.items() <= r.items())
+        )
 
     study = tmp_path / "study"
     for name in (evaluation.summary.name for evaluation in EVALUATIONS):
-        assert {(row["seeds"], bool(row["interval"])) for row in table(study, name)} == {("2", True)}, name
+        assert {(row["seeds"], bool(row["interval"])) for row in table(study, name)} == {
+            ("2", True)
+        }, name
     own, night = table(study, "errors")
     assert (own["measured_on"], own["images"]) == ("", "360")
     assert (night["measured_on"], night["images"]) == ("other data: night.npz", "16")
     assert 100 - float(night["error_percent"]) == mean("eval", "accuracy", examples=16)
-    assert float(table(study, "shifts")[1]["accuracy_percent"]) == mean("shift", "accuracy", severity=30)
+    assert float(table(study, "shifts")[1]["accuracy_percent"]) == mean(
+        "shift", "accuracy", severity=30
+    )
     assert float(table(study, "attacks")[0]["success_percent"]) == mean("attack", "success_rate")
     (audit,) = table(study, "audits")
     assert float(audit["robust_percent"]) == mean("audit", "robust_accuracy")
     shown = f"{float(own['error_percent']):.2f} ± {float(own['error_deviation']):.2f}"
-    for file, text in {"index.html": shown, "errors.md": shown, "errors.tex": shown.replace("±", r"$\pm$")}.items():
+    for file, text in {
+        "index.html": shown,
+        "errors.md": shown,
+        "errors.tex": shown.replace("±", r"$\pm$"),
+    }.items():
         assert text in (study / "report" / file).read_text()
-    assert [(row["figure"], row["value"]) for row in table(study, "other_results")] == [("answer", "40.5")]
+    assert [(row["figure"], row["value"]) for row in table(study, "other_results")] == [
+        ("answer", "40.5")
+    ]
 
-    plan = cli_json("plan", "--config=digits_sr", *(f"--config.{name}={value}" for name, value in TINY.items()))
-    assert (int(own["parameters"]), int(own["flops_per_image"])) == (plan["parameters"], plan["flops_per_image"])
+    plan = cli_json(
+        "plan", "--config=digits_sr", *(f"--config.{name}={value}" for name, value in TINY.items())
+    )
+    assert (int(own["parameters"]), int(own["flops_per_image"])) == (
+        plan["parameters"],
+        plan["flops_per_image"],
+    )
     drawn = {file.stem.partition("_digits")[0] for file in (study / "report/plots").glob("*.pdf")}
-    assert drawn >= {"confusion", "robust_accuracy", "least_perturbations", "shifts", "success_against_eps"}
+    assert drawn >= {
+        "confusion",
+        "robust_accuracy",
+        "least_perturbations",
+        "shifts",
+        "success_against_eps",
+    }

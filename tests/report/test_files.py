@@ -47,7 +47,9 @@ DAMAGES = [
     lambda content: content[: len(content) // 2],
     lambda content: bytes(len(content)),
     lambda content: b"[]",
-    lambda content: b'{"weights": "w10.7", "state": 1, "picked": 1, "trials": 1, "format_version": "x"}',
+    lambda content: (
+        b'{"weights": "w10.7", "state": 1, "picked": 1, "trials": 1, "format_version": "x"}'
+    ),
 ]
 
 
@@ -62,7 +64,8 @@ def test_a_damaged_file_is_named_and_costs_only_itself(tmp_path, file, damage):
     assert finished.err.count(file) == 1
     assert file in (folder / "report/index.html").read_text()
     found = [
-        float(table(folder, name)[0][f"{key}_percent"]) for name, key in (("errors", "error"), ("attacks", "success"))
+        float(table(folder, name)[0][f"{key}_percent"])
+        for name, key in (("errors", "error"), ("attacks", "success"))
     ]
     assert found == pytest.approx(COSTS[file])
 
@@ -90,14 +93,20 @@ def test_the_users_files_are_never_overwritten(tmp_path, name, is_edited):
     finished(tmp_path / "more", changes={"seed": 1})
     assert name in refusal("report", tmp_path)
     assert {file: file.read_bytes() for file in (tmp_path / "report").iterdir()} == before
-    assert cli_json("report", tmp_path, f"--out={tmp_path / 'other'}")["report"] == str(tmp_path / "other/index.html")
+    assert cli_json("report", tmp_path, f"--out={tmp_path / 'other'}")["report"] == str(
+        tmp_path / "other/index.html"
+    )
 
 
 @pytest.mark.usefixtures("no_plots")
 def test_a_report_of_the_first_release_is_replaced(tmp_path):
     finished(tmp_path)
     (tmp_path / "report").mkdir()
-    for name, text in (("index.html", "<title>x: sr_jax report</title>"), ("errors.csv", "old"), ("notes.md", "mine")):
+    for name, text in (
+        ("index.html", "<title>x: sr_jax report</title>"),
+        ("errors.csv", "old"),
+        ("notes.md", "mine"),
+    ):
         (tmp_path / "report" / name).write_text(text)
     cli_json("report", tmp_path)
     assert table(tmp_path, "errors")[0]["parameters"] == "1234"
@@ -111,7 +120,9 @@ def test_every_plot_is_a_vector_file_and_goes_with_its_results(tmp_path):
     folder = tmp_path / "report/plots"
     count = (tmp_path / "report/index.html").read_text().count("<figure>")
     assert len(list(folder.glob("*.pdf"))) == len(list(folder.glob("*.svg"))) == count == 2
-    assert not [f for f in folder.glob("*.pdf") if re.search(rb"/Subtype /(Type3|Image)", f.read_bytes())]
+    assert not [
+        f for f in folder.glob("*.pdf") if re.search(rb"/Subtype /(Type3|Image)", f.read_bytes())
+    ]
     (folder / "mine.pdf").write_text("mine")
     shutil.rmtree(tmp_path / "results")
     cli_json("report", tmp_path)
@@ -120,7 +131,9 @@ def test_every_plot_is_a_vector_file_and_goes_with_its_results(tmp_path):
 
 def test_latex_has_booktabs_and_labels_stay_text():
     rows = [{"data": "a_b", "model": r"50% \x", "difference": Stat(-1.5), "note": "#1"}]
-    written = formats.to_latex(Table("t", "T", ("data",), ("model", "empty", "difference", "note"), rows))
+    written = formats.to_latex(
+        Table("t", "T", ("data",), ("model", "empty", "difference", "note"), rows)
+    )
     assert re.sub(" +", " ", written).splitlines() == [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{tabular}{lrl}",
@@ -141,7 +154,10 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
     for seed, name in enumerate(("<b>|*", "=1+1", "\x1b[2J")):
         finished(tmp_path / name, 0.9, {"seed": seed})
     write_report(tmp_path)
-    written = {name: (tmp_path / "report" / name).read_text() for name in ("index.html", "runs.md", "runs.tex")}
+    written = {
+        name: (tmp_path / "report" / name).read_text()
+        for name in ("index.html", "runs.md", "runs.tex")
+    }
     assert "&lt;b&gt;|*" in written["index.html"]
     assert r"&lt;b&gt;\|\*" in written["runs.md"]
     assert not [name for name, text in written.items() if "<b>" in text or "\x1b" in text]
@@ -152,7 +168,13 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
 
 def test_classes_that_the_font_cannot_draw_are_told_apart(tmp_path, monkeypatch):
     run = finished(tmp_path, 0.9, classes=("猫", "狗"))
-    store(run, "eval_test", accuracy=0.9, per_class={"猫": 0.8, "狗": 1.0}, confusion=[[8, 2], [0, 10]])
+    store(
+        run,
+        "eval_test",
+        accuracy=0.9,
+        per_class={"猫": 0.8, "狗": 1.0},
+        confusion=[[8, 2], [0, 10]],
+    )
     monkeypatch.setattr(plots, "rendered", lambda name, caption, figure: figure)
     (figure,) = plots.confusions(SUMMARIES["errors"], variants(tmp_path))
     assert [text.get_text() for text in figure.axes[0].get_yticklabels()] == ["class 0", "class 1"]
@@ -161,14 +183,23 @@ def test_classes_that_the_font_cannot_draw_are_told_apart(tmp_path, monkeypatch)
 @pytest.mark.usefixtures("no_plots")
 def test_a_report_on_a_thousand_classes_stays_small(tmp_path):
     classes = tuple(f"n{number:08}" for number in range(1000))
-    run = finished(tmp_path, 0.5, classes=classes, examples={"train": 2000, "validation": 2000, "test": 2000})
-    per_class, confusion = dict.fromkeys(classes, 0.5), np.eye(1000, dtype=int) + np.eye(1000, dtype=int)[::-1]
+    run = finished(
+        tmp_path, 0.5, classes=classes, examples={"train": 2000, "validation": 2000, "test": 2000}
+    )
+    per_class, confusion = (
+        dict.fromkeys(classes, 0.5),
+        np.eye(1000, dtype=int) + np.eye(1000, dtype=int)[::-1],
+    )
     store(run, "eval_test", accuracy=0.5, per_class=per_class, confusion=confusion.tolist())
     assert not write_report(tmp_path)["damaged"]
     assert len(table(tmp_path, "classes")) == 1000
     assert "It is in classes.csv" in (tmp_path / "report/index.html").read_text()
     sizes = {file.name: file.stat().st_size for file in (tmp_path / "report").iterdir()}
-    assert (sizes["index.html"] < 20_000, sum(sizes.values()) < 600_000, "plots" in sizes) == (True, True, False)
+    assert (sizes["index.html"] < 20_000, sum(sizes.values()) < 600_000, "plots" in sizes) == (
+        True,
+        True,
+        False,
+    )
 
 
 @pytest.mark.slow
@@ -177,9 +208,25 @@ def test_the_latex_compiles_whatever_the_labels(tmp_path):
     changes = {"data.name": "custom", "data.path": f"/{AWKWARD}", "model.head_args.note": AWKWARD}
     run = finished(tmp_path / AWKWARD, 0.9, changes, classes=(AWKWARD, "=b"))
     attacked(run, 2)
-    store(run, "eval_test", accuracy=0.9, per_class={AWKWARD: 0.8, "=b": 1.0}, confusion=[[8, 2], [0, 10]])
-    finished(tmp_path / "other", 0.8, {**changes, "model.head_args.note": "x"}, classes=(AWKWARD, "=b"))
+    store(
+        run,
+        "eval_test",
+        accuracy=0.9,
+        per_class={AWKWARD: 0.8, "=b": 1.0},
+        confusion=[[8, 2], [0, 10]],
+    )
+    finished(
+        tmp_path / "other", 0.8, {**changes, "model.head_args.note": "x"}, classes=(AWKWARD, "=b")
+    )
     cli_json("report", tmp_path)
-    command = ["pdflatex", "-no-shell-escape", "-interaction=nonstopmode", "-halt-on-error", "report.tex"]
-    compiled = subprocess.run(command, cwd=tmp_path / "report", capture_output=True, errors="replace", check=False)
+    command = [
+        "pdflatex",
+        "-no-shell-escape",
+        "-interaction=nonstopmode",
+        "-halt-on-error",
+        "report.tex",
+    ]
+    compiled = subprocess.run(
+        command, cwd=tmp_path / "report", capture_output=True, errors="replace", check=False
+    )
     assert compiled.returncode == 0, compiled.stdout[-2000:]

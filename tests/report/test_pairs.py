@@ -17,15 +17,32 @@ def attacked_run(folder, changes, correct, turned, fingerprint="same"):
     """A run with one attack. `correct` and `turned` have a 0 or a 1 for each image."""
     run = Run(folder / str(len(list(folder.iterdir()))))
     run.create(
-        resolve(config.load("digits_sr", changes)), SETS["digits"].info, {"device_count": 1, "device_kind": "cpu"}
+        resolve(config.load("digits_sr", changes)),
+        SETS["digits"].info,
+        {"device_count": 1, "device_kind": "cpu"},
     )
     run.set_status("imported", weights="w")
-    run.write_result("attack", {
-        "weights": "w", "split": "test", "attack": "fgsm", "targeted": False, "protocol": "corrected", "eps": 0.1,
-        "examples": len(correct), "fingerprint": fingerprint, "limit": None, "official_data": None,
-        "attacked": correct.count("1"), "success_rate": turned.count("1") / correct.count("1"),
-    })  # fmt: skip
-    run.write_arrays("attack", {"attacked": np.array(list(correct)) == "1", "succeeded": np.array(list(turned)) == "1"})
+    run.write_result(
+        "attack",
+        {
+            "weights": "w",
+            "split": "test",
+            "attack": "fgsm",
+            "targeted": False,
+            "protocol": "corrected",
+            "eps": 0.1,
+            "examples": len(correct),
+            "fingerprint": fingerprint,
+            "limit": None,
+            "official_data": None,
+            "attacked": correct.count("1"),
+            "success_rate": turned.count("1") / correct.count("1"),
+        },
+    )
+    run.write_arrays(
+        "attack",
+        {"attacked": np.array(list(correct)) == "1", "succeeded": np.array(list(turned)) == "1"},
+    )
 
 
 def rows(folder):
@@ -38,7 +55,13 @@ def test_a_pair_counts_only_the_images_that_both_had_right(tmp_path):
     cli_json("report", tmp_path)
     (row,) = csv.DictReader((tmp_path / "report/pairs.csv").read_text().splitlines())
     assert (row["model"], row["against"], row["images"]) == ("SR-1", "AvgPool", "4")
-    figures = ("success_percent", "its_success_percent", "difference", "clean_percent", "its_clean_percent")
+    figures = (
+        "success_percent",
+        "its_success_percent",
+        "difference",
+        "clean_percent",
+        "its_clean_percent",
+    )
     assert [float(row[name]) for name in figures] == pytest.approx([25, 75, -50, 500 / 7, 600 / 7])
     assert "-50.00" in (tmp_path / "report/index.html").read_text()
 
@@ -53,7 +76,12 @@ def test_several_seeds_give_students_interval(tmp_path):
 
 
 def test_only_like_is_paired_with_like(tmp_path):
-    for changes in ({}, {"model.depth": 2}, {"model.head": "conv"}, {"model.head": "em", "model.depth": 2}):
+    for changes in (
+        {},
+        {"model.depth": 2},
+        {"model.head": "conv"},
+        {"model.head": "em", "model.depth": 2},
+    ):
         attacked_run(tmp_path, changes, "11", "10")
     attacked_run(tmp_path, {"model.head": "avgpool", "train.epochs": 999}, "11", "10")
     attacked_run(tmp_path, {"model.head": "maxpool"}, "11", "10", fingerprint="other images")
@@ -67,6 +95,9 @@ def test_the_interval_covers_the_true_difference_95_times_in_100(chances):
     for b in range(25):
         for c in range(70):
             low, high = pairs.interval(np.arange(n) < b, np.arange(n)[::-1] < c)
-            covered += (low <= p - q <= high) * scipy.stats.multinomial.pmf([b, c, n - b - c], n, [p, q, 1 - p - q])
+            covered += (low <= p - q <= high) * scipy.stats.multinomial.pmf(
+                [b, c, n - b - c], n, [p, q, 1 - p - q]
+            )
     assert covered > 0.94
-    assert covered < 0.97 or p + q < 0.1  # Where next to no image differs, it errs on the wide side.
+    # Where next to no image differs, it errs on the wide side.
+    assert covered < 0.97 or p + q < 0.1

@@ -23,13 +23,19 @@ def cut_by(seed):
 def test_files_of_one_name_with_other_contents_are_other_data(tmp_path):
     finished(tmp_path / "a", 0.9, own("/easy/data.npz"), digest="easy")
     finished(tmp_path / "b", 0.2, own("/hard/data.npz", 1), digest="hard")
-    assert errors(tmp_path) == [("custom:easy/data.npz", "", 10, 1), ("custom:hard/data.npz", "", 80, 1)]
+    assert errors(tmp_path) == [
+        ("custom:easy/data.npz", "", 10, 1),
+        ("custom:hard/data.npz", "", 80, 1),
+    ]
 
 
 def test_a_file_that_was_rewritten_is_other_data(tmp_path):
     finished(tmp_path / "a", 0.9, own("/data.npz"), digest="before")
     finished(tmp_path / "b", 0.2, own("/data.npz", 1), digest="after_")
-    assert errors(tmp_path) == [("custom:data.npz", "data=before", 10, 1), ("custom:data.npz", "data=after_", 80, 1)]
+    assert errors(tmp_path) == [
+        ("custom:data.npz", "data=before", 10, 1),
+        ("custom:data.npz", "data=after_", 80, 1),
+    ]
 
 
 def test_data_that_moved_and_that_each_seed_cut_is_one_data_set(tmp_path):
@@ -63,7 +69,11 @@ def test_a_copy_counts_once_and_keeps_its_own_results(tmp_path):
     (tmp_path / "b_halfway/status.json").unlink()
     assert errors(tmp_path) == [("digits", "", 25, 2)]
     (row,) = tables.attacks(variants(tmp_path)).rows
-    assert (row["success_percent"], row["seeds"], "did not finish" in row["note"]) == ((25, None), 1, False)
+    assert (row["success_percent"], row["seeds"], "did not finish" in row["note"]) == (
+        (25, None),
+        1,
+        False,
+    )
 
 
 def test_a_seed_that_was_trained_again_is_no_further_seed(tmp_path):
@@ -91,7 +101,11 @@ def test_any_field_sets_a_run_apart(tmp_path, changes, detail):
 def test_edited_code_and_other_initial_weights_set_a_run_apart(tmp_path, monkeypatch):
     (tmp_path / "never_imported.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
-    changes = {"model.head": "never_imported:Mine", "model.backbone": "never_imported:Net", "train.init_from": "/run"}
+    changes = {
+        "model.head": "never_imported:Mine",
+        "model.backbone": "never_imported:Net",
+        "train.init_from": "/run",
+    }
     for seed, (code, start) in enumerate([("old", "x"), ("old", "x"), ("new", "x"), ("old", "y")]):
         environment = {"code": {"model.head": code}, "initial_weights": start}
         finished(tmp_path / f"runs/{seed}", 0.5, {**changes, "seed": seed}, environment=environment)
@@ -122,13 +136,22 @@ def test_a_result_on_other_data_or_settings_stands_beside_the_runs_own(tmp_path,
     attacked(runs[1], 20, "attack_fgsm_other", **other)
     attacked(runs[0], 19, "attack_fgsm_stale", weights="of an earlier epoch")
     rows = tables.attacks(variants(tmp_path)).rows
-    assert [(r["measured_on"], r["success_percent"].mean, r["seeds"]) for r in rows] == [("", 15, 2), (label, 100, 1)]
+    assert [(r["measured_on"], r["success_percent"].mean, r["seeds"]) for r in rows] == [
+        ("", 15, 2),
+        (label, 100, 1),
+    ]
 
 
 def test_other_data_of_one_name_is_not_averaged(tmp_path):
     for seed in range(2):
         run = finished(tmp_path / str(seed), 0.9, {"seed": seed})
-        store(run, "eval_test_other", accuracy=0.5, fingerprint=f"night{seed}", label="other data: night")
+        store(
+            run,
+            "eval_test_other",
+            accuracy=0.5,
+            fingerprint=f"night{seed}",
+            label="other data: night",
+        )
     rows = tables.errors(variants(tmp_path)).rows
     assert [(row["measured_on"], row["seeds"]) for row in rows] == [
         ("", 2),
@@ -139,7 +162,11 @@ def test_other_data_of_one_name_is_not_averaged(tmp_path):
 
 def test_a_transfer_attack_names_its_source_and_sources_are_never_averaged(tmp_path, monkeypatch):
     source = finished(tmp_path / "cnn", 0.9, {"model.head": "avgpool"}, weights="aaaaaa1")
-    sources = {"aaaaaa1": {}, "bbbbbb1": {"transfer_from": "wide"}, "bbbbbb2": {"transfer_from": "wide"}}
+    sources = {
+        "aaaaaa1": {},
+        "bbbbbb1": {"transfer_from": "wide"},
+        "bbbbbb2": {"transfer_from": "wide"},
+    }
     runs = [finished(tmp_path / str(seed), 0.9, {"seed": seed}) for seed in range(2)]
     for run in (source, *runs):
         audited(run, 10, "audit_a", transfer_weights="aaaaaa1")
@@ -147,15 +174,22 @@ def test_a_transfer_attack_names_its_source_and_sources_are_never_averaged(tmp_p
         audited(run, robust, "audit_b", transfer_weights=weights, **sources[weights])
     found = variants(tmp_path)
     rows = [row for row in tables.of_summary(Audit.summary, found).rows if row["model"] == "SR-1"]
-    assert [(row["measured_on"].split(" (")[0], row["robust_percent"].mean, row["seeds"]) for row in rows] == [
+    assert [
+        (row["measured_on"].split(" (")[0], row["robust_percent"].mean, row["seeds"])
+        for row in rows
+    ] == [
         ("transfer from cnn", 50, 2),
         ("transfer from wide", 20, 1),
         ("transfer from wide", 10, 1),
     ]
-    assert [row["measured_on"] for row in pairs.pairs(found).rows] == ["transfer from cnn (weights aaaaaa)"]
+    assert [row["measured_on"] for row in pairs.pairs(found).rows] == [
+        "transfer from cnn (weights aaaaaa)"
+    ]
     monkeypatch.setattr(plots, "rendered", lambda name, caption, figure: figure)
     (figure,) = plots.curves(averages.SUMMARIES["audits"], found)
-    assert "SR-1 (transfer from cnn (weights aaaaaa))" in [text.get_text() for text in figure.legends[0].get_texts()]
+    assert "SR-1 (transfer from cnn (weights aaaaaa))" in [
+        text.get_text() for text in figure.legends[0].get_texts()
+    ]
 
 
 def test_seeds_whose_test_sets_differ_in_size_are_averaged(tmp_path):
@@ -163,11 +197,21 @@ def test_seeds_whose_test_sets_differ_in_size_are_averaged(tmp_path):
     for seed, (size, accuracy) in enumerate([(20, 0.9), (40, 0.7)]):
         cut = {"fingerprints": cut_by(seed), "examples": {**INFO.examples, "test": size}}
         attacked(finished(tmp_path / f"a{seed}", accuracy, own("/data", seed), **cut), 10)
-        attacked(finished(tmp_path / f"b{seed}", accuracy, {**own("/data", seed), "model.head": "avgpool"}, **cut), 20)
+        attacked(
+            finished(
+                tmp_path / f"b{seed}",
+                accuracy,
+                {**own("/data", seed), "model.head": "avgpool"},
+                **cut,
+            ),
+            20,
+        )
     row = tables.errors(variants(tmp_path)).rows[1]
     assert (row["error_percent"].mean, row["images"], row["seeds"]) == pytest.approx((20, 30, 2))
     assert "20 to 40 images" in row["note"]
-    assert [(row["difference"].mean, row["seeds"]) for row in pairs.pairs(variants(tmp_path)).rows] == [(-37.5, 2)]
+    assert [
+        (row["difference"].mean, row["seeds"]) for row in pairs.pairs(variants(tmp_path)).rows
+    ] == [(-37.5, 2)]
 
 
 def test_images_that_were_left_out_and_splits_of_an_earlier_release_are_noted(tmp_path):
@@ -187,35 +231,63 @@ def test_intervals_are_students_over_seeds_and_wilsons_over_images(tmp_path):
     finished(tmp_path / "1", 0.5, {"seed": 1})
     finished(tmp_path / "2", 0.6, {"seed": 2})
     (row,) = tables.errors(variants(tmp_path)).rows
-    assert (row["low"], row["high"]) == pytest.approx(scipy.stats.ttest_1samp([45, 50, 40], 0).confidence_interval())
+    assert (row["low"], row["high"]) == pytest.approx(
+        scipy.stats.ttest_1samp([45, 50, 40], 0).confidence_interval()
+    )
 
 
 def test_intervals_and_bands_stay_within_what_is_possible(tmp_path):
     for seed, fooled in enumerate((0, 19)):
         cut = {"fingerprints": cut_by(seed)}
         attacked(finished(tmp_path / f"a{seed}", 0.9, {"seed": seed}, **cut), fooled)
-        attacked(finished(tmp_path / f"b{seed}", 0.9, {"seed": seed, "model.head": "avgpool"}, **cut), 20)
+        attacked(
+            finished(tmp_path / f"b{seed}", 0.9, {"seed": seed, "model.head": "avgpool"}, **cut), 20
+        )
     agreeing, spread = tables.attacks(variants(tmp_path)).rows
     assert (spread["low"], spread["high"]) == (0, 100)
-    assert (agreeing["low"], agreeing["high"]) == pytest.approx((83.89, 100), abs=0.01)  # Not of no width.
+    # Not of no width.
+    assert (agreeing["low"], agreeing["high"]) == pytest.approx((83.89, 100), abs=0.01)
     (pair,) = pairs.pairs(variants(tmp_path)).rows
     assert (pair["seeds"], pair["low"], pair["high"]) == (2, -100, 100)
-    assert drawing.band([(0, Stat(2, 5)), (1, Stat(99, 3))], PERCENT).tolist() == [[0, 96], [7, 100]]
+    assert drawing.band([(0, Stat(2, 5)), (1, Stat(99, 3))], PERCENT).tolist() == [
+        [0, 96],
+        [7, 100],
+    ]
 
 
 def test_step_curves_with_steps_of_their_own_are_averaged(tmp_path):
     for seed, drop in enumerate((1.0, 3.0)):
         store(finished(tmp_path / str(seed), 0.9, {"seed": seed}), "mine", drop=drop)
     curve = Curve(
-        "c", "", "x", "y_percent", "", "", steps=True,
+        "c",
+        "",
+        "x",
+        "y_percent",
+        "",
+        "",
+        steps=True,
         points=lambda result: [{"x": 0, "y_percent": 100}, {"x": result["drop"], "y_percent": 20}],
-    )  # fmt: skip
+    )
     points = averages.points(averages.OTHER_RESULTS, curve, variants(tmp_path))
-    assert [(p.settings["x"], p.figures["y_percent"].mean) for p in points] == [(0, 100), (1, 60), (3, 20)]
+    assert [(p.settings["x"], p.figures["y_percent"].mean) for p in points] == [
+        (0, 100),
+        (1, 60),
+        (3, 20),
+    ]
 
 
 def test_a_users_own_results_are_averaged_too(tmp_path):
     for seed, error in enumerate((0.001, 0.003)):
-        store(finished(tmp_path / str(seed), 0.9, {"seed": seed}), "calibration", error=error, bins=[1, 2])
+        store(
+            finished(tmp_path / str(seed), 0.9, {"seed": seed}),
+            "calibration",
+            error=error,
+            bins=[1, 2],
+        )
     (row,) = tables.of_summary(averages.OTHER_RESULTS, variants(tmp_path)).rows
-    assert (row["result"], row["figure"], row["value"].mean, row["seeds"]) == ("calibration", "error", 0.002, 2)
+    assert (row["result"], row["figure"], row["value"].mean, row["seeds"]) == (
+        "calibration",
+        "error",
+        0.002,
+        2,
+    )

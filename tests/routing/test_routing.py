@@ -23,10 +23,13 @@ PAPER_ROUTINGS = ["self", "dynamic", "em"]
 def random_case(layer, batch, children, entries, seed=0, dtype=np.float32):
     random = np.random.default_rng(seed)
     inputs = Capsules(
-        random.standard_normal((batch, children, entries)).astype(dtype), random.random((batch, children)).astype(dtype)
+        random.standard_normal((batch, children, entries)).astype(dtype),
+        random.random((batch, children)).astype(dtype),
     )
     shapes = jax.eval_shape(layer.init, jax.random.key(0), inputs)
-    return jax.tree.map(lambda s: 0.4 * random.standard_normal(s.shape).astype(dtype), shapes), inputs
+    return jax.tree.map(
+        lambda s: 0.4 * random.standard_normal(s.shape).astype(dtype), shapes
+    ), inputs
 
 
 def outputs_and_gradients(layer, variables, inputs):
@@ -38,7 +41,11 @@ def outputs_and_gradients(layer, variables, inputs):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "variational")) for name in routing.BUILT_IN]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "variational"))
+        for name in routing.BUILT_IN
+    ],
 )
 def test_conformance(name):
     conformance.check(routing.find(name))
@@ -63,7 +70,11 @@ class DividesByZero(routing.Routing):
 
 @pytest.mark.parametrize(
     ("broken", "rule"),
-    [(SeesTheBatch, "rest of the batch"), (DividesByZero, "zero activations"), (ForgetsTrain, "must take it too")],
+    [
+        (SeesTheBatch, "rest of the batch"),
+        (DividesByZero, "zero activations"),
+        (ForgetsTrain, "must take it too"),
+    ],
 )
 def test_conformance_names_the_broken_rule(broken, rule):
     with pytest.raises(AssertionError, match=rule):
@@ -87,9 +98,14 @@ def test_fast_equals_plain(name, batch, children, parents, side, iterations, is_
     with jax.enable_x64(True), pytest.MonkeyPatch.context() as patch:
         patch.setattr(platforms, "tuning", lambda: small_blocks)
         case = random_case(layer, batch, children, side * side, dtype=np.float64)
-        fast, plain = (outputs_and_gradients(layer.clone(implementation=i), *case) for i in ("fast", "plain"))
+        fast, plain = (
+            outputs_and_gradients(layer.clone(implementation=i), *case) for i in ("fast", "plain")
+        )
     # Some gradients are exactly 0, as with one parent, so they are judged on one scale.
-    assert_close(*(np.concatenate([np.ravel(x) for x in jax.tree.leaves(r[0])]) for r in (fast, plain)), 1e-10)
+    assert_close(
+        *(np.concatenate([np.ravel(x) for x in jax.tree.leaves(r[0])]) for r in (fast, plain)),
+        1e-10,
+    )
     assert_close(fast[1], plain[1], 1e-10)
 
 
@@ -120,7 +136,9 @@ def test_a_confident_model_keeps_a_gradient_for_its_least_likely_class():
     variables, inputs = random_case(layer, 1, 5, 16)
     variables["params"]["W2"][:] = 0
     variables["params"]["b2"][:] = [400, 0, -400]
-    value, gradient = jax.value_and_grad(lambda v: layer.apply(v, inputs, method="log_activation")[0, 2])(variables)
+    value, gradient = jax.value_and_grad(
+        lambda v: layer.apply(v, inputs, method="log_activation")[0, 2]
+    )(variables)
     np.testing.assert_allclose(value, -800, rtol=1e-6)
     np.testing.assert_allclose(gradient["params"]["b2"].sum(axis=0), [-1, 0, 1], atol=1e-4)
 
@@ -134,7 +152,10 @@ def test_guards_leave_ordinary_results_alone():
 @pytest.mark.parametrize("name", PAPER_ROUTINGS)
 def test_fast_form_never_holds_the_votes(name):
     """A structural check on the traced program, forward and backward, at the paper's ConvCaps size."""
-    inputs = Capsules(jax.ShapeDtypeStruct((1024, 288, 16), "float32"), jax.ShapeDtypeStruct((1024, 288), "float32"))
+    inputs = Capsules(
+        jax.ShapeDtypeStruct((1024, 288, 16), "float32"),
+        jax.ShapeDtypeStruct((1024, 288), "float32"),
+    )
     votes = 1024 * 288 * 32 * 16
 
     def largest(implementation):
@@ -146,7 +167,13 @@ def test_fast_form_never_holds_the_votes(name):
 
         layer = routing.find(name)(32, implementation=implementation)
         gradient = jax.grad(lambda *arguments: layer.apply(*arguments).pose.sum(), (0, 1))
-        return max(sizes(jax.make_jaxpr(gradient)(jax.eval_shape(layer.init, jax.random.key(0), inputs), inputs).jaxpr))
+        return max(
+            sizes(
+                jax.make_jaxpr(gradient)(
+                    jax.eval_shape(layer.init, jax.random.key(0), inputs), inputs
+                ).jaxpr
+            )
+        )
 
     assert largest("plain") >= votes
     assert largest("fast") <= votes / 16

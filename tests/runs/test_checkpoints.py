@@ -19,7 +19,16 @@ def assert_same_tree(actual, expected):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [{}, {"0": {}, "1": {"count": np.int32(3), "mu": {"0": np.ones(2, jnp.bfloat16), "a/b": np.ones((), bool)}}}],
+    [
+        {},
+        {
+            "0": {},
+            "1": {
+                "count": np.int32(3),
+                "mu": {"0": np.ones(2, jnp.bfloat16), "a/b": np.ones((), bool)},
+            },
+        },
+    ],
 )
 def test_any_nested_state_comes_back(optimizer, tmp_path):
     state = {"params": WEIGHTS, "batch_stats": {}, "optimizer": optimizer, "step": np.int32(7)}
@@ -41,7 +50,11 @@ def test_any_folder_name_works(name, tmp_path):
 
 def test_a_flipped_bit_in_any_file_is_harmless_or_named(tmp_path):
     checkpoints.save(Run(tmp_path / "whole").checkpoints, 1, WEIGHTS)
-    files = [file.relative_to(tmp_path / "whole") for file in (tmp_path / "whole").rglob("*") if file.is_file()]
+    files = [
+        file.relative_to(tmp_path / "whole")
+        for file in (tmp_path / "whole").rglob("*")
+        if file.is_file()
+    ]
     messages = []
     for index, file in enumerate(files):
         copy = shutil.copytree(tmp_path / "whole", tmp_path / str(index))
@@ -51,6 +64,8 @@ def test_a_flipped_bit_in_any_file_is_harmless_or_named(tmp_path):
         try:
             assert_same_tree(checkpoints.restore(Run(copy).checkpoints, 1), WEIGHTS)
         except UserError as error:
-            messages.append(str(error).startswith(f"The checkpoint {copy}/checkpoints/1 is damaged"))
+            messages.append(
+                str(error).startswith(f"The checkpoint {copy}/checkpoints/1 is damaged")
+            )
     assert len(messages) >= 2
     assert all(messages)

@@ -12,7 +12,9 @@ from tests.support import finish, start
 
 FILES = {
     "own_lab/__init__.py": "",
-    "own_lab/nets/route.py": "import numpy\nfrom ..maths import scale\ndef Part():\n    import own_late\n",
+    "own_lab/nets/route.py": (
+        "import numpy\nfrom ..maths import scale\ndef Part():\n    import own_late\n"
+    ),
     "own_lab/maths.py": "from own_lab import constants\nscale = 1\n",
     "own_lab/constants.py": "import own_lab.maths\nk = 1\n",
     "own_late.py": "x = 1\n",
@@ -56,14 +58,19 @@ def test_a_part_in_a_notebook(monkeypatch):
     def of(cell):
         monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
         name = f"<cell {hash(cell)}>"  # IPython keeps the source of its cells in the same way.
-        monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name))
+        monkeypatch.setitem(
+            linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name)
+        )
         exec(compile(cell, name, "exec"), vars(sys.modules["__main__"]))
         return digest("__main__:Part")
 
     cell = "K = 2\nother = 3\ndef f(x): return K * x\n"
     cell += "class Part:\n    heat = 4\n    def __call__(self, x): return f(x) + 5"
     assert of(cell) == of("\n\n" + cell.replace("3", "9"))
-    assert len({of(cell.replace(old, "9")) for old in "245"} | {of(cell), of(cell.replace("*", "+"))}) == 5
+    assert (
+        len({of(cell.replace(old, "9")) for old in "245"} | {of(cell), of(cell.replace("*", "+"))})
+        == 5
+    )
 
 
 def rewrite_config(run, **sections):
@@ -93,7 +100,8 @@ def test_opening_a_run_imports_no_loss_optimiser_or_schedule(run, write_module):
 
 @pytest.mark.slow
 def test_working_inside_a_run_imports_none_of_its_files(run):
-    for name in ("sklearn", "tensorflow", "own_inside"):  # One that is installed, and one that libraries look for.
+    # One that is installed, and one that libraries look for.
+    for name in ("sklearn", "tensorflow", "own_inside"):
         (run / f"{name}.py").write_text("open('it ran', 'w')")
     assert "accuracy" in finish(start("eval", ".", cwd=run)).out
     rewrite_config(run, model={"head": "own_inside:Part"})

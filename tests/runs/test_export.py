@@ -10,19 +10,28 @@ from tests.support import cli_json, flags, last_state, refusal
 
 def test_an_export_is_the_same_model_without_what_is_private(run, tmp_path):
     original = Run(run)
-    private = sr_jax.config.with_values(original.config(), {"data.cache": tmp_path, "data.mirror": "http://private"})
+    private = sr_jax.config.with_values(
+        original.config(), {"data.cache": tmp_path, "data.mirror": "http://private"}
+    )
     original.create(private, original.data_info(), original.environment())
     cli_json("attack", run, "--eps=0.1", "--limit=64", "--save-images")
     copy = Run(cli_json("export", run, tmp_path / "copy")["workdir"])
 
     assert sr_jax.load(copy.path).fingerprint() == sr_jax.load(run).fingerprint()
-    assert (set(last_state(copy.path)), copy.metrics()) == ({"params", "batch_stats"}, original.metrics())
-    stored = b"".join(file.read_bytes() for file in (tmp_path / "copy").rglob("*") if file.is_file())
+    assert (set(last_state(copy.path)), copy.metrics()) == (
+        {"params", "batch_stats"},
+        original.metrics(),
+    )
+    stored = b"".join(
+        file.read_bytes() for file in (tmp_path / "copy").rglob("*") if file.is_file()
+    )
     assert not any(secret in stored for secret in (bytes(tmp_path), b"http://private", b"\x89PNG"))
     ((name, result),) = copy.results("attack").items()
     assert result == {**original.result(name), "has_images": False}
     assert max(array.ndim for array in copy.arrays(name).values()) == 1
-    np.testing.assert_array_equal(copy.arrays(name)["succeeded"], original.arrays(name)["succeeded"])
+    np.testing.assert_array_equal(
+        copy.arrays(name)["succeeded"], original.arrays(name)["succeeded"]
+    )
     assert cli_json("report", copy.path)["runs"] == 1
 
 
@@ -52,7 +61,9 @@ def test_an_export_overwrites_no_other_run(run, tmp_path):
     assert "has finished" in refusal("export", other.path, tmp_path / "copy")
     assert other.status() == {"state": "unfinished"}
     shutil.copytree(run, tmp_path / "study/done")
-    assert cli_json("export", tmp_path / "study", tmp_path / "copy", "--no-weights")["left_out"] == ["other"]
+    assert cli_json("export", tmp_path / "study", tmp_path / "copy", "--no-weights")[
+        "left_out"
+    ] == ["other"]
 
 
 def test_a_run_without_its_checkpoint_is_not_passed_off_as_whole(run, tmp_path):
@@ -71,15 +82,23 @@ def test_an_export_has_only_the_last_part_of_any_path(run, tmp_path):
     (tmp_path / "labels.csv").touch()
     paths = {"data.path": "photos", "data.labels": "labels.csv", "train.init_from": "earlier"}
     changes = {"data.name": "custom", **{field: tmp_path / name for field, name in paths.items()}}
-    original.create(sr_jax.config.with_values(original.config(), changes), original.data_info(), original.environment())
+    original.create(
+        sr_jax.config.with_values(original.config(), changes),
+        original.data_info(),
+        original.environment(),
+    )
     original.write_result("other", {"settings": {"data": [str(tmp_path / "night.npz")]}})
     copy = Run(cli_json("export", run, tmp_path / "copy", "--no-weights")["workdir"])
     assert {field: copy.config()[field] for field in paths} == paths
-    assert not [file for file in (tmp_path / "copy").rglob("*.json") if str(tmp_path) in file.read_text()]
+    assert not [
+        file for file in (tmp_path / "copy").rglob("*.json") if str(tmp_path) in file.read_text()
+    ]
     copy.require_same(original.config())
 
 
-@pytest.mark.parametrize("name", ["data.json", "status.json", "environment.json", "config.json", "metrics.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["data.json", "status.json", "environment.json", "config.json", "metrics.jsonl"]
+)
 def test_the_users_own_files_are_never_overwritten(name, trained_runs, tmp_path):
     (tmp_path / name).write_text('{"state": "finished", "mine": true}')
     assert name in refusal("export", trained_runs(), tmp_path)

@@ -30,11 +30,18 @@ def history(epochs):
 
 
 def state(epoch):
-    return {"params": {"w": np.full(9, epoch, np.float32)}, "batch_stats": {}, "optimizer": {}, "step": np.int32(epoch)}
+    return {
+        "params": {"w": np.full(9, epoch, np.float32)},
+        "batch_stats": {},
+        "optimizer": {},
+        "step": np.int32(epoch),
+    }
 
 
 def begin(folder, changes=None):
-    journal = Journal(Run(folder), tiny_config({"train.epochs": 4, **(changes or {})}), lambda: None)
+    journal = Journal(
+        Run(folder), tiny_config({"train.epochs": 4, **(changes or {})}), lambda: None
+    )
     return journal, journal.begin(SplitData(INFO, {}, {}, Seen()), DeviceGroup.of())
 
 
@@ -57,7 +64,9 @@ def test_the_lower_loss_breaks_a_tie_outside_the_papers_recipe(recipe, best, tmp
 def test_a_run_from_before_that_rule_keeps_its_own(tmp_path):
     train(tmp_path, 2)
     run = Run(tmp_path)
-    storage.write_json(run.path / "environment.json", {k: v for k, v in run.environment().items() if k != "ties"})
+    storage.write_json(
+        run.path / "environment.json", {k: v for k, v in run.environment().items() if k != "ties"}
+    )
     assert [train(tmp_path, 3), train(tmp_path)] == [(2, 2), (3, 2)]
 
 
@@ -78,12 +87,17 @@ def test_every_nth_checkpoint_is_kept_on_request(tmp_path):
 
 def test_quick_epochs_in_a_bucket_are_stored_together(tmp_path, monkeypatch):
     journal, saved, save = begin(tmp_path)[0], [], checkpoints.save
-    monkeypatch.setattr(checkpoints, "save", lambda *arguments: saved.append(arguments[1]) or save(*arguments))
+    monkeypatch.setattr(
+        checkpoints, "save", lambda *arguments: saved.append(arguments[1]) or save(*arguments)
+    )
     monkeypatch.setattr(storage, "is_remote", lambda path: str(path) == str(tmp_path))
     for epoch in range(1, 5):
         journal.record_in_background(history(epoch), state(epoch))
     assert (journal.best_epoch(history(4)), saved) == (3, [1, 3, 4])
-    assert (checkpoints.epochs(Run(tmp_path).checkpoints), Run(tmp_path).metrics()) == ([3, 4], history(4))
+    assert (checkpoints.epochs(Run(tmp_path).checkpoints), Run(tmp_path).metrics()) == (
+        [3, 4],
+        history(4),
+    )
 
 
 def test_a_background_write_takes_copies_and_reports_its_error(tmp_path, monkeypatch):
@@ -113,7 +127,10 @@ class Killed(BaseException):
 
 
 def killed_at(folder, call, monkeypatch):
-    """Stops for good at that write or deletion of epoch 3, which replaces epoch 2. False if there were fewer."""
+    """Stops for good at that write or deletion of epoch 3, which replaces epoch 2.
+
+    False if there were fewer.
+    """
     calls = itertools.count(1)
 
     def dying(function):

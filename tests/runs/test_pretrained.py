@@ -38,7 +38,11 @@ def test_the_card_gives_the_stored_figures(name):
     result, card = run.status()["result"], (FOLDER / name / "README.md").read_text()
     assert model.fingerprint() == result["weights"]
     parameters = sr_jax.models.classifier.count(model.variables["params"])
-    for figure in (f"{result['accuracy']:.1%}", f"{result['validation_accuracy']:.1%}", f"{parameters:,}"):
+    for figure in (
+        f"{result['accuracy']:.1%}",
+        f"{result['validation_accuracy']:.1%}",
+        f"{parameters:,}",
+    ):
         assert figure in card
 
 
@@ -48,19 +52,27 @@ def test_the_card_gives_the_stored_figures(name):
 def test_they_have_their_cards_accuracy(name, shared):
     result = cli_json("eval", name, f"--config.data.path={shared / 'data/cifar10'}")
     assert (result["examples"], result["dtype"]) == (1000, "float32")
-    assert f"| its first 1,000 | {result['accuracy']:.1%} |" in (FOLDER / name / "README.md").read_text()
+    assert (
+        f"| its first 1,000 | {result['accuracy']:.1%} |"
+        in (FOLDER / name / "README.md").read_text()
+    )
 
 
 def test_one_that_was_trained_in_bfloat16_computes_in_float32(tmp_path):
     name = "cifar10_sr1_robust"
     assert pretrained.original(name).config().model.dtype == "bfloat16"
     assert sr_jax.load(name).network.dtype == "float32"
-    assert sr_jax.load(pretrained.install(name, Run(tmp_path / "copy")).path).network.dtype == "float32"
+    assert (
+        sr_jax.load(pretrained.install(name, Run(tmp_path / "copy")).path).network.dtype
+        == "float32"
+    )
     assert sr_jax.load(name, dtype="bfloat16").network.dtype == "bfloat16"
 
 
 def test_predict_needs_no_data_and_writes_nothing(tmp_path):
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)).save("noise.png")
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)).save(
+        "noise.png"
+    )
     (prediction,) = cli_json("predict", "cifar10_avgpool", "noise.png")["predictions"]
     model = sr_jax.load("cifar10_avgpool")
     assert prediction["label"] == model.classes[model(model.read("noise.png")).argmax()]
@@ -83,16 +95,18 @@ def test_results_go_under_the_working_directory(tmp_path):
     assert (finished.code, "not what the run was trained with" in finished.err) == (0, True)
     assert len(Run("runs/shipped/cifar10_avgpool").results("attack")) == 1
     assert (
-        cli_json("report", "cifar10_avgpool")["report"] == f"{tmp_path}/runs/shipped/cifar10_avgpool/report/index.html"
+        cli_json("report", "cifar10_avgpool")["report"]
+        == f"{tmp_path}/runs/shipped/cifar10_avgpool/report/index.html"
     )
 
     (tmp_path / "mine.py").write_text(
-        "from sr_jax.sweep import *\n"
-        "def get_sweep():\n"
-        "    return Pretrained('cifar10_avgpool', [Attacks(['fgsm'], [0.1], ['corrected'], [False])])\n"
+        "from sr_jax.sweep import *\ndef get_sweep():\n    return Pretrained('cifar10_avgpool', "
+        "[Attacks(['fgsm'], [0.1], ['corrected'], [False])])\n"
     )
     assert cli_json("sweep", "mine.py", "--dry-run")["train_flops"] == 0
     assert "would have no effect" in refusal("sweep", "mine.py", "--config.train.epochs=1", *words)
     (swept,) = cli_json("sweep", "mine.py", *words)["runs"]
     assert "90.10% on 1,000 images at the end of training" in cli("sweep", "mine.py", *words).out
-    assert Run(f"runs/mine/{swept['name']}").results("attack") == Run("runs/shipped/cifar10_avgpool").results("attack")
+    assert Run(f"runs/mine/{swept['name']}").results("attack") == Run(
+        "runs/shipped/cifar10_avgpool"
+    ).results("attack")

@@ -57,7 +57,9 @@ def test_results_on_other_data_or_arithmetic_lie_beside_the_runs_own(run):
         store(opened, figure)
     assert [stored(opened) for opened in variants.values()] == [1, 2, 3, 4]
     results = own.run.results("probe")
-    assert {r.get("label", ""): r["figure"] for r in results.values()} == dict(zip(variants, (1, 2, 3, 4), strict=True))
+    assert {r.get("label", ""): r["figure"] for r in results.values()} == dict(
+        zip(variants, (1, 2, 3, 4), strict=True)
+    )
     assert results["probe"]["figure"] == 1
 
 
@@ -65,7 +67,9 @@ def test_other_weights_or_inputs_are_not_given_the_result(run):
     opened = loading.open_run(run)
     store(opened, 1, source=("a", 1))
     assert (stored(opened, source=("a", 1)), stored(opened, source=("b", 1))) == (1, None)
-    later = dataclasses.replace(opened.model, variables=jax.tree.map(lambda x: x + 1, opened.model.variables))
+    later = dataclasses.replace(
+        opened.model, variables=jax.tree.map(lambda x: x + 1, opened.model.variables)
+    )
     assert stored(opened._replace(model=later), source=("a", 1)) is None
 
 
@@ -74,8 +78,15 @@ def test_a_result_on_other_data_under_the_plain_name_is_used_and_never_lost(run)
     other = on_other_data(own)
     own.run.write_arrays("probe", {"rows": np.array([2])})
     own.run.write_result("probe", {**other.provenance("test"), "figure": 2})
-    assert (stored(other), stored(own), other.result_files("probe", "test").name) == (2, None, "probe")
-    assert result_files.label(result_files.differences(own.run, own.run.result("probe"))) == "other data: 012345"
+    assert (stored(other), stored(own), other.result_files("probe", "test").name) == (
+        2,
+        None,
+        "probe",
+    )
+    assert (
+        result_files.label(result_files.differences(own.run, own.run.result("probe")))
+        == "other data: 012345"
+    )
     store(own, 1)
     assert (stored(other), stored(own)) == (2, 1)
 
@@ -91,9 +102,15 @@ def with_own_routing(run, write_module):
     return Run(run)
 
 
-def test_a_result_is_not_reused_after_the_users_code_changes(with_own_routing, write_module, capsys):
+def test_a_result_is_not_reused_after_the_users_code_changes(
+    with_own_routing, write_module, capsys
+):
     run = with_own_routing
-    run.create(run.config(), run.data_info(), {**run.environment(), "code": code_digest.digests(run.config())})
+    run.create(
+        run.config(),
+        run.data_info(),
+        {**run.environment(), "code": code_digest.digests(run.config())},
+    )
     store(loading.open_run(run.path), 1)
     write_module("own_settings.py", "GAIN = 0.5")
     edited = loading.open_run(run.path)
@@ -104,11 +121,15 @@ def test_a_result_is_not_reused_after_the_users_code_changes(with_own_routing, w
     assert stored(loading.open_run(run.path)) == 1
 
 
-def test_a_result_with_no_record_of_its_code_holds_while_the_test_loss_does(with_own_routing, write_module):
+def test_a_result_with_no_record_of_its_code_holds_while_the_test_loss_does(
+    with_own_routing, write_module
+):
     run = with_own_routing
     run.write_arrays("probe", {"rows": np.array([1])})
     provenance = loading.open_run(run.path).provenance("test")
-    run.write_result("probe", {**{key: provenance[key] for key in provenance if key != "code"}, "figure": 1})
+    run.write_result(
+        "probe", {**{key: provenance[key] for key in provenance if key != "code"}, "figure": 1}
+    )
     assert stored(loading.open_run(run.path)) == 1
     write_module("own_settings.py", "GAIN = 0.5")
     assert stored(loading.open_run(run.path)) is None
@@ -142,9 +163,17 @@ def test_a_read_only_run_gives_its_result(run, monkeypatch):
 
 @pytest.mark.parametrize(
     "change",
-    ["data.path=other.npz", "data.labels=a.csv", "data.mirror=m", "data.cache=c", "data.placement=host",
-     "log.profile=true", "log.tensorboard=false", "train.deterministic=true"],
-)  # fmt: skip
+    [
+        "data.path=other.npz",
+        "data.labels=a.csv",
+        "data.mirror=m",
+        "data.cache=c",
+        "data.placement=host",
+        "log.profile=true",
+        "log.tensorboard=false",
+        "train.deterministic=true",
+    ],
+)
 def test_a_field_without_effect_is_refused(change, trained_runs):
     assert "would have no effect" in refusal("eval", trained_runs(), f"--config.{change}")
 
@@ -162,7 +191,10 @@ def test_the_weights_are_those_that_the_run_recorded(run, tmp_path):
     checkpoints.save(folder.checkpoints, 5, jax.tree.map(np.zeros_like, best))
     (run / "metrics.jsonl").write_text("")
     assert cli_json("eval", run)["accuracy"] == result["accuracy"]
-    assert loading.load(cli_json("export", run, tmp_path / "copy")["workdir"]).fingerprint() == result["weights"]
+    assert (
+        loading.load(cli_json("export", run, tmp_path / "copy")["workdir"]).fingerprint()
+        == result["weights"]
+    )
     shutil.rmtree(run / f"checkpoints/{result['best_epoch']}")
     assert f"checkpoints/{result['best_epoch']} is missing" in refusal("eval", run)
     (run / "checkpoints/5").rename(run / f"checkpoints/{result['best_epoch']}")
@@ -171,7 +203,8 @@ def test_the_weights_are_those_that_the_run_recorded(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "old", "new"), [("config.json", '"iterations": 3', '"iterations": 2'), ("data.json", "  0.", "  1.")]
+    ("name", "old", "new"),
+    [("config.json", '"iterations": 3', '"iterations": 2'), ("data.json", "  0.", "  1.")],
 )
 def test_a_changed_digit_in_the_models_description_is_named(name, old, new, run, capsys):
     loading.load(run)

@@ -1,4 +1,7 @@
-"""A figure never counts an image that the weights have trained on. The data is noise, so an honest figure is chance."""
+"""A figure never counts an image that the weights have trained on.
+
+The data is noise, so an honest figure is chance.
+"""
 
 import json
 import shutil
@@ -26,7 +29,12 @@ def write(folder, rows):
 
 
 def own(folder, changes=None):
-    fields = {"model.head": "avgpool", "train.epochs": 1, "train.batch_size": 16, "data.path": folder}
+    fields = {
+        "model.head": "avgpool",
+        "train.epochs": 1,
+        "train.batch_size": 16,
+        "data.path": folder,
+    }
     return config.load("custom_sr", {**TINY, "model.capsules": 32, **fields, **(changes or {})})
 
 
@@ -78,16 +86,23 @@ def test_a_run_whose_data_has_grown_is_not_scored_on_its_training_images(copy):
     assert not trained & contents(opened.split("test"), opened.split("validation"))
 
 
-def test_fine_tuning_an_export_on_grown_data_holds_out_nothing_seen_even_once_the_source_is_gone(copy):
+def test_fine_tuning_an_export_on_grown_data_holds_out_nothing_seen_even_once_the_source_is_gone(
+    copy,
+):
     trained = contents(open_run(copy / "run").split("train"))
     cli_json("export", copy / "run", copy / "source")
     write(copy / "data", range(100, 120))
     tuned = own(copy / "data", {"train.init_from": copy / "source", "seed": 5})
     result = sr_jax.train(tuned, copy / "second")
-    assert sr_jax.data.load(tuned).info.fingerprints == Run(copy / "second").data_info().fingerprints
+    assert (
+        sr_jax.data.load(tuned).info.fingerprints == Run(copy / "second").data_info().fingerprints
+    )
     shutil.rmtree(copy / "source")
     opened = open_run(copy / "second")
-    assert (opened.provenance("test")["fingerprint"], opened.seen("test")) == (result["fingerprint"], 0)
+    assert (opened.provenance("test")["fingerprint"], opened.seen("test")) == (
+        result["fingerprint"],
+        0,
+    )
     assert not trained & contents(opened.split("test"), opened.split("validation"))
     both = trained | contents(opened.split("train"))
     assert opened.on_test_set(copy / "data").seen("test") == len(both)
@@ -112,7 +127,9 @@ def test_changed_data_of_a_run_without_a_record_is_refused(copy):
 
 def test_another_seed_validates_a_built_in_set_on_unseen_images(trained_runs, tmp_path):
     source = open_run(trained_runs())
-    tuned = run_data.load(Run(tmp_path), tiny_config({"train.init_from": trained_runs(), "seed": 1}))
+    tuned = run_data.load(
+        Run(tmp_path), tiny_config({"train.init_from": trained_runs(), "seed": 1})
+    )
     assert contents(tuned.splits["validation"]) == contents(source.split("validation"))
     assert tuned.info.fingerprints["test"] == source.dataset.info.fingerprints["test"]
 
@@ -121,7 +138,9 @@ def test_another_seed_validates_a_built_in_set_on_unseen_images(trained_runs, tm
 def test_the_pretrained_models_know_their_training_images(shared):
     changes = {"data.path": shared / "data/cifar10"}
     original = sr_jax.data.load(config.load("cifar10_sr", changes))
-    tuned = sr_jax.data.load(config.load("cifar10_sr", {**changes, "train.init_from": "cifar10_sr1_robust", "seed": 1}))
+    tuned = sr_jax.data.load(
+        config.load("cifar10_sr", {**changes, "train.init_from": "cifar10_sr1_robust", "seed": 1})
+    )
     assert tuned.info.fingerprints == original.info.fingerprints
     keys = np.unique(np.fromiter(map(image_key, original.splits["train"].images), np.uint64))
     for name in (name for name in PRETRAINED_MODELS if name.startswith("cifar10")):

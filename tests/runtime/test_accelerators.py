@@ -17,7 +17,9 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 @pytest.fixture
 def said(monkeypatch, capsys):
-    """Gives what is said on a CPU when JAX_PLATFORMS is `platforms`, and the CUDA plug-in has the version `plugin`."""
+    """Gives what is said on a CPU when JAX_PLATFORMS is `platforms`, and the CUDA plug-in has the
+    version `plugin`.
+    """
     version, before = importlib.metadata.version, jax.config.values["jax_platforms"]
     jax.devices()
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
@@ -53,16 +55,21 @@ def test_make_run_installs_the_build_for_the_card(names, driver, extra, monkeypa
     pretend(monkeypatch, tmp_path, *names, driver=driver)
     command = ["make", "--dry-run", "--always-make", "run", f"PYTHON={sys.executable}"]
     planned = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert [name for name in ("cuda", "cuda12") if f"'.[{name}]'" in planned] == ([extra] if extra else [])
+    assert [name for name in ("cuda", "cuda12") if f"'.[{name}]'" in planned] == (
+        [extra] if extra else []
+    )
 
 
 def test_the_extra_for_cards_before_turing_has_a_cudnn_that_supports_them():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     assert any(requirement.startswith("nvidia-cudnn-cu12<9.11") for requirement in extras["cuda12"])
 
 
 @pytest.mark.parametrize(
-    ("chosen", "places"), [("2,0", "20"), ("", ""), ("-1", ""), ("1,7,0", "1"), ("GPU-1a", "1"), (" 0, 1", "01")]
+    ("chosen", "places"),
+    [("2,0", "20"), ("", ""), ("-1", ""), ("1,7,0", "1"), ("GPU-1a", "1"), (" 0, 1", "01")],
 )
 def test_only_visible_gpus_count(chosen, places, monkeypatch, tmp_path):
     pretend(monkeypatch, tmp_path, H100, H100, H100)
@@ -79,13 +86,17 @@ def test_an_idle_gpu_is_named_once_with_its_fix(said, monkeypatch, tmp_path):
     assert not said(platforms="cpu")
     pretend(monkeypatch, tmp_path, H100, driver="470.82.01")
     assert "470.82.01, is too old" in said()
-    pretend(monkeypatch, tmp_path).write_text("#!/bin/sh\necho 'Failed to initialize NVML'; exit 9\n")
+    pretend(monkeypatch, tmp_path).write_text(
+        "#!/bin/sh\necho 'Failed to initialize NVML'; exit 9\n"
+    )
     assert not said()
 
 
 @pytest.mark.slow
 def test_only_commands_that_run_a_model_open_the_accelerator(run, monkeypatch, tmp_path):
-    """JAX is told to use a back end that does not exist, which fails as a TPU does that another process holds."""
+    """JAX is told to use a back end that does not exist, which fails as a TPU does that another
+    process holds.
+    """
     pretend(monkeypatch, tmp_path, H100)
     script = f"""
 import jax
@@ -102,7 +113,9 @@ for words in commands:
     print("exit", main.run(words, owns_process=True), jax.config.values["jax_platforms"])
 """
     ended = finish(start(python=("-c", script)))
-    assert re.findall(r"^exit (.*)", ended.out, re.MULTILINE) == ["2 busy", *["0 cpu"] * 4], ended.err
+    assert re.findall(r"^exit (.*)", ended.out, re.MULTILINE) == ["2 busy", *["0 cpu"] * 4], (
+        ended.err
+    )
     assert "JAX cannot start" in ended.err
     assert "set JAX_PLATFORMS=cpu" in ended.err
 

@@ -36,12 +36,15 @@ def load(monkeypatch):
 def jobs(load, tmp_path):
     """Makes a job for each name, which reports these numbers of steps and then hangs."""
     command = [sys.executable, "-c", TOY, str(tmp_path)]
-    return lambda **turns: {name: load("turns").Job([*command, name, *t.split()], {}) for name, t in turns.items()}
+    return lambda **turns: {
+        name: load("turns").Job([*command, name, *t.split()], {}) for name, t in turns.items()
+    }
 
 
 def test_a_turn_is_timed_from_outside_and_a_failure_is_a_result(load, jobs, tmp_path, monkeypatch):
     turns, ticks = load("turns"), iter(range(100))
-    monkeypatch.setattr(turns, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))  # A turn takes 1 s.
+    # A turn takes 1 s.
+    monkeypatch.setattr(turns, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
     results = turns.measure(jobs(a="1 10 2 4", b="1 fail"), 3)
     assert (results["a"]["turns_ms"], results["a"]["step_ms"]) == ([100, 500, 250], 250)
     assert results["a"]["peak_mb"] > 1
@@ -65,10 +68,20 @@ def test_a_table_shows_only_what_was_measured(load):
         "| speed over PyTorch | SR-1 |",
         "| training | 1.50 |",
     ]
-    assert tables.full_table(results).splitlines()[2] == "| SR-1 | training | 100.0 | 150.0 | 1.50 | 1.20 | 700 | 600 |"
-    assert [tables.is_complete(results, name, "training") for name in ("SR-1", "DR-1", "EM-1")] == [True, False, False]
+    assert (
+        tables.full_table(results).splitlines()[2]
+        == "| SR-1 | training | 100.0 | 150.0 | 1.50 | 1.20 | 700 | 600 |"
+    )
+    assert [tables.is_complete(results, name, "training") for name in ("SR-1", "DR-1", "EM-1")] == [
+        True,
+        False,
+        False,
+    ]
     assert not tables.is_complete(results, "SR-1", "attack")
-    alone = {"machine": {**MACHINE, "platform": "gpu", "torch": None}, "models": {"SR-1": {"training": both}}}
+    alone = {
+        "machine": {**MACHINE, "platform": "gpu", "torch": None},
+        "models": {"SR-1": {"training": both}},
+    }
     assert "PyTorch," not in tables.full_table(alone)
 
 
@@ -79,9 +92,13 @@ def test_the_pages_have_the_stored_results(load):
 
 def test_a_part_that_fails_does_not_stop_the_rest(load, tmp_path, monkeypatch):
     gpu_check, results = load("gpu_check"), {"machine": MACHINE, "checks": {}}
-    (tmp_path / "gpu_parts.py").write_text("import os, sys\nos._exit(9) if sys.argv[2] == 'dies' else print('{}')")
+    (tmp_path / "gpu_parts.py").write_text(
+        "import os, sys\nos._exit(9) if sys.argv[2] == 'dies' else print('{}')"
+    )
     monkeypatch.setattr(gpu_check.run, "HERE", tmp_path)
-    gpu_check.check(results, ["dies", "works"], gpu_check.time.monotonic() + 600, tmp_path / "out.json")
+    gpu_check.check(
+        results, ["dies", "works"], gpu_check.time.monotonic() + 600, tmp_path / "out.json"
+    )
     stored = json.loads((tmp_path / "out.json").read_text())["checks"]
     assert (stored["dies"]["failed"], list(stored["works"])) == ("exit code 9: ", ["seconds"])
 
@@ -99,7 +116,15 @@ def test_packed_dependencies_need_no_environment(load, tmp_path, monkeypatch):
 @pytest.mark.parametrize("part", ["kernels self float32", "train avgpool"])
 def test_the_check_of_a_card_runs_on_a_cpu(part, tmp_path):
     out = tmp_path / "out.json"
-    command = [sys.executable, FOLDER / "gpu_check.py", f"--only={part}", "--torch-python=false", f"--out={out}"]
-    finished = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "JAX_PLATFORMS": "cpu"})
+    command = [
+        sys.executable,
+        FOLDER / "gpu_check.py",
+        f"--only={part}",
+        "--torch-python=false",
+        f"--out={out}",
+    ]
+    finished = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "JAX_PLATFORMS": "cpu"}
+    )
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert f"{part}: passed" in finished.stdout

@@ -1,4 +1,6 @@
-"""Run folders at gs://, on an in-memory file system that stands in for gcsfs and refuses what a bucket lacks."""
+"""Run folders at gs://, on an in-memory file system that stands in for gcsfs and refuses what a
+bucket lacks.
+"""
 
 import itertools
 import threading
@@ -19,7 +21,10 @@ from tests.support import TRAINED, cli, cli_json, flags, untimed_metrics
 class Bucket(MemoryFileSystem):
     protocol = ("gs", "gcs")
     errors = iter(())
-    """HTTP codes for the next requests, as gcsfs raises them when its own retries are used up. None is no error."""
+    """HTTP codes for the next requests, as gcsfs raises them when its own retries are used up.
+
+    None is no error.
+    """
     requests = None
 
     def _request(self, name):

@@ -1,4 +1,6 @@
-"""A closed pipe or a full log never stops the work, and control characters never reach a terminal or a log."""
+"""A closed pipe or a full log never stops the work, and control characters never reach a terminal
+or a log.
+"""
 
 import io
 import os
@@ -39,7 +41,9 @@ def closed_pipe():
 
 def run(*words, shell=(), **streams):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-    return subprocess.run([*shell, sys.executable, *map(str, words)], text=True, check=False, timeout=600, **streams)
+    return subprocess.run(
+        [*shell, sys.executable, *map(str, words)], text=True, check=False, timeout=600, **streams
+    )
 
 
 def test_help_into_a_closed_pipe_ends_quietly(closed_pipe):
@@ -48,7 +52,12 @@ def test_help_into_a_closed_pipe_ends_quietly(closed_pipe):
 
 
 def test_the_work_goes_on_with_both_pipes_closed(closed_pipe, tmp_path):
-    assert run("-c", COMMAND, "eval", tmp_path / "mark", stdout=closed_pipe, stderr=closed_pipe).returncode == 0
+    assert (
+        run(
+            "-c", COMMAND, "eval", tmp_path / "mark", stdout=closed_pipe, stderr=closed_pipe
+        ).returncode
+        == 0
+    )
     assert (tmp_path / "mark").read_text() == "done"
 
 
@@ -64,7 +73,9 @@ def test_a_result_that_cannot_be_written_is_an_error(tmp_path):
     with open("/dev/full", "w") as full:
         ended = run("-c", COMMAND, "eval", tmp_path / "mark", stdout=full)
     assert ended.returncode == 2
-    assert ended.stderr.endswith("error: Cannot write the result to standard output: No space left on device.\n")
+    assert ended.stderr.endswith(
+        "error: Cannot write the result to standard output: No space left on device.\n"
+    )
 
 
 def test_control_characters_are_shown_as_text_on_both_streams():
@@ -100,7 +111,10 @@ def test_only_a_terminal_has_its_cursor_moved(is_terminal, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    with console.progress(2, "outer\x07", "step") as outer, console.progress(2, "inner", "step") as inner:
+    with (
+        console.progress(2, "outer\x07", "step") as outer,
+        console.progress(2, "inner", "step") as inner,
+    ):
         for bar in (outer, inner):
             bar.mininterval = bar.delay = 0
             bar.update()
@@ -108,4 +122,9 @@ def test_only_a_terminal_has_its_cursor_moved(is_terminal, monkeypatch):
     text = stream.getvalue()
     assert ("\r" in text, "\x1b" in text, "\x07" in text) == (is_terminal, is_terminal, False)
     if not is_terminal:
-        assert [line.split()[0] for line in text.splitlines()] == [r"outer\x07:", "between", "inner:", "between"]
+        assert [line.split()[0] for line in text.splitlines()] == [
+            r"outer\x07:",
+            "between",
+            "inner:",
+            "between",
+        ]

@@ -48,7 +48,9 @@ def free_port():
 def joined(*words, each=((), ()), **options):
     """Starts one process for each list of flags in `each`."""
     words = [*words, f"--coordinator=127.0.0.1:{free_port()}", f"--processes={len(each)}"]
-    processes = [start(*words, f"--process-id={index}", *own, **options) for index, own in enumerate(each)]
+    processes = [
+        start(*words, f"--process-id={index}", *own, **options) for index, own in enumerate(each)
+    ]
     try:
         yield processes
     finally:
@@ -80,7 +82,12 @@ def test_a_bind_address_that_is_taken_is_refused(way, monkeypatch):
         monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", taken if way == "environment" else "")
         words = [f"--coordinator={taken if way == 'coordinator' else f'127.0.0.1:{free_port()}'}"]
         with pytest.raises(UserError, match=f"cannot listen on {taken}"):
-            join(*words, *[f"--bind-address={taken}"] * (way == "flag"), "--processes=2", "--process-id=0")
+            join(
+                *words,
+                *[f"--bind-address={taken}"] * (way == "flag"),
+                "--processes=2",
+                "--process-id=0",
+            )
 
 
 @pytest.mark.parametrize(
@@ -93,21 +100,33 @@ def test_a_bind_address_that_is_taken_is_refused(way, monkeypatch):
         ("[::1]", "::1", "[::1]"),
     ],
 )
-def test_process_0_listens_where_the_others_can_reach_it(host, resolves_to, listens_on, monkeypatch):
-    monkeypatch.setattr(socket, "getaddrinfo", lambda name, port: [(0, 0, 0, "", (resolves_to, port))])
+def test_process_0_listens_where_the_others_can_reach_it(
+    host, resolves_to, listens_on, monkeypatch
+):
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda name, port: [(0, 0, 0, "", (resolves_to, port))]
+    )
     assert listening_address(f"{host}:1234") == f"{listens_on}:1234"
 
 
 @pytest.mark.slow
 def test_process_0_listens_on_the_bind_address_alone():
-    with socket.create_server(("127.0.0.1", 0)) as router:  # It holds the address that the others would call.
+    # It holds the address that the others would call.
+    with socket.create_server(("127.0.0.1", 0)) as router:
         bound = free_port()
-        words = [f"--coordinator=127.0.0.1:{router.getsockname()[1]}", f"--bind-address=127.0.0.1:{bound}"]
+        words = [
+            f"--coordinator=127.0.0.1:{router.getsockname()[1]}",
+            f"--bind-address=127.0.0.1:{bound}",
+        ]
         process = start(*words, "--processes=2", "--process-id=0", python=("-c", JOIN))
         try:
             router.settimeout(300)
             router.accept()[0].close()  # Process 0 calls its own server once that has started.
-            found = [c.laddr for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
+            found = [
+                c.laddr
+                for c in psutil.Process(process.pid).net_connections()
+                if c.status == "LISTEN"
+            ]
         finally:
             process.kill()
             process.communicate()
@@ -115,7 +134,9 @@ def test_process_0_listens_on_the_bind_address_alone():
 
 
 @pytest.mark.slow
-def test_each_process_gets_its_share_of_the_gpus_that_it_sees_and_no_compile_cache(monkeypatch, tmp_path):
+def test_each_process_gets_its_share_of_the_gpus_that_it_sees_and_no_compile_cache(
+    monkeypatch, tmp_path
+):
     pretend(monkeypatch, tmp_path, *["NVIDIA H100"] * 8)
     expected = [
         ("--sees=0,1,2,3", "0,1 False"),
@@ -131,7 +152,9 @@ def test_each_process_gets_its_share_of_the_gpus_that_it_sees_and_no_compile_cac
 
 def test_a_tpu_slice_without_distributed_is_refused_before_training(monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "process_count", lambda: 4)
-    assert "add --distributed" in refusal("--config=digits_sr", f"--workdir={tmp_path / 'run'}", *flags())
+    assert "add --distributed" in refusal(
+        "--config=digits_sr", f"--workdir={tmp_path / 'run'}", *flags()
+    )
     assert not (tmp_path / "run").exists()
 
 

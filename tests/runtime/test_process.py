@@ -14,7 +14,9 @@ from sr_jax import UserError
 from sr_jax.runtime import process, storage
 from tests.support import finish, start, tiny_config
 
-needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="these are settings of glibc's heap")
+needs_glibc = pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc", reason="these are settings of glibc's heap"
+)
 
 
 @needs_glibc
@@ -50,12 +52,18 @@ print(is_kept())
         (None, None, "MALLOC_ARENA_MAX", False),
     ],
 )
-def test_the_heap_is_left_alone_on_an_accelerators_host(platforms, installed, variable, is_tuned, monkeypatch):
+def test_the_heap_is_left_alone_on_an_accelerators_host(
+    platforms, installed, variable, is_tuned, monkeypatch
+):
     libc = mock.Mock()
-    monkeypatch.setattr(process, "jax", mock.Mock(config=mock.Mock(values={"jax_platforms": platforms})))
+    monkeypatch.setattr(
+        process, "jax", mock.Mock(config=mock.Mock(values={"jax_platforms": platforms}))
+    )
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == installed)
     monkeypatch.setattr(ctypes, "CDLL", lambda name: libc)
-    monkeypatch.setattr(os, "environ", {variable or "OTHER": "2", "JAX_COMPILATION_CACHE_DIR": "anywhere"})
+    monkeypatch.setattr(
+        os, "environ", {variable or "OTHER": "2", "JAX_COMPILATION_CACHE_DIR": "anywhere"}
+    )
     process.configure()
     assert libc.mallopt.called == is_tuned
 
@@ -70,7 +78,9 @@ def test_caches_are_where_earlier_releases_kept_them(monkeypatch, tmp_path):
 
 
 def test_xla_takes_the_deterministic_flags_beside_the_users(monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false --xla_gpu_deterministic_ops=false")
+    monkeypatch.setenv(
+        "XLA_FLAGS", "--xla_cpu_enable_fast_math=false --xla_gpu_deterministic_ops=false"
+    )
     script = """
 import os, jax
 from sr_jax.runtime import process
@@ -81,7 +91,11 @@ process.make_deterministic()
 print(os.environ["XLA_FLAGS"])
 """
     flags = finish(start(python=("-c", script), devices=3)).out.split()
-    assert flags == [*os.environ["XLA_FLAGS"].split(), "--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0"]
+    assert flags == [
+        *os.environ["XLA_FLAGS"].split(),
+        "--xla_gpu_deterministic_ops=true",
+        "--xla_gpu_autotune_level=0",
+    ]
 
 
 def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
@@ -94,7 +108,9 @@ def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
         process.make_deterministic()
 
 
-@pytest.mark.skipif(platform.system() != "Linux", reason="only Linux limits a process's memory mappings")
+@pytest.mark.skipif(
+    platform.system() != "Linux", reason="only Linux limits a process's memory mappings"
+)
 def test_compiled_programs_are_freed_before_they_use_up_the_mappings(run, tmp_path):
     script = f"""
 import pathlib, jax, sr_jax

@@ -22,7 +22,10 @@ from tests.report.folders import table
 from tests.support import cli, cli_json, kill_when, refusal, start, untimed_metrics
 from tests.sweep.test_sweep import write_sweep
 
-EVALUATED = "seeds=2, evaluations=[Attacks('fgsm', 0.3, 'corrected', False, 64), Audit(16 / 255, 64, 'fgsm')]"
+EVALUATED = (
+    "seeds=2, evaluations=[Attacks('fgsm', 0.3, 'corrected', False, "
+    "64), Audit(16 / 255, 64, 'fgsm')]"
+)
 DAMAGE = {
     "cut": lambda content: content[:-10],
     "emptied": lambda content: b"",
@@ -33,7 +36,8 @@ DAMAGE = {
 
 def figures(folder):
     return {
-        name: (untimed_metrics(run.path), run.results("")) for name, run in SweepFolder(folder).named_runs().items()
+        name: (untimed_metrics(run.path), run.results(""))
+        for name, run in SweepFolder(folder).named_runs().items()
     }
 
 
@@ -52,7 +56,9 @@ def whole(tmp_path_factory):
 
 
 def damaged_copy(whole, tmp_path, pattern, damage):
-    """(the copy of the sweep, the run with the damaged file, the other run, the path that messages must name)."""
+    """(the copy of the sweep, the run with the damaged file, the other run, the path that messages
+    must name).
+    """
     out = shutil.copytree(whole, tmp_path / "out")
     hurt, spared = sorted(out.glob("digits*"))
     files = [file for file in hurt.glob(pattern) if file.is_file()]
@@ -87,7 +93,9 @@ def test_a_damaged_file_is_named_and_the_sweep_makes_it_again(whole, tmp_path, p
 
 
 @pytest.mark.parametrize(("file", "damage"), [("config.json", "cut"), ("data.json", "other JSON")])
-def test_a_run_whose_description_is_damaged_fails_and_the_other_is_kept(whole, tmp_path, file, damage):
+def test_a_run_whose_description_is_damaged_fails_and_the_other_is_kept(
+    whole, tmp_path, file, damage
+):
     words = write_sweep(tmp_path, EVALUATED)
     out, hurt, spared, named = damaged_copy(whole, tmp_path, file, damage)
     assert len(cli_json(*words, "--dry-run")["runs"]) == 2
@@ -104,7 +112,9 @@ def test_a_run_whose_description_is_damaged_fails_and_the_other_is_kept(whole, t
 
 def test_damaged_weights_cost_no_stored_result(whole, tmp_path):
     out, hurt, _, named = damaged_copy(whole, tmp_path, "checkpoints/*/**/d/*", "noise")
-    assert [run["state"] for run in cli_json(*write_sweep(tmp_path, EVALUATED))["runs"]] == ["finished"] * 2
+    assert [run["state"] for run in cli_json(*write_sweep(tmp_path, EVALUATED))["runs"]] == [
+        "finished"
+    ] * 2
     assert figures(out) == figures(whole)
     assert not cli_json("report", out)["damaged"]
     assert cli_json("export", out, tmp_path / "copy")["without_weights"] == [hurt.name]
@@ -123,14 +133,22 @@ def test_a_sweep_gives_the_same_results_on_two_devices_after_it_was_killed(whole
     for shard in range(2):
         cli_json(*words, f"--shard={shard}/2")
     for name, run in SweepFolder(whole).named_runs().items():
-        assert Run(tmp_path / "out" / name).status()["result"]["splits"] == run.status()["result"]["splits"]
+        assert (
+            Run(tmp_path / "out" / name).status()["result"]["splits"]
+            == run.status()["result"]["splits"]
+        )
 
 
 @pytest.mark.slow
 def test_a_sweep_can_give_a_transfer_source_and_the_report_names_it(whole, tmp_path):
     out = shutil.copytree(whole, tmp_path / "out")
     source = str(shutil.copytree(min(whole.glob("digits*")), tmp_path / "source"))
-    cli_json(*write_sweep(tmp_path, f"seeds=2, evaluations=[Audit(16 / 255, 64, 'fgsm', transfer_from={source!r})]"))
+    cli_json(
+        *write_sweep(
+            tmp_path,
+            f"seeds=2, evaluations=[Audit(16 / 255, 64, 'fgsm', transfer_from={source!r})]",
+        )
+    )
     cli_json("report", max(out.glob("digits*")), f"--out={tmp_path / 'report'}")
     named = f"transfer from source (weights {Run(source).weights()[:6]})"
     assert [row["measured_on"] for row in table(tmp_path, "audits")] == ["", named]
@@ -142,14 +160,19 @@ def test_a_result_of_other_arithmetic_does_not_stand_for_the_runs_own(whole, tmp
     run.write_result(name, {**result, "dtype": "bfloat16", "succeeded": -1})
     cli_json(*write_sweep(tmp_path, EVALUATED))
     assert run.result(name) == result
-    assert sorted(r["succeeded"] for r in run.results("attack").values()) == [-1, result["succeeded"]]
+    assert sorted(r["succeeded"] for r in run.results("attack").values()) == [
+        -1,
+        result["succeeded"],
+    ]
 
 
 def test_a_flag_without_effect_is_refused(tmp_path, whole):
     words = [*write_sweep(tmp_path, "seeds=2"), "--dry-run"]
     for flag in ("--limit=8", "--config.data.path=elsewhere", "--config.data.labels=a.csv"):
         assert "would have no effect" in refusal(*words, flag)
-    assert "one run at a time" in refusal(*words[:-1], "--config.log.profile", "--runs-per-device=2")
+    assert "one run at a time" in refusal(
+        *words[:-1], "--config.log.profile", "--runs-per-device=2"
+    )
     assert "one run's folder" in refusal(*words, f"--workdir={next(whole.glob('digits*'))}")
     write_sweep(tmp_path, "[{}, {'data.name': 'svhn'}]")
     groups = load_sweep(str(words[1]), SweepFlags({"data.path": "elsewhere"}))
@@ -167,7 +190,9 @@ def test_a_search_under_adversarial_training_goes_by_robust_accuracy(tmp_path):
     (group,) = load_sweep(str(file), SweepFlags())
     keys = ("validation_accuracy", "validation_robust_accuracy", "validation_robust_loss")
     rows = [(0.1, 0.9, 0.2, 1.0), (0.2, 0.7, 0.5, 2.0), (0.3, 0.6, 0.5, 1.5)]
-    tried = [RunResult("", rate, "finished", dict(zip(keys, row, strict=True))) for rate, *row in rows]
+    tried = [
+        RunResult("", rate, "finished", dict(zip(keys, row, strict=True))) for rate, *row in rows
+    ]
     assert runner._pick(SweepFolder(tmp_path), group, tried) == 0.3
 
 
@@ -175,8 +200,13 @@ def write_images(file, seed):
     rng = np.random.default_rng(seed)
     file.parent.mkdir()
     labels = np.arange(40) % 2
-    np.savez(file, x_train=rng.integers(0, 256, (40, 8, 8), np.uint8), y_train=labels,
-             x_test=rng.integers(0, 256, (40, 8, 8), np.uint8), y_test=labels)  # fmt: skip
+    np.savez(
+        file,
+        x_train=rng.integers(0, 256, (40, 8, 8), np.uint8),
+        y_train=labels,
+        x_test=rng.integers(0, 256, (40, 8, 8), np.uint8),
+        y_test=labels,
+    )
     return str(file)
 
 
@@ -197,8 +227,10 @@ def test_data_sets_with_one_file_name_do_not_share_a_run(tmp_path):
     assert len({plain, *together}) == 3
     Run(tmp_path / "out" / plain).create(first, data.load(first).info, {})
     assert [list(names(tmp_path, some)) for some in ([moved], [hard], [easy, hard])] == [
-        [plain], together[1:], [plain, together[1]],
-    ]  # fmt: skip
+        [plain],
+        together[1:],
+        [plain, together[1]],
+    ]
 
 
 def test_a_sweep_of_the_first_rule_for_splits_keeps_its_names_and_can_move(tmp_path):
@@ -220,20 +252,30 @@ def test_the_fields_of_a_label_table_reach_only_the_users_data_and_name_other_ru
         assert "would have no effect on this sweep" in refusal(*words, f"--config.{field}={value}")
     write_sweep(tmp_path, "[{}, {'data.name': 'custom', 'data.path': 'scans'}]")
     changes = [{}, *({field: value} for field, value in fields.items())]
-    sweeps = [[run_name(group.config) for group in load_sweep(str(words[1]), SweepFlags(c))] for c in changes]
+    sweeps = [
+        [run_name(group.config) for group in load_sweep(str(words[1]), SweepFlags(c))]
+        for c in changes
+    ]
     assert [len(set(found)) for found in zip(*sweeps, strict=True)] == [1, 4]
 
 
 def test_label_tables_of_one_name_with_other_groups_do_not_share_a_run(tmp_path):
     (tmp_path / "scans").mkdir()
-    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (40, 8, 8), np.uint8)):
+    for number, pixels in enumerate(
+        np.random.default_rng(0).integers(0, 256, (40, 8, 8), np.uint8)
+    ):
         Image.fromarray(pixels).save(tmp_path / f"scans/{number}.png")
     overrides = []
     for folder, patient in (("a", lambda number: number // 2), ("b", lambda number: number % 20)):
         (tmp_path / folder).mkdir()
-        rows = "".join(f"{number}.png,{'xy'[number % 2]},p{patient(number)}\n" for number in range(40))
+        rows = "".join(
+            f"{number}.png,{'xy'[number % 2]},p{patient(number)}\n" for number in range(40)
+        )
         (tmp_path / folder / "labels.csv").write_text(f"file,label,patient\n{rows}")
-        paths = {"data.path": str(tmp_path / "scans"), "data.labels": str(tmp_path / folder / "labels.csv")}
+        paths = {
+            "data.path": str(tmp_path / "scans"),
+            "data.labels": str(tmp_path / folder / "labels.csv"),
+        }
         overrides.append({"data.name": "custom", "data.groups": "patient", **paths})
     assert len(names(tmp_path, overrides)) == 2
     ((plain, first),) = names(tmp_path, overrides[:1]).items()
@@ -243,9 +285,14 @@ def test_label_tables_of_one_name_with_other_groups_do_not_share_a_run(tmp_path)
 
 def test_other_labels_or_initial_weights_get_another_run(whole, tmp_path):
     custom = {"data.name": "custom", "data.path": "photos"}
-    labelled = [resolve(config.default(**custom, **{"data.labels": file})) for file in (None, "a.csv", "b.csv")]
+    labelled = [
+        resolve(config.default(**custom, **{"data.labels": file}))
+        for file in (None, "a.csv", "b.csv")
+    ]
     assert len(set(map(run_name, labelled))) == 3
-    sources = [shutil.copytree(run, tmp_path / run.name / "best") for run in sorted(whole.glob("digits*"))]
+    sources = [
+        shutil.copytree(run, tmp_path / run.name / "best") for run in sorted(whole.glob("digits*"))
+    ]
     assert len(names(tmp_path, [{"train.init_from": str(source)} for source in sources])) == 2
     ((plain, first),) = names(tmp_path, [{"train.init_from": str(sources[0])}]).items()
     source = Run(sources[0])

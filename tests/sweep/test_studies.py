@@ -20,7 +20,10 @@ from tests.sweep.test_sweep import write_sweep
 
 def test_the_built_in_cross_validation_runs_every_fold_for_each_seed():
     def runs(seeds=None, **changes):
-        changes = {"data.path": "images", **{f"data.{name}": value for name, value in changes.items()}}
+        changes = {
+            "data.path": "images",
+            **{f"data.{name}": value for name, value in changes.items()},
+        }
         groups = load_sweep("cross_validation", SweepFlags(changes, only="avgpool", seeds=seeds))
         return sorted((group.config.data.fold, *group.seeds) for group in groups)
 
@@ -32,24 +35,38 @@ def test_the_built_in_cross_validation_runs_every_fold_for_each_seed():
 @pytest.mark.slow
 def test_a_cross_validation_tests_every_image_once_and_is_one_row(tmp_path):
     digits = load_digits()
-    np.savez(tmp_path / "own.npz", x=(digits.images[:400] * 15).astype(np.uint8), y=digits.target[:400])
+    np.savez(
+        tmp_path / "own.npz", x=(digits.images[:400] * 15).astype(np.uint8), y=digits.target[:400]
+    )
     changes = {"data.path": tmp_path / "own.npz", "data.folds": 2}
-    runs = cli_json("sweep", "cross_validation", "--only=avgpool", f"--workdir={tmp_path}/out", *flags(changes))["runs"]
+    runs = cli_json(
+        "sweep", "cross_validation", "--only=avgpool", f"--workdir={tmp_path}/out", *flags(changes)
+    )["runs"]
     assert sum(run["examples"] for run in runs) == 400
     cli_json("report", tmp_path / "out")
     (row,) = table(tmp_path / "out", "errors")
     assert (row["seeds"], row["folds"]) == ("1", "2")
-    assert float(row["error_deviation"]) == pytest.approx(statistics.stdev(100 * run["accuracy"] for run in runs))
+    assert float(row["error_deviation"]) == pytest.approx(
+        statistics.stdev(100 * run["accuracy"] for run in runs)
+    )
     stored = [run.status()["result"] for run in SweepFolder(tmp_path / "out").runs()]
     for figure in ("macro_f1", "auc", "calibration_error"):
-        assert float(row[figure]) == pytest.approx(statistics.fmean(result[figure] for result in stored))
+        assert float(row[figure]) == pytest.approx(
+            statistics.fmean(result[figure] for result in stored)
+        )
 
 
-def test_each_fold_picks_its_own_rate_on_validation_data_and_the_report_averages_them(tmp_path, monkeypatch):
+def test_each_fold_picks_its_own_rate_on_validation_data_and_the_report_averages_them(
+    tmp_path, monkeypatch
+):
     def complete(run, config, *_):
         is_best = config.train.learning_rate == (0.1, 0.01)[config.data.fold]
         finished(run.path, 0.6 + 0.2 * config.data.fold, config.to_dict(), weights=run.path.name)
-        figures = {"accuracy": 0.1 if is_best else 0.9, "examples": 20, "validation_accuracy": 0.8 if is_best else 0.7}
+        figures = {
+            "accuracy": 0.1 if is_best else 0.9,
+            "examples": 20,
+            "validation_accuracy": 0.8 if is_best else 0.7,
+        }
         return RunResult(run.path.name, config.train.learning_rate, "finished", figures)
 
     monkeypatch.setattr(runner, "complete", complete)
@@ -67,10 +84,17 @@ def test_a_search_picks_by_the_figure_that_selects_the_epoch(tmp_path, monkeypat
     def train(config, path, _):
         is_fast = config.train.learning_rate == 0.1
         result = finished(path, 0.9 if is_fast else 0.8, config.to_dict()).status()["result"]
-        return {**result, "selected_by": "balanced_accuracy", "validation_balanced_accuracy": 0.5 if is_fast else 0.7}
+        return {
+            **result,
+            "selected_by": "balanced_accuracy",
+            "validation_balanced_accuracy": 0.5 if is_fast else 0.7,
+        }
 
     monkeypatch.setattr(loop, "train", train)
-    cli_json(*write_sweep(tmp_path, "learning_rates=(0.1, 0.01)"), "--config.train.class_weights=balanced")
+    cli_json(
+        *write_sweep(tmp_path, "learning_rates=(0.1, 0.01)"),
+        "--config.train.class_weights=balanced",
+    )
     (search,) = SweepFolder(tmp_path / "out").searches().values()
     assert (search["picked"], search["trials"][1]["validation_balanced_accuracy"]) == (0.01, 0.7)
 
@@ -98,20 +122,27 @@ def test_measuring_times_each_model_once_and_counts_only_what_is_left(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_last_shard_completes_the_transfer_matrix_and_nothing_is_measured_twice(tmp_path, monkeypatch):
-    words = write_sweep(tmp_path, "[{}, {'model.head': 'avgpool'}], evaluations=[Transfer(32 / 255)]")
+def test_the_last_shard_completes_the_transfer_matrix_and_nothing_is_measured_twice(
+    tmp_path, monkeypatch
+):
+    words = write_sweep(
+        tmp_path, "[{}, {'model.head': 'avgpool'}], evaluations=[Transfer(32 / 255)]"
+    )
     words, study = [*words, "--limit=32"], tmp_path / "out"
     for shard in range(2):
         cli_json(*words, f"--shard={shard}/2")
     stored = {
-        (result["transfer_from"].split("_")[1], run.path.name.split("_")[1]): 100 * result["success_rate"]
+        (result["transfer_from"].split("_")[1], run.path.name.split("_")[1]): 100
+        * result["success_rate"]
         for run in SweepFolder(study).runs()
         for result in run.results("transfer").values()
     }
     assert len(stored) == 4
     assert not cli_json("report", study)["damaged"]
     rows = table(study, "transfer")
-    assert {(row["source"].split()[0], row["model"]): float(row["success_percent"]) for row in rows} == stored
+    assert {
+        (row["source"].split()[0], row["model"]): float(row["success_percent"]) for row in rows
+    } == stored
     assert {row["images"] for row in rows} == {"32"}
     assert (study / "report/plots/transfer_digits_32_255.pdf").exists()
     assert not table(study, "other_results")
@@ -137,7 +168,9 @@ def test_only_runs_with_the_same_data_seed_and_fold_are_crossed(tmp_path):
 
 
 @pytest.mark.parametrize(("split_rule", "rate"), [(1, "lr0.001"), (2, "lr1")])
-def test_a_sweep_of_an_earlier_release_keeps_its_default_rate_for_all_seeds(tmp_path, split_rule, rate):
+def test_a_sweep_of_an_earlier_release_keeps_its_default_rate_for_all_seeds(
+    tmp_path, split_rule, rate
+):
     words = [*write_sweep(tmp_path, "[{'train.optimizer': 'adadelta'}], seeds=2"), "--dry-run"]
     begun = cli_json(*words, "--config.train.learning_rate=0.001")["runs"][0]["name"]
     finished(tmp_path / "out" / begun, split_rule=split_rule)

@@ -17,7 +17,10 @@ PAPER_SWEEPS = ["errors", "attacks", "viewpoints"]
 
 def write_sweep(folder, arguments):
     file = folder / "mine.py"
-    file.write_text(f"from sr_jax.sweep import *\ndef get_sweep():\n    return [Runs(['digits_sr'], {arguments})]\n")
+    file.write_text(
+        "from sr_jax.sweep import *\ndef get_sweep():\n    return [Runs(['digits_sr'], "
+        f"{arguments})]\n"
+    )
     return ["sweep", file, f"--workdir={folder / 'out'}", *flags()]
 
 
@@ -27,11 +30,17 @@ def test_a_search_picks_on_validation_and_is_not_repeated(tmp_path, monkeypatch)
     assert not (tmp_path / "out").exists()
     result = cli_json(*words)
     assert [(run["learning_rate"], run["state"]) for run in result["runs"]] == [
-        (1e30, "diverged"), (1e-4, "finished"), (0.1, "finished"), (0.1, "finished"),
-    ]  # fmt: skip
+        (1e30, "diverged"),
+        (1e-4, "finished"),
+        (0.1, "finished"),
+        (0.1, "finished"),
+    ]
     assert result["runs"][1]["validation_accuracy"] < result["runs"][2]["validation_accuracy"]
     alone = cli_json("--config=digits_sr", f"--workdir={tmp_path / 'alone'}", *flags({"seed": 1}))
-    assert Run(tmp_path / "out" / result["runs"][3]["name"]).status()["result"]["splits"] == alone["splits"]
+    assert (
+        Run(tmp_path / "out" / result["runs"][3]["name"]).status()["result"]["splits"]
+        == alone["splits"]
+    )
     monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
     assert cli_json(*words) == result
 
@@ -67,14 +76,18 @@ def test_the_trials_of_an_unfinished_search_are_not_reported_as_models(tmp_path,
     monkeypatch.setattr(loop, "train", fail_at_the_second_rate)
     assert cli(*words).code == 1
     entries, variants = collect(SweepFolder(tmp_path / "out"))
-    assert [entry.not_counted for entry in entries if entry.is_done] == ["a trial; no learning rate is picked yet"]
+    assert [entry.not_counted for entry in entries if entry.is_done] == [
+        "a trial; no learning rate is picked yet"
+    ]
     assert not variants
     assert cli_json("report", tmp_path / "out")["runs"] == 2
     assert cli_json(*words, "--dry-run")["runs"][-1]["name"].endswith("lr?_seed0")
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
-    words = write_sweep(tmp_path, f"[{{'data.name': 'svhn', 'data.path': '{tmp_path}/absent'}}, {{}}]")
+    words = write_sweep(
+        tmp_path, f"[{{'data.name': 'svhn', 'data.path': '{tmp_path}/absent'}}, {{}}]"
+    )
     finished = cli(*words, "--json")
     failed, other = json.loads(finished.out)["runs"]
     assert (finished.code, failed["state"], other["state"]) == (1, "failed", "finished")
@@ -83,16 +96,22 @@ def test_a_failed_run_is_recorded_and_the_rest_go_on(tmp_path):
 
 
 def test_the_log_has_a_line_for_each_attack_that_ran(tmp_path):
-    evaluations = "[Attacks('fgsm', (0.1, 0.3), 'corrected', False, 64), Audit(16 / 255, 64, 'fgsm')]"
+    evaluations = (
+        "[Attacks('fgsm', (0.1, 0.3), 'corrected', False, 64), Audit(16 / 255, 64, 'fgsm')]"
+    )
     words = [*write_sweep(tmp_path, f"evaluations={evaluations}"), "--config.log.progress=false"]
     log = cli(*words).err
     (run,) = SweepFolder(tmp_path / "out").named_runs().values()
     expected = [
-        f"Untargeted FGSM, ε = {r['eps']}, corrected protocol: succeeded on {r['succeeded']} of {r['attacked']} images"
+        f"Untargeted FGSM, ε = {r['eps']}, corrected protocol: succeeded on {r['succeeded']} of "
+        f"{r['attacked']} images"
         for r in run.results("attack").values()
     ]
     ledger = run.arrays(next(iter(run.results("audit"))))
-    expected.append(f"fgsm at 16/255: succeeded on {ledger['fgsm_broke'].sum()} of {ledger['correct'].sum()} images")
+    expected.append(
+        f"fgsm at 16/255: succeeded on {ledger['fgsm_broke'].sum()} of {ledger['correct'].sum()} "
+        "images"
+    )
     assert log.splitlines()[-3:] == [f"[{run.path.name}] {line}" for line in expected]
     assert "images" not in cli(*words).err
 
@@ -108,7 +127,12 @@ def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
         return [run_name(g.member(0, 0.1)) for g in load_sweep(sweep, SweepFlags())]
 
     def listed(*more):
-        return [run["name"] for run in cli_json("sweep", "smoke", "--dry-run", f"--workdir={tmp_path}", *more)["runs"]]
+        return [
+            run["name"]
+            for run in cli_json("sweep", "smoke", "--dry-run", f"--workdir={tmp_path}", *more)[
+                "runs"
+            ]
+        ]
 
     monkeypatch.setattr(plan, "cost", lambda *_: {"parameters": 1, "train_flops": 1})
     assert sorted(name for i in range(3) for name in listed(f"--shard={i}/3")) == sorted(listed())
@@ -123,10 +147,15 @@ def test_the_shipped_sweeps_cover_the_paper():
         for group in groups:
             data, model = group.config.data, group.config.model
             assert (len(group.seeds), group.learning_rates) == (5, (0.1, 0.01, 0.001))
-            held_out = ["data.validation_fraction=0.1"] if sweep == "viewpoints" else []  # Its search needs that.
+            # Its search needs that.
+            held_out = ["data.validation_fraction=0.1"] if sweep == "viewpoints" else []
             assert paper.departures(group.config) == held_out
             name = model_name(model)
-            splits = ["test"] if data.viewpoints == "all" else [f"{data.viewpoints}_{v}" for v in ("familiar", "novel")]
+            splits = (
+                ["test"]
+                if data.viewpoints == "all"
+                else [f"{data.viewpoints}_{v}" for v in ("familiar", "novel")]
+            )
             errors |= {(data.name, split, name) for split in splits}
             attacks |= {
                 (data.name, name, model.capsules, spec.attack, spec.targeted, eps, spec.protocol)
@@ -157,16 +186,28 @@ def test_the_papers_figures_are_the_reference_ones(shared):
 
 @pytest.mark.parametrize(
     ("sweep", "runs"),
-    [("errors", 154), ("attacks", 266), ("smoke", 14), ("robustness_full", 49), ("shifts", 35), ("fine_tuning", 6)],
+    [
+        ("errors", 154),
+        ("attacks", 266),
+        ("smoke", 14),
+        ("robustness_full", 49),
+        ("shifts", 35),
+        ("fine_tuning", 6),
+    ],
 )
 def test_the_built_in_sweeps_have_the_runs_that_the_manual_says(sweep, runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "cost", lambda *_: {"parameters": 1, "train_flops": 1})  # It traces each network.
+    # It traces each network.
+    monkeypatch.setattr(plan, "cost", lambda *_: {"parameters": 1, "train_flops": 1})
     assert len(cli_json("sweep", sweep, "--dry-run", f"--workdir={tmp_path}")["runs"]) == runs
 
 
 def test_a_dry_run_counts_the_training_but_not_that_of_pretrained_models(tmp_path):
-    runs = cli_json("sweep", "robustness", "--dry-run", "--only=avgpool", f"--workdir={tmp_path}")["runs"]
-    assert [run["name"] for run in runs if not run["train_flops"] > 0] == ["shipped_cifar10_avgpool"]
+    runs = cli_json("sweep", "robustness", "--dry-run", "--only=avgpool", f"--workdir={tmp_path}")[
+        "runs"
+    ]
+    assert [run["name"] for run in runs if not run["train_flops"] > 0] == [
+        "shipped_cifar10_avgpool"
+    ]
     assert len(runs) == 5
 
 
@@ -181,11 +222,23 @@ def test_the_viewpoints_sweep_of_an_earlier_release_keeps_its_names():
 @pytest.mark.slow
 def test_the_viewpoints_sweep_runs_when_shrunk(tmp_path):
     formats.write_smallnorb(tmp_path / "data/smallnorb")
-    small = {"train.epochs": 1, "data.path": tmp_path / "data", "train.batch_size": 8, "train.learning_rate": 0.1}
+    small = {
+        "train.epochs": 1,
+        "data.path": tmp_path / "data",
+        "train.batch_size": 8,
+        "train.learning_rate": 0.1,
+    }
     small["data.validation_fraction"] = 0
     cli_json(
-        "sweep", "viewpoints", "--only=azimuth_AvgPool", "--seeds=1", f"--workdir={tmp_path / 'out'}", *flags(small)
+        "sweep",
+        "viewpoints",
+        "--only=azimuth_AvgPool",
+        "--seeds=1",
+        f"--workdir={tmp_path / 'out'}",
+        *flags(small),
     )
     assert cli_json("report", tmp_path / "out")["runs"] == 1
     page = (tmp_path / "out/report/index.html").read_text()
-    assert all(part in page for part in ("familiar and novel viewpoints", "train.epochs=1", "last epoch"))
+    assert all(
+        part in page for part in ("familiar and novel viewpoints", "train.epochs=1", "last epoch")
+    )

@@ -1,4 +1,7 @@
-"""A small routing whose `pallas` form has a fault of the test's choosing. A trial's process imports it too."""
+"""A small routing whose `pallas` form has a fault of the test's choosing.
+
+A trial's process imports it too.
+"""
 
 import os
 import resource
@@ -49,7 +52,9 @@ class StandIn(Routing):
     @nn.compact
     def __call__(self, children):
         rows, count, entries = children.pose.shape
-        w = self.param("W", nn.initializers.normal(0.3), (count, entries, self.parents, self.pose_size))
+        w = self.param(
+            "W", nn.initializers.normal(0.3), (count, entries, self.parents, self.pose_size)
+        )
         if self.implementation == self.faulty_form:
             w = FAULTS[self.fault](w, rows)
         pose = jnp.einsum("bn,bnc,ncmd->bmd", children.activation, children.pose, w) / count

@@ -1,4 +1,7 @@
-"""What `auto` decides. A stand-in takes the place of a kernel, and the CPU that of an accelerator."""
+"""What `auto` decides.
+
+A stand-in takes the place of a kernel, and the CPU that of an accelerator.
+"""
 
 import functools
 import json
@@ -28,8 +31,15 @@ NETWORK = Classifier(3, backbone="convnet", channels=2, capsules=2)
 
 @pytest.fixture(autouse=True)
 def remembered(tmp_path, monkeypatch):
-    """The folder of verdicts, which starts empty. Trial processes still share the compiled programs."""
-    monkeypatch.setattr(trial_process, "storage", SimpleNamespace(cache_folder=lambda name: tmp_path / "cache" / name))
+    """The folder of verdicts, which starts empty.
+
+    Trial processes still share the compiled programs.
+    """
+    monkeypatch.setattr(
+        trial_process,
+        "storage",
+        SimpleNamespace(cache_folder=lambda name: tmp_path / "cache" / name),
+    )
     return tmp_path / "cache/trials"
 
 
@@ -47,7 +57,9 @@ def tunes_every_run(monkeypatch):
 
 @pytest.fixture
 def offers_kernels(monkeypatch):
-    accelerator = SimpleNamespace(tuning=lambda: platforms.ACCELERATOR, ACCELERATOR=platforms.ACCELERATOR)
+    accelerator = SimpleNamespace(
+        tuning=lambda: platforms.ACCELERATOR, ACCELERATOR=platforms.ACCELERATOR
+    )
     monkeypatch.setattr(auto, "platforms", accelerator)
     monkeypatch.setattr(auto, "COMPILER_OPTIONS", {})
 
@@ -55,7 +67,9 @@ def offers_kernels(monkeypatch):
 @pytest.fixture
 def tries_here(monkeypatch):
     """Saves the start of a process for each trial."""
-    monkeypatch.setattr(trial_process, "_in_a_new_process", lambda trial, device: trial_process._attempt(trial))
+    monkeypatch.setattr(
+        trial_process, "_in_a_new_process", lambda trial, device: trial_process._attempt(trial)
+    )
 
 
 @pytest.fixture
@@ -67,7 +81,12 @@ def verdicts(monkeypatch):
 
 
 def choose(network=NETWORK, **arguments):
-    return auto.choose(network, (4, 8, 8, 1), DeviceGroup.of(), **{"asked": "auto", "train_flops": 1e15, **arguments})
+    return auto.choose(
+        network,
+        (4, 8, 8, 1),
+        DeviceGroup.of(),
+        **{"asked": "auto", "train_flops": 1e15, **arguments},
+    )
 
 
 def train(workdir, fault):
@@ -90,7 +109,9 @@ def train(workdir, fault):
 )
 def test_a_trial_names_what_is_wrong(fault, failure):
     layers = [trials.Layer(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
-    verdict = trial_process._attempt(functools.partial(trials.try_form, layers, "pallas", "default"))
+    verdict = trial_process._attempt(
+        functools.partial(trials.try_form, layers, "pallas", "default")
+    )
     assert (str(verdict.failure), verdict.is_final) == (failure, fault != "memory")
 
 
@@ -128,7 +149,9 @@ def test_a_kernel_that_is_wrong_only_at_an_inference_shape_changes_no_result(tmp
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tunes_every_run")
-def test_a_run_with_compiler_options_resumes_exactly_without_the_remembered_outcome(tmp_path, remembered):
+def test_a_run_with_compiler_options_resumes_exactly_without_the_remembered_outcome(
+    tmp_path, remembered
+):
     def stop(record):
         raise KeyboardInterrupt
 
@@ -139,7 +162,9 @@ def test_a_run_with_compiler_options_resumes_exactly_without_the_remembered_outc
     (file,) = remembered.glob("*.json")
     file.write_text(json.dumps({"failure": "it has broken since"}))
     sr_jax.train(config, tmp_path / "resumed")
-    assert [Run(tmp_path / name).environment()["compiler_options"] for name in ("whole", "resumed")] == [OPTION] * 2
+    assert [
+        Run(tmp_path / name).environment()["compiler_options"] for name in ("whole", "resumed")
+    ] == [OPTION] * 2
     assert_close(last_state(tmp_path / "resumed"), last_state(tmp_path / "whole"), 0)
     assert untimed_metrics(tmp_path / "resumed") == untimed_metrics(tmp_path / "whole")
 
@@ -153,11 +178,19 @@ def test_a_wrong_fast_form_gives_way_to_the_plain_one():
 @pytest.mark.usefixtures("tries_here")
 def test_a_kernel_that_is_asked_for_by_name_must_be_right():
     with pytest.raises(UserError, match="pallas cannot be used on this device: its outputs differ"):
-        choose(NETWORK.clone(head=HEAD, head_args={"fault": "values"}), asked="pallas", train_flops=0)
+        choose(
+            NETWORK.clone(head=HEAD, head_args={"fault": "values"}), asked="pallas", train_flops=0
+        )
 
 
-def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version(verdicts, monkeypatch):
-    verdicts += [Verdict(None, 0.9, 1.0), Verdict(None, 0.99, 1.0), Verdict("it is wrong", 0.1, 1.0)]
+def test_an_option_must_be_clearly_faster_and_is_remembered_by_model_and_version(
+    verdicts, monkeypatch
+):
+    verdicts += [
+        Verdict(None, 0.9, 1.0),
+        Verdict(None, 0.99, 1.0),
+        Verdict("it is wrong", 0.1, 1.0),
+    ]
     assert choose() == choose() == Choice("fast", OPTION)
     assert choose(NETWORK.clone(channels=3)) == Choice("fast", {})
     monkeypatch.setattr(jax, "__version__", "99")
@@ -178,7 +211,9 @@ def test_a_damaged_outcome_costs_only_another_trial(verdicts, remembered, conten
 
 
 @pytest.mark.usefixtures("verdicts")
-@pytest.mark.parametrize("arguments", [{"train_flops": 1e12}, {"deterministic": True}, {"asked": "fast"}])
+@pytest.mark.parametrize(
+    "arguments", [{"train_flops": 1e12}, {"deterministic": True}, {"asked": "fast"}]
+)
 def test_nothing_is_tried_for_a_short_or_deterministic_run_or_a_named_form(arguments):
     assert choose(**arguments) == Choice("fast", {})
 
@@ -189,10 +224,16 @@ def test_nothing_is_tried_if_the_outcome_could_not_be_remembered(remembered):
     assert choose() == Choice("fast", {})
 
 
-def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_at_stake(monkeypatch):
+def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_at_stake(
+    monkeypatch,
+):
     monkeypatch.setattr(jax, "default_device", lambda device: jax.default_matmul_precision(None))
-    tpu = SimpleNamespace(platform="tpu", device_kind="TPU v5", client=SimpleNamespace(platform_version=""))
-    attempt = functools.partial(trial_process.verdict_of, "a kernel", functools.partial(Verdict, None, 1.0, 2.0), tpu)
+    tpu = SimpleNamespace(
+        platform="tpu", device_kind="TPU v5", client=SimpleNamespace(platform_version="")
+    )
+    attempt = functools.partial(
+        trial_process.verdict_of, "a kernel", functools.partial(Verdict, None, 1.0, 2.0), tpu
+    )
     assert trial_process.can_remember()
     assert "Run `sr-jax plan --measure`" in attempt().failure
     assert attempt(may_try_here=True) == attempt() == Verdict(None, 1.0, 2.0)
@@ -205,7 +246,8 @@ def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_a
         ({"device_count": 2}, None),  # The kernels were checked for another share of the batch.
         ({"versions": {"jax": "0.1"}}, None),
         ({"compiler_options": {"xla_dump_to": "elsewhere"}}, None),
-        ({"compiler_options": {"xla_cpu_experimental_onednn_custom_call": True}}, None),  # Earlier releases chose it.
+        # Earlier releases chose it.
+        ({"compiler_options": {"xla_cpu_experimental_onednn_custom_call": True}}, None),
     ],
 )
 def test_a_recorded_choice_counts_only_where_it_was_checked(changes, expected):
@@ -217,10 +259,21 @@ def test_a_recorded_choice_counts_only_where_it_was_checked(changes, expected):
 
 @pytest.mark.parametrize(
     ("platform", "hosts", "batch_size", "expected"),
-    [("gpu", 1, 64, 1), ("gpu", 1, 512, 2), ("tpu", 1, 4096, 8), ("gpu", 2, 64, 8), ("cpu", 1, 64, 8)],
+    [
+        ("gpu", 1, 64, 1),
+        ("gpu", 1, 512, 2),
+        ("tpu", 1, 4096, 8),
+        ("gpu", 2, 64, 8),
+        ("cpu", 1, 64, 8),
+    ],
 )
-def test_a_run_takes_as_many_devices_as_its_batch_keeps_busy(platform, hosts, batch_size, expected, capsys):
-    devices = tuple(SimpleNamespace(platform=platform, process_index=index % hosts) for index in range(8))
-    group = auto.devices_that_help(DeviceGroup(devices), batch_size, step_flops=3.6e8 * batch_size)  # SR-1's.
+def test_a_run_takes_as_many_devices_as_its_batch_keeps_busy(
+    platform, hosts, batch_size, expected, capsys
+):
+    devices = tuple(
+        SimpleNamespace(platform=platform, process_index=index % hosts) for index in range(8)
+    )
+    # SR-1's.
+    group = auto.devices_that_help(DeviceGroup(devices), batch_size, step_flops=3.6e8 * batch_size)
     assert group.devices == devices[:expected]
     assert (f"Using {expected} of the 8 devices" in capsys.readouterr().err) == (expected < 8)

@@ -25,7 +25,10 @@ def test_a_finished_run_is_trained_for_longer(run, tmp_path):
     assert "afresh" not in finished.err
     assert "warning" not in finished.err, finished.err
     for after, before in zip(
-        *map(jax.tree.leaves, (last_state(tmp_path / "longer")["params"], sr_jax.load(run).variables["params"])),
+        *map(
+            jax.tree.leaves,
+            (last_state(tmp_path / "longer")["params"], sr_jax.load(run).variables["params"]),
+        ),
         strict=True,
     ):
         np.testing.assert_allclose(after, before, atol=1e-5)
@@ -55,13 +58,21 @@ def test_no_random_weights_are_frozen(run, tmp_path, monkeypatch, command):
     changes = {**TRAINED, "train.init_from": run, "train.freeze": "head", "model.head": "uniform"}
     assert "random weights in head/classes" in refusal(*words, *flags(changes))
     assert "train.init_from=nowhere" in refusal(*words, *flags({"train.init_from": "nowhere"}))
-    assert "model.channels=8" in refusal(*words, *flags({"train.init_from": run, "model.channels": 2}))
+    assert "model.channels=8" in refusal(
+        *words, *flags({"train.init_from": run, "model.channels": 2})
+    )
     assert not (tmp_path / "runs").exists()
 
 
 def test_other_classes_sizes_and_channels_with_a_frozen_backbone(run, tmp_path):
     digits = load_digits()
-    colour = np.rint(digits.images * 255 / 16).astype(np.uint8).repeat(2, 1).repeat(2, 2)[..., None].repeat(3, 3)
+    colour = (
+        np.rint(digits.images * 255 / 16)
+        .astype(np.uint8)
+        .repeat(2, 1)
+        .repeat(2, 2)[..., None]
+        .repeat(3, 3)
+    )
     np.savez(tmp_path / "parity.npz", x_train=colour, y_train=digits.target % 2)
     changes = {
         "data.name": "custom",
@@ -80,7 +91,11 @@ def test_other_classes_sizes_and_channels_with_a_frozen_backbone(run, tmp_path):
         chex.assert_trees_all_equal(after[collection]["backbone"], before[collection]["backbone"])
         now, then = (tree[collection]["head"]["primary"] for tree in (after, before))
         chex.assert_trees_all_equal(now["pose"], then["pose"])
-        assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), now["activation"], then["activation"])))
+        assert all(
+            jax.tree.leaves(
+                jax.tree.map(lambda a, b: (a != b).any(), now["activation"], then["activation"])
+            )
+        )
     assert Run(tmp_path / "tuned").status()["result"]["accuracy"] > 0.6
 
 
@@ -92,9 +107,13 @@ def test_a_frozen_part_runs_in_inference_mode(frozen):
 
     def in_training(parts):
         with nn.intercept_methods(freezing.interceptor(parts, None)):
-            return network.apply(variables, images, True, mutable=["batch_stats"], rngs={"dropout": jax.random.key(1)})[
-                0
-            ]
+            return network.apply(
+                variables,
+                images,
+                True,
+                mutable=["batch_stats"],
+                rngs={"dropout": jax.random.key(1)},
+            )[0]
 
     expected = network.apply(variables, images)
     assert_close(in_training(frozen), expected, 1e-6)

@@ -14,7 +14,10 @@ from tests.support import TRAINED, assert_close, cli_json, tiny_config
 @pytest.mark.parametrize("unrolled", [False, True])
 def test_the_adversary_finds_a_linear_models_worst_point(norm, order, eps, unrolled):
     random = np.random.default_rng(0)
-    weights, images = random.standard_normal((4, 2), np.float32), random.uniform(0.3, 0.7, (3, 2, 2, 1)).astype("f4")
+    weights, images = (
+        random.standard_normal((4, 2), np.float32),
+        random.uniform(0.3, 0.7, (3, 2, 2, 1)).astype("f4"),
+    )
     adversary = Adversary(eps, norm, steps=20, step_size=eps, unroll=unrolled)
 
     def model(x):
@@ -35,17 +38,24 @@ def test_one_step_is_judged_by_many():
 def test_adversarial_training_gains_ten_points_under_the_audit(tmp_path):
     usual = {"model.channels": 8, "train.epochs": 8}
     sr_jax.train(tiny_config(usual), tmp_path / "usual")
-    result = sr_jax.train(tiny_config({**usual, "adversary.eps": "24/255", "adversary.steps": 5}), tmp_path / "robust")
+    result = sr_jax.train(
+        tiny_config({**usual, "adversary.eps": "24/255", "adversary.steps": 5}), tmp_path / "robust"
+    )
     before, after = (
         cli_json("audit", tmp_path / name, "--eps=24/255", "--limit=128", "--queries=500")
         for name in ("usual", "robust")
     )
-    print(before["results"][0]["robust_accuracy"], after["results"][0]["robust_accuracy"])  # For docs/training.md.
+    # For docs/training.md.
+    print(before["results"][0]["robust_accuracy"], after["results"][0]["robust_accuracy"])
     assert after["results"][0]["robust_accuracy"] >= before["results"][0]["robust_accuracy"] + 0.1
     assert not after["warnings"]
     history = Run(tmp_path / "robust").metrics()
-    assert result["validation_robust_accuracy"] == max(row["validation_robust_accuracy"] for row in history)
-    assert all(row["validation_robust_accuracy"] < row["validation_accuracy"] for row in history[1:])
+    assert result["validation_robust_accuracy"] == max(
+        row["validation_robust_accuracy"] for row in history
+    )
+    assert all(
+        row["validation_robust_accuracy"] < row["validation_accuracy"] for row in history[1:]
+    )
 
 
 @pytest.mark.slow
@@ -67,10 +77,17 @@ def test_the_decoder_draws_each_image_from_its_own_class_pose(tmp_path):
 
 
 def test_poses_without_a_decoder(trained_runs):
-    model, images = sr_jax.load(trained_runs()), np.random.default_rng(0).random((3, 8, 8, 1), np.float32)
+    model, images = (
+        sr_jax.load(trained_runs()),
+        np.random.default_rng(0).random((3, 8, 8, 1), np.float32),
+    )
     layers = model.routing(images)
     w = layers["primary"]["activation"].reshape(3, -1, 1) * layers["classes"]["coefficients"]
-    expected = np.einsum("bnm,bnd->bmd", w / w.sum(axis=1, keepdims=True), layers["primary"]["pose"].reshape(3, -1, 16))
+    expected = np.einsum(
+        "bnm,bnd->bmd",
+        w / w.sum(axis=1, keepdims=True),
+        layers["primary"]["pose"].reshape(3, -1, 16),
+    )
     assert_close(model.poses(images), expected, 1e-4)
     with pytest.raises(sr_jax.UserError, match=r"train\.reconstruction"):
         model.decode(expected, [0, 1, 2])

@@ -24,11 +24,15 @@ from tests.support import TRAINED, assert_close, cli_json, last_state, tiny_conf
 from tests.training.support import Stopped, stop
 
 IMAGES, LABELS = load_digits().data[:128].astype(np.float32) / 16, load_digits().target[:128]
-FIRST = {"backbone": {"kernel": np.random.default_rng(0).normal(0, 0.1, (64, 10)).astype(np.float32)}}
+FIRST = {
+    "backbone": {"kernel": np.random.default_rng(0).normal(0, 0.1, (64, 10)).astype(np.float32)}
+}
 
 
 def loss(params):
-    return optax.softmax_cross_entropy_with_integer_labels(IMAGES @ params["backbone"]["kernel"], LABELS).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(
+        IMAGES @ params["backbone"]["kernel"], LABELS
+    ).mean()
 
 
 def objective(params):
@@ -37,12 +41,17 @@ def objective(params):
 
 def our_result(optimizer, steps):
     def step(index, before):
-        return optimizer.update(before[0], jax.grad(loss)(before[0]), before[1], index, **objective(before[0]))
+        return optimizer.update(
+            before[0], jax.grad(loss)(before[0]), before[1], index, **objective(before[0])
+        )
 
     @jax.jit
     def run():
         params, state = jax.lax.fori_loop(0, steps, step, (FIRST, optimizer.init(FIRST)))
-        assert all(x.size and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state))
+        assert all(
+            x.size and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            for x in jax.tree.leaves(state)
+        )
         return optimizer.weights_to_score(params, state) or params
 
     return run()
@@ -51,7 +60,9 @@ def our_result(optimizer, steps):
 def their_steps(transformation, steps, first=FIRST, point=lambda params: params, extra=objective):
     def step(_, before):
         params, state = before
-        updates, state = transformation.update(jax.grad(loss)(point(params)), state, params, **extra(point(params)))
+        updates, state = transformation.update(
+            jax.grad(loss)(point(params)), state, params, **extra(point(params))
+        )
         return optax.apply_updates(params, updates), state
 
     return jax.jit(lambda: jax.lax.fori_loop(0, steps, step, (first, transformation.init(first))))()
@@ -76,32 +87,54 @@ def no_extra(params):
 
 SCHEDULE = Schedule(0.1, linear, 20)
 WRAPPED = {
-    "inject": (optax.inject_hyperparams(optax.adam), lambda: their_steps(optax.adam(SCHEDULE), 7)[0]),
+    "inject": (
+        optax.inject_hyperparams(optax.adam),
+        lambda: their_steps(optax.adam(SCHEDULE), 7)[0],
+    ),
     "inject in a chain": (
-        lambda rate: optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(rate), optax.ema(0.5)),
+        lambda rate: optax.chain(
+            optax.clip(9), optax.inject_hyperparams(optax.sgd)(rate), optax.ema(0.5)
+        ),
         lambda: their_steps(optax.chain(optax.sgd(SCHEDULE), optax.ema(0.5)), 7)[0],
     ),
     "lookahead": (
         lambda rate: optax.lookahead(optax.adam(rate), 3, 0.5),
-        lambda: their_steps(
-            optax.lookahead(optax.adam(SCHEDULE), 3, 0.5), 7, optax.LookaheadParams.init_synced(FIRST),
-            lambda params: params.fast, no_extra,
-        )[0].slow,
+        lambda: (
+            their_steps(
+                optax.lookahead(optax.adam(SCHEDULE), 3, 0.5),
+                7,
+                optax.LookaheadParams.init_synced(FIRST),
+                lambda params: params.fast,
+                no_extra,
+            )[0].slow
+        ),
     ),
     "MultiSteps": (
         lambda rate: optax.MultiSteps(optax.adam(rate), 2),
         lambda: their_steps(optax.adam(lambda count: SCHEDULE(2 * count + 1)), 3)[0],
     ),
-    "SAM, stopped uphill": (lambda rate: sam(0.1), lambda: their_steps(sam(0.1), 6, extra=no_extra)[0]),
-    "opaque SAM": (lambda rate: sam(0.1, opaque_mode=True), lambda: their_steps(sam(0.1), 14, extra=no_extra)[0]),
+    "SAM, stopped uphill": (
+        lambda rate: sam(0.1),
+        lambda: their_steps(sam(0.1), 6, extra=no_extra)[0],
+    ),
+    "opaque SAM": (
+        lambda rate: sam(0.1, opaque_mode=True),
+        lambda: their_steps(sam(0.1), 14, extra=no_extra)[0],
+    ),
     "schedule-free": (
         lambda rate: optax.chain(optax.clip(9), contrib.schedule_free_sgd(0.1)),
-        lambda: contrib.schedule_free_eval_params(*their_steps(contrib.schedule_free_sgd(0.1), 7)[::-1]),
+        lambda: contrib.schedule_free_eval_params(
+            *their_steps(contrib.schedule_free_sgd(0.1), 7)[::-1]
+        ),
     ),
     "rprop": (optax.rprop, lambda: their_steps(optax.rprop(0.1), 7)[0]),
-    "noise": (lambda rate: optax.noisy_sgd(rate, key=0), lambda: their_steps(optax.noisy_sgd(SCHEDULE, key=0), 7)[0]),
-    "the loss's value": (optax.polyak_sgd, lambda: their_steps(optax.sgd(SCHEDULE), 7)[0]),  # The rate is its cap.
-}  # fmt: skip
+    "noise": (
+        lambda rate: optax.noisy_sgd(rate, key=0),
+        lambda: their_steps(optax.noisy_sgd(SCHEDULE, key=0), 7)[0],
+    ),
+    # The rate is its cap.
+    "the loss's value": (optax.polyak_sgd, lambda: their_steps(optax.sgd(SCHEDULE), 7)[0]),
+}
 
 
 @pytest.mark.parametrize("name", WRAPPED)
@@ -111,13 +144,25 @@ def test_a_wrapped_optimiser_gives_optaxs_own_result(name):
 
 
 def test_apply_if_finite_skips_the_whole_step():
-    task = Task.of(resolve(tiny_config({"model.head": "avgpool"})), DataInfo((8, 8, 1), ("a",), examples={"train": 4}))
+    task = Task.of(
+        resolve(tiny_config({"model.head": "avgpool"})),
+        DataInfo((8, 8, 1), ("a",), examples={"train": 4}),
+    )
     optimizer = Optimizer(lambda rate: optax.apply_if_finite(optax.sgd(rate), 3), SCHEDULE)
-    task = dataclasses.replace(task, optimizer=optimizer, loss=lambda scores, *_: jnp.nan * scores[:, 0])
-    before, batch = jax.jit(task.first_state)(0), Examples(np.ones((4, 8, 8, 1), np.uint8), np.zeros(4, np.int32))
-    after, metrics = on_one_device(task.step, jax.devices()[0])(before, EpochMetrics(), np.int32(0), batch)
+    task = dataclasses.replace(
+        task, optimizer=optimizer, loss=lambda scores, *_: jnp.nan * scores[:, 0]
+    )
+    before, batch = (
+        jax.jit(task.first_state)(0),
+        Examples(np.ones((4, 8, 8, 1), np.uint8), np.zeros(4, np.int32)),
+    )
+    after, metrics = on_one_device(task.step, jax.devices()[0])(
+        before, EpochMetrics(), np.int32(0), batch
+    )
     assert metrics == EpochMetrics()
-    chex.assert_trees_all_equal(*([state["params"], state["batch_stats"]] for state in (before, after)))
+    chex.assert_trees_all_equal(
+        *([state["params"], state["batch_stats"]] for state in (before, after))
+    )
 
 
 def test_a_stored_run_keeps_the_defaults_that_it_began_with():
@@ -130,7 +175,11 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with():
 
 @pytest.mark.slow
 def test_a_schedule_free_run_is_scored_and_loaded_on_its_average_and_resumes_exactly(tmp_path):
-    changes = {"model.head": "avgpool", "train.optimizer": "contrib.schedule_free_adamw", "train.learning_rate": 0.01}
+    changes = {
+        "model.head": "avgpool",
+        "train.optimizer": "contrib.schedule_free_adamw",
+        "train.learning_rate": 0.01,
+    }
     settings = tiny_config({**TRAINED, **changes})
     result = sr_jax.train(settings, tmp_path / "whole")
     assert result["accuracy"] > 0.85
@@ -141,7 +190,9 @@ def test_a_schedule_free_run_is_scored_and_loaded_on_its_average_and_resumes_exa
     average, training = (jax.tree.leaves(x["params"]) for x in (state, state["training"]))
     z = [state["optimizer"][name] for name in sorted(state["optimizer"])[-len(average) :]]
     assert_close([0.9 * x + 0.1 * z for x, z in zip(average, z, strict=True)], training, 1e-5)
-    moved = jax.tree.map(lambda a, b: (a != b).any(), state["batch_stats"], state["training"]["batch_stats"])
+    moved = jax.tree.map(
+        lambda a, b: (a != b).any(), state["batch_stats"], state["training"]["batch_stats"]
+    )
     assert jax.tree.all(moved)
 
     with pytest.raises(Stopped):

@@ -1,4 +1,6 @@
-"""`model.backbone=timm:...`, with a tiny ResNet in a folder. tests/models/test_timm.py has the real weights."""
+"""`model.backbone=timm:...`, with a tiny ResNet in a folder. tests/models/test_timm.py has the real
+weights.
+"""
 
 import json
 import shutil
@@ -25,7 +27,10 @@ COLOUR = DataInfo((32, 32, 3), ("a", "b"), (0.1,) * 3, (0.9,) * 3, examples={"tr
 
 def write_backbone(folder, seed=0, tensors=None, **description):
     """A ResNet with one stage of one block. A tensor that is given as None is left out."""
-    random, arrays = np.random.default_rng(seed), {"fc.weight": np.ones((5, 8)), "bn1.num_batches_tracked": np.array(1)}
+    random, arrays = (
+        np.random.default_rng(seed),
+        {"fc.weight": np.ones((5, 8)), "bn1.num_batches_tracked": np.array(1)},
+    )
     for conv, norm, shape in (
         ("conv1", "bn1", (64, 3, 7, 7)),
         ("layer1.0.conv1", "layer1.0.bn1", (8, 64, 3, 3)),
@@ -72,13 +77,19 @@ def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_pa
     assert str(tmp_path).encode() not in (tmp_path / "file").read_bytes()
     model = sr_jax.load(tmp_path / "copy")
     assert (model.network.mean, model.network.std) == ((0.5,), (0.25,))
-    assert_close({name: {"backbone": x["backbone"]} for name, x in model.variables.items()}, expected, 0)
+    assert_close(
+        {name: {"backbone": x["backbone"]} for name, x in model.variables.items()}, expected, 0
+    )
 
     longer = resolve(config_with(backbone, {"train.init_from": tmp_path / "copy"}))
-    variables, info = fine_tuning.start_from(longer, DataInfo((8, 8, 1), model.classes, (0.1,), (0.9,)))
+    variables, info = fine_tuning.start_from(
+        longer, DataInfo((8, 8, 1), model.classes, (0.1,), (0.9,))
+    )
     assert_close(variables, model.variables, 0)
     assert (info.mean, info.std) == ((0.5,), (0.25,))
-    other = config_with(write_backbone(tmp_path / "other", seed=1), {"train.init_from": tmp_path / "copy"})
+    other = config_with(
+        write_backbone(tmp_path / "other", seed=1), {"train.init_from": tmp_path / "copy"}
+    )
     with pytest.raises(sr_jax.UserError, match="would replace the weights"):
         fine_tuning.start_from(resolve(other), info)
 
@@ -86,8 +97,12 @@ def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_pa
 def test_fine_tuning_moves_the_backbone_a_tenth_as_far(tmp_path):
     task = Task.of(resolve(config_with(write_backbone(tmp_path))), COLOUR)
     params = {"backbone": {"w": np.zeros(1, np.float32)}, "head": {"w": np.zeros(1, np.float32)}}
-    after, _ = task.optimizer.update(params, jax.tree.map(np.ones_like, params), task.optimizer.init(params), 0)
-    assert_close(after, {"backbone": {"w": np.array([-0.01])}, "head": {"w": np.array([-0.1])}}, 1e-6)
+    after, _ = task.optimizer.update(
+        params, jax.tree.map(np.ones_like, params), task.optimizer.init(params), 0
+    )
+    assert_close(
+        after, {"backbone": {"w": np.array([-0.01])}, "head": {"w": np.array([-0.1])}}, 1e-6
+    )
 
 
 def test_no_gradient_is_computed_through_a_frozen_backbone(tmp_path):
@@ -103,7 +118,9 @@ def test_no_gradient_is_computed_through_a_frozen_backbone(tmp_path):
 
 def test_the_statistics_are_the_weights_unless_they_are_given(tmp_path):
     def statistics(changes):
-        info = fine_tuning.start_from(resolve(config_with(write_backbone(tmp_path), changes)), COLOUR)[1]
+        info = fine_tuning.start_from(
+            resolve(config_with(write_backbone(tmp_path), changes)), COLOUR
+        )[1]
         return info.mean, info.std
 
     assert statistics({}) == (MEAN, STD)
@@ -134,7 +151,10 @@ def test_a_runs_name_follows_the_weights_and_not_their_place(tmp_path):
     ("files", "cause"),
     [
         ({"tensors": {"layer1.0.bn2.bias": None}}, "layer1.0.bn2.bias is missing"),
-        ({"tensors": {"layer1.0.se.fc1.weight": np.ones(1)}}, "layer1.0.se.fc1.weight has no place"),
+        (
+            {"tensors": {"layer1.0.se.fc1.weight": np.ones(1)}},
+            "layer1.0.se.fc1.weight has no place",
+        ),
         ({"tensors": {"bn1.bias": np.ones(3)}}, "bn1.bias has the shape [3] in place of [64]"),
         ({"tensors": {"bn1.bias": np.full(64, np.nan)}}, "not finite"),
         ({"architecture": "resnet18d"}, "cannot run the architecture 'resnet18d'"),
@@ -152,7 +172,10 @@ def test_other_files_are_refused(tmp_path, files, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ("model.backbone=timm:vit_base_patch16_224.mae", "cannot run the architecture 'vit_base_patch16_224'"),
+        (
+            "model.backbone=timm:vit_base_patch16_224.mae",
+            "cannot run the architecture 'vit_base_patch16_224'",
+        ),
         ("model.backbone=timm:resnet18", "such as timm:resnet18.a1_in1k"),
         ("model.backbone=timm:no/folder", "there is no folder no/folder"),
         ("model.backbone_args.layers=[1]", "model.backbone_args cannot be set"),
@@ -162,14 +185,22 @@ def test_other_files_are_refused(tmp_path, files, cause):
 )
 def test_requests_that_cannot_take_effect_are_refused(change, cause):
     changes = dict(word.split("=") for word in ("model.backbone=timm:resnet18.a1_in1k", change))
-    assert cause in refusal("plan", "--config=digits_sr", *(f"--config.{k}={v}" for k, v in changes.items()))
+    assert cause in refusal(
+        "plan", "--config=digits_sr", *(f"--config.{k}={v}" for k, v in changes.items())
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_resnet18_with_100_classes_at_224_fits_in_8_gb_by_a_plan_that_downloads_nothing(tmp_path, monkeypatch):
+def test_resnet18_with_100_classes_at_224_fits_in_8_gb_by_a_plan_that_downloads_nothing(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(timm_files, "read", None)
-    np.savez(tmp_path / "data.npz", images=np.zeros((500, 8, 8, 3), np.uint8), labels=np.arange(500) % 100)
+    np.savez(
+        tmp_path / "data.npz",
+        images=np.zeros((500, 8, 8, 3), np.uint8),
+        labels=np.arange(500) % 100,
+    )
     changes = {"data.path": tmp_path / "data.npz", "model.backbone": "timm:resnet18.a1_in1k"}
     planned = plan.plan(configs.load("custom_sr", changes))
     print(planned)  # For docs/training.md.

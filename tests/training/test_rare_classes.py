@@ -24,16 +24,24 @@ CLASSES = ("a", "b", "c")
 def test_balanced_weights_are_scikit_learns_and_only_ratios_matter():
     expected = compute_class_weight("balanced", classes=np.arange(3), y=LABELS)
     np.testing.assert_allclose(class_weights.normalised("balanced", CLASSES, LABELS), expected)
-    np.testing.assert_allclose(class_weights.normalised(tuple(7 * expected), CLASSES, LABELS), expected)
+    np.testing.assert_allclose(
+        class_weights.normalised(tuple(7 * expected), CLASSES, LABELS), expected
+    )
 
 
 @pytest.mark.parametrize("loss", ["cross_entropy", "margin"])
 def test_the_loss_is_weighted_alike_however_the_batch_is_shared(loss):
-    """`vmap` names the devices' axis as `pmap` does. Of two devices, the first gets only the common class."""
+    """`vmap` names the devices' axis as `pmap` does.
+
+    Of two devices, the first gets only the common class.
+    """
     changes = {"model.head": "avgpool", "model.implementation": "plain", "train.loss": loss}
     info = DataInfo((4, 4, 1), CLASSES, examples={"train": 8})
-    task = Task.of(resolve(tiny_config({**changes, "train.class_weights": "balanced"})), info, LABELS)
-    task = dataclasses.replace(task, frozen=("backbone",))  # So that each image's loss is that of inference.
+    task = Task.of(
+        resolve(tiny_config({**changes, "train.class_weights": "balanced"})), info, LABELS
+    )
+    # So that each image's loss is that of inference.
+    task = dataclasses.replace(task, frozen=("backbone",))
     random = np.random.default_rng(0)
     images, state = random.integers(0, 256, (8, 4, 4, 1), np.uint8), jax.jit(task.first_state)(0)
 
@@ -57,14 +65,21 @@ def test_balanced_accuracy_picks_the_epoch_where_the_records_say_so():
     assert selection.best_epoch([{**row, "selected_by": "balanced_accuracy"} for row in rows]) == 2
     assert resolve(tiny_config()).train.select_by is None
     assert (
-        resolve(tiny_config({"train.class_weights": "1,2", "train.select_by": "accuracy"})).train.select_by
+        resolve(
+            tiny_config({"train.class_weights": "1,2", "train.select_by": "accuracy"})
+        ).train.select_by
         == "accuracy"
     )
 
 
 def test_a_run_with_class_weights_and_given_statistics(tmp_path):
     """Only the odd digits count, so the model learns to name no even one."""
-    changes = {"train.class_weights": (0, 1) * 5, "model.head": "avgpool", "data.mean": 0.5, "data.std": 0.25}
+    changes = {
+        "train.class_weights": (0, 1) * 5,
+        "model.head": "avgpool",
+        "data.mean": 0.5,
+        "data.std": 0.25,
+    }
     config = tiny_config(changes)
     result = sr_jax.train(config, tmp_path)
     model, (images, labels) = sr_jax.load(tmp_path), sr_jax.data.load(config).splits["validation"]
@@ -82,7 +97,10 @@ def test_a_run_with_class_weights_and_given_statistics(tmp_path):
         ({"train.class_weights": "1,2"}, "has 2 number(s), and the data has 10 classes"),
         ({"train.class_weights": "1,-2"}, "must be balanced, or a number from 0 up"),
         ({"train.class_weights": "0,0"}, "must be balanced, or a number from 0 up"),
-        ({"train.select_by": "balanced_accuracy", "data.validation_fraction": 0}, "would have no effect"),
+        (
+            {"train.select_by": "balanced_accuracy", "data.validation_fraction": 0},
+            "would have no effect",
+        ),
         ({"data.mean": "128"}, "a number from 0 to 1"),
         ({"data.std": "0.2,0.2,0.2"}, "the images have 1 channel(s)"),
     ],

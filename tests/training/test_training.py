@@ -38,7 +38,13 @@ from tests.support import (
 
 AUGMENTED = {"data.pad": 1, "data.flip": True, "data.contrast": 0.2, "train.epochs": 4}
 # Few steps, since training multiplies the rounding in which sums over devices differ.
-SHORT = {**AUGMENTED, "data.limit": 160, "train.epochs": 2, "model.depth": 2, "train.learning_rate": 0.02}
+SHORT = {
+    **AUGMENTED,
+    "data.limit": 160,
+    "train.epochs": 2,
+    "model.depth": 2,
+    "train.learning_rate": 0.02,
+}
 
 
 def command(workdir, changes=AUGMENTED):
@@ -66,15 +72,23 @@ def assert_identical(workdir, expected):
 
 
 def assert_same_training(workdir, expected):
-    flat = [np.concatenate([np.ravel(x) for x in jax.tree.leaves(last_state(w))]) for w in (workdir, expected)]
+    flat = [
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(last_state(w))])
+        for w in (workdir, expected)
+    ]
     assert_close(*flat, 1e-4)
-    assert_close(*([row["train_loss"] for row in Run(w).metrics()] for w in (workdir, expected)), 1e-5)
+    assert_close(
+        *([row["train_loss"] for row in Run(w).metrics()] for w in (workdir, expected)), 1e-5
+    )
 
 
 def test_a_run_folder_is_complete(unbroken):
     run, history = Run(unbroken), Run(unbroken).metrics()
     assert [(row["epoch"], row["step"]) for row in history] == [(1, 20), (2, 40), (3, 60), (4, 80)]
-    assert all(0 < row["routing_entropy"] <= 1 and row["dead_capsules"] == 0 and row["seconds"] for row in history)
+    assert all(
+        0 < row["routing_entropy"] <= 1 and row["dead_capsules"] == 0 and row["seconds"]
+        for row in history
+    )
     assert checkpoints.epochs(run.checkpoints) == sorted({4, best_epoch(history)})
     assert json.loads((unbroken / "config.json").read_text())["format_version"] == 1
     assert run.environment()["device_count"] == 1
@@ -95,7 +109,12 @@ def test_a_finished_run_is_only_reported(unbroken):
 
 
 def test_the_first_best_epoch_wins():
-    assert best_epoch([{"epoch": e, "validation_accuracy": a} for e, a in enumerate([0.1, 0.5, 0.5, 0.4], 1)]) == 2
+    assert (
+        best_epoch(
+            [{"epoch": e, "validation_accuracy": a} for e, a in enumerate([0.1, 0.5, 0.5, 0.4], 1)]
+        )
+        == 2
+    )
 
 
 @pytest.mark.slow
@@ -103,7 +122,10 @@ def test_killed_twice_and_resumed(unbroken, tmp_path):
     folder = tmp_path / "checkpoints"
     kill_when(start(*command(tmp_path)), lambda: (folder / "1/commit_success.txt").exists())
     assert Run(tmp_path).status()["state"] == "unfinished"
-    kill_when(start(*command(tmp_path)), lambda: any(folder.glob("*.staging")) and len(Run(tmp_path).metrics()) > 2)
+    kill_when(
+        start(*command(tmp_path)),
+        lambda: any(folder.glob("*.staging")) and len(Run(tmp_path).metrics()) > 2,
+    )
     assert "Resuming" in cli(*command(tmp_path)).err
     assert_identical(tmp_path, unbroken)
     assert not any(folder.glob("*.staging"))
@@ -150,7 +172,9 @@ def test_with_nothing_held_out_no_score_is_reported_and_the_last_epoch_is_tested
     records, changes = [], {"data.validation_fraction": 0, "model.head": "avgpool"}
     result = sr_jax.train(tiny_config(changes), tmp_path, on_epoch=records.append)
     assert records == Run(tmp_path).metrics()
-    assert {row[f"validation_{key}"] for row in (*records, result) for key in ("accuracy", "loss")} == {None}
+    assert {
+        row[f"validation_{key}"] for row in (*records, result) for key in ("accuracy", "loss")
+    } == {None}
     assert result["best_epoch"] == 2
 
 
@@ -182,7 +206,10 @@ def once(journal, *arguments):
 Journal.record_in_background = once
 main.main()
 """
-    assert all("stopped" in finish(p, code=2).err for p in two_hosts(tmp_path, ("-c", stop_after_one_epoch)))
+    assert all(
+        "stopped" in finish(p, code=2).err
+        for p in two_hosts(tmp_path, ("-c", stop_after_one_epoch))
+    )
     assert "after epoch 1" in cli(*command(tmp_path, SHORT)).err
     assert_same_training(tmp_path, one_device)
 
@@ -191,7 +218,11 @@ def test_divergence_names_the_step_and_keeps_the_checkpoint(tmp_path, monkeypatc
     record = Journal.record_in_background
 
     def stop_after_poisoning(self, history, state):
-        record(self, history, {**state, "optimizer": jax.tree.map(lambda x: x + np.inf, state["optimizer"])})
+        record(
+            self,
+            history,
+            {**state, "optimizer": jax.tree.map(lambda x: x + np.inf, state["optimizer"])},
+        )
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -206,26 +237,39 @@ def test_divergence_names_the_step_and_keeps_the_checkpoint(tmp_path, monkeypatc
 
 def test_collapse_is_named():
     labels = np.arange(4)
-    assert "primary" in validation.collapse({"layers": {"dead_capsules": {"primary": 1.0}}}, labels, labels)
+    assert "primary" in validation.collapse(
+        {"layers": {"dead_capsules": {"primary": 1.0}}}, labels, labels
+    )
     assert "same class" in validation.collapse({}, np.zeros(4), labels)
-    assert validation.collapse({"layers": {"dead_capsules": {"primary": 0.25}}}, labels, labels) is None
+    assert (
+        validation.collapse({"layers": {"dead_capsules": {"primary": 0.25}}}, labels, labels)
+        is None
+    )
 
 
 def test_a_collapse_under_the_quick_recipe_is_not_sent_to_it(tmp_path, monkeypatch):
     monkeypatch.setattr(validation, "collapse", lambda *arguments: "as the test says")
-    assert "as the test says. If that lasts, try another learning rate." in cli(*command(tmp_path)).err
+    assert (
+        "as the test says. If that lasts, try another learning rate." in cli(*command(tmp_path)).err
+    )
 
 
 @pytest.mark.parametrize("steps_per_dispatch", [1, 8])
 def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_per_dispatch):
     """As on an accelerator, where the host may not look at results and many steps make one call."""
-    tuning = dataclasses.replace(platforms.CPU, steps_per_dispatch=steps_per_dispatch, shares_host_memory=False)
+    tuning = dataclasses.replace(
+        platforms.CPU, steps_per_dispatch=steps_per_dispatch, shares_host_memory=False
+    )
     monkeypatch.setattr(platforms, "tuning", lambda: tuning)
     resolved = resolve(tiny_config(AUGMENTED))
     dataset, team = data.load(resolved), parallel.DeviceGroup.of()
     task = Task.of(resolved, dataset.info)
     state = jax.device_get(jax.jit(task.first_state)(0))
-    trainer, run, calls = epochs.Trainer(task, team, state, dataset.splits["train"], 0, False), epochs.Trainer.run, []
+    trainer, run, calls = (
+        epochs.Trainer(task, team, state, dataset.splits["train"], 0, False),
+        epochs.Trainer.run,
+        [],
+    )
 
     def guarded(*arguments):
         with jax.transfer_guard("disallow_explicit"):
@@ -237,13 +281,18 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
     assert tally.loss / 20 == pytest.approx(Run(unbroken).metrics()[0]["train_loss"], rel=1e-4)
     with jax.no_tracing(True):
         assert isinstance(trainer.epoch(2), EpochMetrics)
-    with pytest.raises(Exception, match="Disallowed host-to-device"):  # The guard does see a transfer.
+    # The guard does see a transfer.
+    with pytest.raises(Exception, match="Disallowed host-to-device"):
         epochs.Trainer(task, team, state, dataset.splits["train"], 0, True).epoch(1)
 
 
 def rates(name, changes, steps_per_epoch=1):
     resolved = resolve(config.load(name, changes))
-    return np.asarray(Schedule.of(resolved.train, steps_per_epoch)(np.arange(resolved.train.epochs * steps_per_epoch)))
+    return np.asarray(
+        Schedule.of(resolved.train, steps_per_epoch)(
+            np.arange(resolved.train.epochs * steps_per_epoch)
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -257,12 +306,18 @@ def rates(name, changes, steps_per_epoch=1):
     ],
 )
 def test_paper_schedule(name, changes, lengths):
-    np.testing.assert_allclose(rates(name, changes), np.repeat([0.1, 0.01, 0.001], lengths), rtol=1e-6)
+    np.testing.assert_allclose(
+        rates(name, changes), np.repeat([0.1, 0.01, 0.001], lengths), rtol=1e-6
+    )
 
 
 def test_the_cosine_and_constant_schedules():
-    cosine, constant = (rates("digits_sr", {"train.schedule": name}) / 0.1 for name in ("cosine", "constant"))
-    np.testing.assert_allclose(cosine, [0.5, 1, *(1 + np.cos(np.pi * np.arange(18) / 18)) / 2], atol=1e-6)
+    cosine, constant = (
+        rates("digits_sr", {"train.schedule": name}) / 0.1 for name in ("cosine", "constant")
+    )
+    np.testing.assert_allclose(
+        cosine, [0.5, 1, *(1 + np.cos(np.pi * np.arange(18) / 18)) / 2], atol=1e-6
+    )
     np.testing.assert_allclose(constant, [0.5] + [1] * 19, atol=1e-6)
 
 
@@ -284,14 +339,18 @@ def test_quick_schedule():
 def test_the_class_layers_rate(changes, expected):
     resolved = resolve(config.load("cifar10_sr", {"train.recipe": "quick", **changes}))
     assert (
-        Task.of(resolved, data.DataInfo((32, 32, 3), tuple("ab"), examples={"train": 64})).optimizer.class_rate
+        Task.of(
+            resolved, data.DataInfo((32, 32, 3), tuple("ab"), examples={"train": 64})
+        ).optimizer.class_rate
         == expected
     )
 
 
 def test_augmentation_reaches_every_crop_and_flip():
     image = np.arange(1, 17, dtype=np.uint8).reshape(4, 4, 1)
-    seen = jax.vmap(Augmentation((4, 4), pad=1, flip=True), (0, None))(jax.random.split(jax.random.key(0), 400), image)
+    seen = jax.vmap(Augmentation((4, 4), pad=1, flip=True), (0, None))(
+        jax.random.split(jax.random.key(0), 400), image
+    )
     crops = [np.pad(image[..., 0], 1)[r : r + 4, c : c + 4] for r in range(3) for c in range(3)]
     expected = {crop[:, ::direction].tobytes() for crop in crops for direction in (1, -1)}
     assert {np.rint(x * 255).astype(np.uint8).tobytes() for x in np.asarray(seen)} == expected
@@ -299,7 +358,9 @@ def test_augmentation_reaches_every_crop_and_flip():
 
 def test_jitter_stays_within_its_range():
     image, keys = np.uint8([[[50], [150]]]), jax.random.split(jax.random.key(0), 500)
-    seen = 255 * np.asarray(jax.vmap(Augmentation((1, 2), brightness=0.125, contrast=0.3), (0, None))(keys, image))
+    seen = 255 * np.asarray(
+        jax.vmap(Augmentation((1, 2), brightness=0.125, contrast=0.3), (0, None))(keys, image)
+    )
     brightness = seen.mean(axis=(1, 2, 3)) / 100
     contrast = np.ptp(seen, axis=(1, 2, 3)) / 100 / brightness
     assert [brightness.min(), brightness.max()] == pytest.approx([0.875, 1.125], abs=0.005)
@@ -315,13 +376,26 @@ def test_the_profile_flag_writes_a_trace(tmp_path):
 @pytest.mark.optimised
 @pytest.mark.parametrize("head", ["self", "dynamic", "uniform"])
 def test_quick_learns_at_depth_four(tmp_path, head):
-    changes = {"model.head": head, "model.depth": 4, "model.channels": 16, "model.capsules": 8, "train.epochs": 8}
+    changes = {
+        "model.head": head,
+        "model.depth": 4,
+        "model.channels": 16,
+        "model.capsules": 8,
+        "train.epochs": 8,
+    }
     assert sr_jax.train(tiny_config(changes), tmp_path)["validation_accuracy"] >= 0.9
 
 
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_em_learns_at_depth_four_with_six_capsules(tmp_path):
-    changes = {"model.head": "em", "model.depth": 4, "model.channels": 16, "model.capsules": 6, "train.epochs": 8}
-    result = sr_jax.train(tiny_config({**changes, "seed": 1}), tmp_path)  # The worst of seeds 0 to 2.
+    changes = {
+        "model.head": "em",
+        "model.depth": 4,
+        "model.channels": 16,
+        "model.capsules": 6,
+        "train.epochs": 8,
+    }
+    # The worst of seeds 0 to 2.
+    result = sr_jax.train(tiny_config({**changes, "seed": 1}), tmp_path)
     assert min(result["validation_accuracy"], result["accuracy"]) >= 0.9

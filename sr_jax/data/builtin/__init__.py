@@ -1,4 +1,7 @@
-"""The built-in data sets. To add one, write a module here that defines `SET`, and name it in `DATA_SETS`."""
+"""The built-in data sets.
+
+To add one, write a module here that defines `SET`, and name it in `DATA_SETS`.
+"""
 
 import importlib
 from typing import Any
@@ -7,7 +10,9 @@ from sr_jax.config.fields import DATA_SETS
 from sr_jax.data.builtin.base import BuiltIn
 
 SETS: dict[str, BuiltIn] = {
-    name: importlib.import_module(f"{__name__}.{name}").SET for name in DATA_SETS if name != "custom"
+    name: importlib.import_module(f"{__name__}.{name}").SET
+    for name in DATA_SETS
+    if name != "custom"
 }
 
 

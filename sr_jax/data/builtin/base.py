@@ -34,17 +34,21 @@ class BuiltIn:
 
     Attributes:
       credit: what it is and who made it.
-      info: its shape, classes and counts. If there is no mean, it is computed from the training images.
-      parse: takes the files, in the order of `downloads` or of one of `forms`. Returns `train` and `test`.
+      info: its shape, classes and counts. If there is no mean, it is computed from the training
+        images.
+      parse: takes the files, in the order of `downloads` or of one of `forms`. Returns `train` and
+        `test`.
       downloads: the official files. Empty for a set that needs no files.
       other_downloads: other official files with the same data, which a mirror may hold.
-      forms: each list of file names that makes up the set on a disk, without `.gz`. By default, those of `downloads`.
-      md5: the checksums of the official files in other forms, by name. They only decide whether a run is marked as
-        using the official data. A download is never trusted on an MD5.
+      forms: each list of file names that makes up the set on a disk, without `.gz`. By default,
+        those of `downloads`.
+      md5: the checksums of the official files in other forms, by name. They only decide whether a
+        run is marked as using the official data. A download is never trusted on an MD5.
       augmentation: its defaults for `data.pad`, `flip`, `brightness` and `contrast`.
       record_shape: the shape of a record's `image`, if that is not `info.shape`.
       conditions: the names of a record's other keys, which hold integers.
-      resize: is applied to each record as it is read, so the images are never all held at their full size.
+      resize: is applied to each record as it is read, so the images are never all held at their
+        full size.
       to_table: turns the columns of all records, with the added column `split`, into the table.
       stock_name: its name in TFDS's catalogue. If TFDS has already prepared that, its copy is used.
       from_stock: turns a record of that copy, and the shape of its image, into one of our records.
@@ -71,8 +75,13 @@ class BuiltIn:
         return self.record_shape or self.info.shape
 
 
-def checked(pixels: np.ndarray, labels: np.ndarray, shape: tuple[int, ...], classes: int) -> Columns:
-    """Parsed images and labels as columns. Raises `ValueError` if they do not have the set's shape and classes."""
+def checked(
+    pixels: np.ndarray, labels: np.ndarray, shape: tuple[int, ...], classes: int
+) -> Columns:
+    """Parsed images and labels as columns.
+
+    Raises `ValueError` if they do not have the set's shape and classes.
+    """
     if pixels.dtype != np.uint8 or pixels.shape[1:] != shape:
         raise ValueError(f"its images are {pixels.dtype} {pixels.shape[1:]}, not uint8 {shape}")
     if labels.shape != (len(pixels),) or not len(pixels):
@@ -84,4 +93,6 @@ def checked(pixels: np.ndarray, labels: np.ndarray, shape: tuple[int, ...], clas
 
 def records_of(columns: Columns) -> Iterator[Record]:
     """The records in `columns`, one at a time."""
-    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+    return (
+        dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)
+    )

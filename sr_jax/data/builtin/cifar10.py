@@ -24,11 +24,16 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     batches = {}
     for name, where, data in _batch_files(files):
         with parsing(where):
-            batches[name.removesuffix(".bin")] = _from_binary(data) if name.endswith(".bin") else _from_pickle(data)
+            batches[name.removesuffix(".bin")] = (
+                _from_binary(data) if name.endswith(".bin") else _from_pickle(data)
+            )
     if missing := [name for name in BATCHES if name not in batches]:
         raise UserError(f"{files[0]} has no {', '.join(missing)}, so it is not CIFAR-10.")
     *train, test = (batches[name] for name in BATCHES)
-    return {"train": {key: np.concatenate([batch[key] for batch in train]) for key in test}, "test": test}
+    return {
+        "train": {key: np.concatenate([batch[key] for batch in train]) for key in test},
+        "test": test,
+    }
 
 
 def _batch_files(files: Sequence[Path]) -> Iterator[tuple[str, str, bytes]]:
@@ -42,28 +47,41 @@ def _batch_files(files: Sequence[Path]) -> Iterator[tuple[str, str, bytes]]:
                 for member in archive:
                     name = member.name.rpartition("/")[2]
                     if member.isfile() and name.removesuffix(".bin") in BATCHES:
-                        limits.require_plausible(f"{member.name} in {file}", member.size, file.stat().st_size)
-                        yield name, f"{member.name} in {file}", (archive.extractfile(member) or io.BytesIO()).read()
+                        limits.require_plausible(
+                            f"{member.name} in {file}", member.size, file.stat().st_size
+                        )
+                        yield (
+                            name,
+                            f"{member.name} in {file}",
+                            (archive.extractfile(member) or io.BytesIO()).read(),
+                        )
 
 
 def _from_binary(data: bytes) -> Columns:
     if not data or len(data) % _RECORD:
-        raise ValueError(f"its {len(data):,} bytes are not a whole number of {_RECORD:,}-byte records")
+        raise ValueError(
+            f"its {len(data):,} bytes are not a whole number of {_RECORD:,}-byte records"
+        )
     records = np.frombuffer(data, np.uint8).reshape(-1, _RECORD)
     return _columns(records[:, 1:], records[:, 0])
 
 
 def _from_pickle(data: bytes) -> Columns:
     batch = pickles.Reader(io.BytesIO(data)).load()
-    values = {key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()}
+    values = {
+        key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()
+    }
     planes, labels = (
-        v.array() if isinstance(v, pickles.PickledArray) else np.asarray(v) for v in (values["data"], values["labels"])
+        v.array() if isinstance(v, pickles.PickledArray) else np.asarray(v)
+        for v in (values["data"], values["labels"])
     )
     return _columns(planes, labels)
 
 
 def _columns(planes: np.ndarray, labels: np.ndarray) -> Columns:
-    return checked(planes.reshape(len(planes), 3, 32, 32).transpose(0, 2, 3, 1), labels, (32, 32, 3), 10)
+    return checked(
+        planes.reshape(len(planes), 3, 32, 32).transpose(0, 2, 3, 1), labels, (32, 32, 3), 10
+    )
 
 
 SET = BuiltIn(
@@ -90,7 +108,12 @@ SET = BuiltIn(
             "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce",
         ),
     ),
-    forms=(tuple(f"{name}.bin" for name in BATCHES), BATCHES, ("cifar-10-binary.tar",), ("cifar-10-python.tar",)),
+    forms=(
+        tuple(f"{name}.bin" for name in BATCHES),
+        BATCHES,
+        ("cifar-10-binary.tar",),
+        ("cifar-10-python.tar",),
+    ),
     md5={
         "data_batch_1.bin": "5dd7e06a14cb22eb9f671a540d1b7c25",
         "data_batch_2.bin": "5ea93a67294ea407fff1d09f752e9692",

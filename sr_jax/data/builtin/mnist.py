@@ -32,7 +32,8 @@ _FILES = {  # The size and SHA-256 of each download, and the MD5 of what it unpa
         "27ae3e4e09519cfbb04c329615203637",
     ),
 }
-_DOTTED = {name.replace("-idx", ".idx"): name for name in _FILES}  # As Windows unpacks them, and Kaggle has them.
+# As Windows unpacks them, and Kaggle has them.
+_DOTTED = {name.replace("-idx", ".idx"): name for name in _FILES}
 
 
 def parse(files: Sequence[Path]) -> dict[str, Columns]:
@@ -41,16 +42,27 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     for split, (pixels, labels) in (("train", files[:2]), ("test", files[2:])):
         with parsing(f"{pixels}, with its labels,"):
             if (shape := idx.header(pixels).shape) != (*idx.header(labels).shape, 28, 28):
-                raise ValueError(f"it has images {shape} for labels {idx.header(labels).shape}, and MNIST's are 28×28")
+                raise ValueError(
+                    f"it has images {shape} for labels {idx.header(labels).shape}, and MNIST's "
+                    "are 28×28"
+                )
             splits[split] = checked(idx.read(pixels)[..., None], idx.read(labels), (28, 28, 1), 10)
     return splits
 
 
 SET = BuiltIn(
     credit="MNIST (LeCun, Cortes and Burges).",
-    info=DataInfo((28, 28, 1), DIGITS, mean=(0.1307,), std=(0.3081,), examples={"train": 60_000, "test": 10_000}),
+    info=DataInfo(
+        (28, 28, 1),
+        DIGITS,
+        mean=(0.1307,),
+        std=(0.3081,),
+        examples={"train": 60_000, "test": 10_000},
+    ),
     parse=parse,
-    downloads=tuple(Download(f"{_HOME}{name}.gz", size, sha256) for name, (size, sha256, _) in _FILES.items()),
+    downloads=tuple(
+        Download(f"{_HOME}{name}.gz", size, sha256) for name, (size, sha256, _) in _FILES.items()
+    ),
     forms=(tuple(_FILES), tuple(_DOTTED)),
     md5={name: _FILES[_DOTTED.get(name, name)][2] for name in (*_FILES, *_DOTTED)},
     stock_name="mnist",

@@ -15,7 +15,10 @@ from sr_jax.data.download import Download
 from sr_jax.data.files import parsing
 from sr_jax.data.types import DataInfo, Table, image_key
 
-TRAIN, TEST = "smallnorb-5x46789x9x18x6x2x96x96-training", "smallnorb-5x01235x9x18x6x2x96x96-testing"
+TRAIN, TEST = (
+    "smallnorb-5x46789x9x18x6x2x96x96-training",
+    "smallnorb-5x01235x9x18x6x2x96x96-testing",
+)
 _HOME = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
 _TYPES = {0x1E3D4C55: "u1", 0x1E3D4C54: "<i4"}
 _CONDITIONS = ("instance", "elevation", "azimuth", "lighting")
@@ -25,13 +28,18 @@ _MARGIN = 16
 
 
 def parse(files: Sequence[Path]) -> dict[str, Columns]:
-    """Reads the -dat, -cat and -info files of the training set, then of the test set. A record is a stereo pair."""
+    """Reads the -dat, -cat and -info files of the training set, then of the test set.
+
+    A record is a stereo pair.
+    """
     splits = {}
     for split, (dat, cat, info) in (("train", files[:3]), ("test", files[3:])):
         pairs, labels, conditions = _matrix(dat), _matrix(cat), _matrix(info)
         with parsing(f"{dat}, with its -cat and -info files,"):
             if conditions.shape != (len(pairs), 4):
-                raise ValueError(f"{len(pairs)} pairs come with conditions of shape {conditions.shape}")
+                raise ValueError(
+                    f"{len(pairs)} pairs come with conditions of shape {conditions.shape}"
+                )
             columns = dict(zip(_CONDITIONS, conditions.T, strict=True))
             splits[split] = {**checked(pairs, labels, (2, 96, 96), 5), **columns}
     return splits
@@ -47,7 +55,10 @@ def _matrix(file: Path) -> np.ndarray:
 
 
 def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
-    pair = [images.read(io.BytesIO(record[camera]), (*shape[1:], 1))[..., 0] for camera in ("image", "image2")]
+    pair = [
+        images.read(io.BytesIO(record[camera]), (*shape[1:], 1))[..., 0]
+        for camera in ("image", "image2")
+    ]
     return {
         "image": np.stack(pair),
         "label": record["label_category"],
@@ -59,13 +70,19 @@ def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
 
 def _resize(record: Record, size: tuple[int, ...] = _SIZE) -> Record:
     """Shrinks both images of a pair from 96×96 to `size`."""
-    small = [Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR) for image in record["image"]]
+    small = [
+        Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR)
+        for image in record["image"]
+    ]
     keys = np.array([image_key(image[..., None]) for image in record["image"]], np.uint64)
     return {**record, "image": np.array(small), "keys": keys}
 
 
 def _to_table(pairs: Columns) -> Table:
-    """Each camera's image is one example. Its group is the toy that it shows: one of ten instances of a class."""
+    """Each camera's image is one example.
+
+    Its group is the toy that it shows: one of ten instances of a class.
+    """
     return Table(
         images=pairs["image"].reshape(-1, *pairs["image"].shape[2:], 1),
         labels=pairs["label"].astype(np.int32).repeat(2),
@@ -78,24 +95,40 @@ def _to_table(pairs: Columns) -> Table:
 
 def _to_stereo_table(pairs: Columns) -> Table:
     """A pair is one example with two channels. It is known by the key of its left image."""
-    left = {name: column[::2] for name, column in _to_table(pairs)._asdict().items() if column is not None}
+    left = {
+        name: column[::2]
+        for name, column in _to_table(pairs)._asdict().items()
+        if column is not None
+    }
     return Table(**{**left, "images": np.ascontiguousarray(np.moveaxis(pairs["image"], 1, 3))})
 
 
 def arranged(stereo: bool, size: tuple[int, ...] | None) -> BuiltIn:
-    """The set as `data.stereo` and `data.image_size` ask for it. All arrangements share the same prepared files."""
+    """The set as `data.stereo` and `data.image_size` ask for it.
+
+    All arrangements share the same prepared files.
+    """
     size, cameras = size or SET.info.shape[:2], 2 if stereo else 1
     stored = tuple(side + _MARGIN for side in size)
     info = dataclasses.replace(
-        SET.info, shape=(*size, cameras), stored_size=stored, mean=(0.0,) * cameras, std=(1.0,) * cameras,
+        SET.info,
+        shape=(*size, cameras),
+        stored_size=stored,
+        mean=(0.0,) * cameras,
+        std=(1.0,) * cameras,
         examples={split: count // cameras for split, count in SET.info.examples.items()},
-    )  # fmt: skip
+    )
     resize = functools.partial(_resize, size=stored)
-    return dataclasses.replace(SET, info=info, resize=resize, to_table=_to_stereo_table if stereo else _to_table)
+    return dataclasses.replace(
+        SET, info=info, resize=resize, to_table=_to_stereo_table if stereo else _to_table
+    )
 
 
 SET = BuiltIn(
-    credit="smallNORB (LeCun, Huang and Bottou, 2004): stereo pairs, with conditions as in the original files.",
+    credit=(
+        "smallNORB (LeCun, Huang and Bottou, 2004): stereo "
+        "pairs, with conditions as in the original files."
+    ),
     info=DataInfo(
         (32, 32, 1),
         ("animal", "human", "airplane", "truck", "car"),
@@ -111,7 +144,11 @@ SET = BuiltIn(
             131_896_188,
             "5ffd6272a07d32695ee1082a26a41a93a37aab8c28da047f8c34ed348d214873",
         ),
-        Download(f"{_HOME}{TRAIN}-cat.mat.gz", 348, "2784e542c1922060691090952b6cd6278879a216c90f81476f0f00256d42cdaa"),
+        Download(
+            f"{_HOME}{TRAIN}-cat.mat.gz",
+            348,
+            "2784e542c1922060691090952b6cd6278879a216c90f81476f0f00256d42cdaa",
+        ),
         Download(
             f"{_HOME}{TRAIN}-info.mat.gz",
             71_052,
@@ -122,7 +159,11 @@ SET = BuiltIn(
             130_799_817,
             "cf7104eed3e51174d2f65b66d1e5878b9da233b886f161b0d88f4510ba2c7474",
         ),
-        Download(f"{_HOME}{TEST}-cat.mat.gz", 347, "ecaf6d5bb8c3bc5eab9cf0258f6d2198dd474e016e374836fc097f2e5ff509ff"),
+        Download(
+            f"{_HOME}{TEST}-cat.mat.gz",
+            347,
+            "ecaf6d5bb8c3bc5eab9cf0258f6d2198dd474e016e374836fc097f2e5ff509ff",
+        ),
         Download(
             f"{_HOME}{TEST}-info.mat.gz",
             10_428,

@@ -1,4 +1,6 @@
-"""Walks the folders under `data.path`, and records what is left out and why the data may be refused."""
+"""Walks the folders under `data.path`, and records what is left out and why the data may be
+refused.
+"""
 
 import collections
 import dataclasses
@@ -12,7 +14,16 @@ from sr_jax.data import files, images
 from sr_jax.errors import UserError
 from sr_jax.runtime import console
 
-_SYSTEM = ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "lost+found")
+_SYSTEM = (
+    "thumbs.db",
+    "ehthumbs.db",
+    "desktop.ini",
+    "icon\r",
+    "__macosx",
+    "@eadir",
+    "$recycle.bin",
+    "lost+found",
+)
 _MOST_NAMED = 30
 _MOST_LEVELS = 64
 
@@ -64,18 +75,23 @@ class Folder:
 
 
 class Inventory:
-    """A context manager. At its end, it prints what was left out, and raises all the problems as one error.
+    """A context manager.
+
+    At its end, it prints what was left out, and raises all the problems as one error.
 
     Args:
       root: the file or folder that is read. Names are shown relative to it.
       exclude: the patterns of `data.exclude`.
-      strict: whether a problem refuses the data. For a run that exists already, a problem is only a warning.
+      strict: whether a problem refuses the data. For a run that exists already, a problem is only a
+        warning.
     """
 
     def __init__(self, root: Path, exclude: Sequence[str] = (), strict: bool = True) -> None:
         self.root, self.strict = root, strict
         self.excluded: list[Path] = []
-        self._patterns = {p: text(p).replace("\\", "/").removeprefix("./").rstrip("/") for p in exclude}
+        self._patterns = {
+            p: text(p).replace("\\", "/").removeprefix("./").rstrip("/") for p in exclude
+        }
         self._matched: set[str] = set()
         self._left_out: dict[str, list[Path | str]] = collections.defaultdict(list)
         self._problems: list[str] = []
@@ -86,8 +102,13 @@ class Inventory:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for reason, entries in self._left_out.items():
             console.say(f"Leaving out {self.names(entries)}: {reason}.")
-        if error is None and (idle := [pattern for pattern in self._patterns if pattern not in self._matched]):
-            self.problem(f"data.exclude={','.join(idle)} would have no effect: nothing in {self.root} matches it.")
+        if error is None and (
+            idle := [pattern for pattern in self._patterns if pattern not in self._matched]
+        ):
+            self.problem(
+                f"data.exclude={','.join(idle)} would have no effect: nothing in {self.root} "
+                "matches it."
+            )
         problems = list(dict.fromkeys(self._problems))
         if not self.strict:
             for problem in problems:
@@ -96,7 +117,10 @@ class Inventory:
             raise UserError("\n".join([*problems, *([str(error)] if error else [])])) from None
 
     def problem(self, message: str) -> None:
-        """Records a reason to refuse the data. Reading goes on, so that the user learns all the reasons at once."""
+        """Records a reason to refuse the data.
+
+        Reading goes on, so that the user learns all the reasons at once.
+        """
         self._problems.append(message)
 
     def leave_out(self, entry: Path | str, reason: str) -> None:
@@ -104,7 +128,10 @@ class Inventory:
         self._left_out[reason].append(entry)
 
     def excludes(self, entry: Path | str) -> bool:
-        """Whether a pattern matches the entry's name or the end of its path. If so, the entry is left out."""
+        """Whether a pattern matches the entry's name or the end of its path.
+
+        If so, the entry is left out.
+        """
         if not self._patterns:
             return False
         parts = self.name(entry).split("/")
@@ -122,19 +149,29 @@ class Inventory:
 
     def name(self, entry: Path | str) -> str:
         """An entry's path from the root."""
-        if isinstance(entry, Path) and entry != self.root and entry.parts[: len(self.root.parts)] == self.root.parts:
+        if (
+            isinstance(entry, Path)
+            and entry != self.root
+            and entry.parts[: len(self.root.parts)] == self.root.parts
+        ):
             return text("/".join(entry.parts[len(self.root.parts) :]))
         return text(entry)
 
     def names(self, entries: Iterable[Path | str]) -> str:
-        """Entries by name. If there are very many, they are counted by folder and suffix: `3,000 of cat/*.xml`."""
+        """Entries by name.
+
+        If there are very many, they are counted by folder and suffix: `3,000 of cat/*.xml`.
+        """
         names = sorted(set(map(self.name, entries)))
         if len(names) <= _MOST_NAMED:
             return ", ".join(names)
         kinds = collections.defaultdict(list)
         for path in map(PurePosixPath, names):
             kinds[path.parent / f"*{path.suffix}"].append(path)
-        shown = (listed(some) if len(some) <= 3 else f"{len(some):,} of {kind}" for kind, some in kinds.items())
+        shown = (
+            listed(some) if len(some) <= 3 else f"{len(some):,} of {kind}"
+            for kind, some in kinds.items()
+        )
         return f"{len(names):,} entries ({listed(shown)})"
 
     def scan(self) -> Folder:
@@ -148,18 +185,29 @@ class Inventory:
                 self.leave_out(folder.path, "a folder with no images")
             for file in folder.others:
                 if file not in used:
-                    self.leave_out(file, files.format_by_name(file.name, images_only=True) or "not an image file")
+                    self.leave_out(
+                        file,
+                        files.format_by_name(file.name, images_only=True) or "not an image file",
+                    )
 
     def _visit(self, chain: tuple[Folder, ...], seen: set[Path]) -> Folder:
-        """Fills the last folder of `chain`, which starts at the root. `seen` has the folders visited so far."""
+        """Fills the last folder of `chain`, which starts at the root.
+
+        `seen` has the folders visited so far.
+        """
         folder = chain[-1]
         if len(chain) > _MOST_LEVELS + 1:
-            raise UserError(f"{folder.path} lies more than {_MOST_LEVELS} folders deep, which is the limit.")
+            raise UserError(
+                f"{folder.path} lies more than {_MOST_LEVELS} folders deep, which is the limit."
+            )
         seen.add(folder.real)
         try:
             entries = sorted(os.scandir(folder.path), key=lambda entry: entry.name)
         except OSError as error:
-            self.problem(f"{text(folder.path)} cannot be listed: {error.strerror}. Fix it, or add it to data.exclude.")
+            self.problem(
+                f"{text(folder.path)} cannot be listed: {error.strerror}. Fix it, or add it to "
+                "data.exclude."
+            )
             return folder
         for entry in entries:
             path, is_link = folder.path / entry.name, entry.is_symlink()
@@ -176,7 +224,9 @@ class Inventory:
                         "Mount or restore it, or leave the link out with data.exclude."
                     )
             elif entry.is_dir():
-                inner = Folder(path, path.resolve() if is_link else folder.real / entry.name, is_link)
+                inner = Folder(
+                    path, path.resolve() if is_link else folder.real / entry.name, is_link
+                )
                 if is_link and any(outer.real.is_relative_to(inner.real) for outer in chain):
                     self.leave_out(path, "a link that leads back up")
                 elif is_link and inner.real in seen and any(outer.is_link for outer in chain):
@@ -184,7 +234,9 @@ class Inventory:
                 else:
                     folder.folders.append(self._visit((*chain, inner), seen))
             elif entry.is_file():
-                (folder.images if path.suffix.lower() in images.SUFFIXES else folder.others).append(path)
+                (folder.images if path.suffix.lower() in images.SUFFIXES else folder.others).append(
+                    path
+                )
             else:
                 self.leave_out(path, "not a regular file")
         folder.has_images = bool(folder.images or folder.with_images)

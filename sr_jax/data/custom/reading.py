@@ -1,4 +1,6 @@
-"""Picks the reader for what lies at a path, and gives its images to a run: to train on, or as a test set."""
+"""Picks the reader for what lies at a path, and gives its images to a run: to train on, or as a
+test set.
+"""
 
 import contextlib
 import os
@@ -18,11 +20,17 @@ from sr_jax.data.types import DataInfo, Examples, Source, Table
 from sr_jax.errors import UserError
 from sr_jax.runtime import console, storage
 
-_WHAT_IS_READ = "class folders, images with a CSV in data.labels, an .npz, Parquet files, or a folder of IDX files"
+_WHAT_IS_READ = (
+    "class folders, images with a CSV in data.labels, an "
+    ".npz, Parquet files, or a folder of IDX files"
+)
 
 
 def open_source(config: Config, strict: bool = True, earlier_release: bool = False) -> Source:
-    """Lists the images at `data.path`, to train on. See `Inventory` for `strict`, and `Options` for the last flag."""
+    """Lists the images at `data.path`, to train on.
+
+    See `Inventory` for `strict`, and `Options` for the last flag.
+    """
     if not config.data.path:
         raise UserError(f"data.name=custom needs --config.data.path: {_WHAT_IS_READ}.")
     root = files.existing(config.data.path)
@@ -45,7 +53,9 @@ def open_source(config: Config, strict: bool = True, earlier_release: bool = Fal
 def _table(listing: Listing, splits: Sequence[str], shape: tuple[int, ...]) -> Table:
     pixels, keys = listing.decode(splits, shape)
     rows = np.concatenate([listing.rows(split) for split in splits])
-    groups, names = (None if column is None else column[rows] for column in (listing.groups, listing.files))
+    groups, names = (
+        None if column is None else column[rows] for column in (listing.groups, listing.files)
+    )
     return Table(pixels, listing.labels[rows], listing.splits[rows], groups, keys, files=names)
 
 
@@ -63,13 +73,15 @@ def load_test_set(
 ) -> Examples:
     """Any labelled images that `data.name=custom` reads, as one test set for a run.
 
-    The images are prepared as the run's own were. Classes are matched by name: some may be missing, but none unknown.
+    The images are prepared as the run's own were. Classes are matched by name: some may be missing,
+    but none unknown.
 
     Args:
       path: as `data.path`.
       info: of the run's data.
       split: which to take, if the data has splits. By default `test`, or else `validation`.
-      labels, exclude, layout, pixel_max, file_column, label_column: as the `data.*` fields of those names.
+      labels, exclude, layout, pixel_max, file_column, label_column: as the `data.*` fields of those
+        names.
 
     Returns:
       Images, uint8 [N, H, W, C] of `info.shape`, and labels [N], numbered as the run's are.
@@ -83,15 +95,25 @@ def load_test_set(
       [1, 1]
     """
     fields = {"labels": labels, "exclude": exclude, "layout": layout, "pixel_max": pixel_max}
-    table = read_test_set(path, info, split=split, file_column=file_column, label_column=label_column, **fields)
+    table = read_test_set(
+        path, info, split=split, file_column=file_column, label_column=label_column, **fields
+    )
     return Examples(table.images, table.labels)
 
 
-def read_test_set(path: storage.PathLike, info: DataInfo, *, split: str | None = None, **fields: object) -> Table:
-    """`load_test_set` as a table, which also has the images' keys. `fields` are its other keyword arguments."""
+def read_test_set(
+    path: storage.PathLike, info: DataInfo, *, split: str | None = None, **fields: object
+) -> Table:
+    """`load_test_set` as a table, which also has the images' keys.
+
+    `fields` are its other keyword arguments.
+    """
     if not (root := Path(path).expanduser()).exists():
         raise UserError(f"The test set {path} does not exist.")
-    options = Options(**{name: FIELDS[f"data.{name}"].read(name, value) for name, value in fields.items()}, run=info)
+    options = Options(
+        **{name: FIELDS[f"data.{name}"].read(name, value) for name, value in fields.items()},
+        run=info,
+    )
     with Inventory(root, options.exclude) as inventory:
         listing = _listing(root, options, inventory)
         present = [name for name in reversed(SPLITS) if name in listing.origins]
@@ -104,11 +126,14 @@ def read_test_set(path: storage.PathLike, info: DataInfo, *, split: str | None =
         number = {text(name): label for label, name in enumerate(info.classes)}
         if unknown := [name for name in listing.classes_in(split) if text(name) not in number]:
             raise UserError(
-                f"{root} has classes that the run was not trained on: {listed(unknown)}. Classes are matched by name, "
-                f"and the run's are: {listed(info.classes)}. Rename them, or leave those images out."
+                f"{root} has classes that the run was not trained on: {listed(unknown)}. Classes "
+                f"are matched by name, and the run's are: {listed(info.classes)}. Rename them, or "
+                "leave those images out."
             )
     table = _table(listing, [split], info.stored_shape)
-    labels = np.array([number.get(text(name), -1) for name in listing.classes], np.int32)[table.labels]
+    labels = np.array([number.get(text(name), -1) for name in listing.classes], np.int32)[
+        table.labels
+    ]
     return table._replace(images=images.centre_crop(table.images, info.shape), labels=labels)
 
 
@@ -122,7 +147,9 @@ def _check_classes(listing: Listing) -> None:
     origins = listing.origins
     if "train" not in origins:
         found = "; ".join(f"{split} images in {origin}" for split, origin in origins.items())
-        raise UserError(f"There are no training images, only {found}. Name the training set `train`.")
+        raise UserError(
+            f"There are no training images, only {found}. Name the training set `train`."
+        )
     trained = set(listing.classes_in("train"))
     if len(trained) < 2:
         raise UserError(
@@ -132,8 +159,9 @@ def _check_classes(listing: Listing) -> None:
     for split in origins:
         if unknown := [name for name in listing.classes_in(split) if name not in trained]:
             raise UserError(
-                f"The {split} set, {origins[split]}, has classes that {origins['train']} lacks: {listed(unknown)}. "
-                f"Name them as the training classes are named ({listed(sorted(trained))}), or leave them out."
+                f"The {split} set, {origins[split]}, has classes that {origins['train']} lacks: "
+                f"{listed(unknown)}. Name them as the training classes are named "
+                f"({listed(sorted(trained))}), or leave them out."
             )
 
 
@@ -142,8 +170,16 @@ def _warn_of_held_out_beside(root: Path) -> None:
     root = root.absolute()
     if (own := split_name(root.stem)).role == "train":
         with contextlib.suppress(UserError):
-            names = {path: split_name(path.stem) for path in files.visible(root.parent) if path.suffix == root.suffix}
-            if held := [path for path, (role, rest) in names.items() if role not in ("", "train") and rest == own.rest]:
+            names = {
+                path: split_name(path.stem)
+                for path in files.visible(root.parent)
+                if path.suffix == root.suffix
+            }
+            if held := [
+                path
+                for path, (role, rest) in names.items()
+                if role not in ("", "train") and rest == own.rest
+            ]:
                 console.warn(f"{listed(held)} is not used. To use it, set data.path={root.parent}.")
 
 
@@ -155,15 +191,26 @@ def _listing(root: Path, options: Options, inventory: Inventory) -> Listing:
     if (kind := _kind(root)) in ("npz", "Parquet"):
         return _of_kind(kind, [root], options, inventory)
     if kind or root.suffix.lower() in images.SUFFIXES:
-        raise UserError(f"{root} is one {kind or 'image'} file. Give the folder of the whole data set.")
-    raise UserError(f"{root} is {files.other_format(root) or 'of an unknown kind'}. What is read: {_WHAT_IS_READ}.")
+        raise UserError(
+            f"{root} is one {kind or 'image'} file. Give the folder of the whole data set."
+        )
+    raise UserError(
+        f"{root} is {files.other_format(root) or 'of an unknown kind'}. What is read: "
+        f"{_WHAT_IS_READ}."
+    )
 
 
 def _of_folder(top: Folder, options: Options, inventory: Inventory) -> Listing:
     others, pictures = top.all_others(), top.all_images()
-    found = {kind: some for kind in ("IDX", "Parquet", "npz") if (some := [f for f in others if _kind(f) == kind])}
+    found = {
+        kind: some
+        for kind in ("IDX", "Parquet", "npz")
+        if (some := [f for f in others if _kind(f) == kind])
+    }
     if "npz" in found and (pictures or len(found) > 1):
-        beside = [file for file in found.pop("npz") if file.parent == top.path and npz.holds_images(file)]
+        beside = [
+            file for file in found.pop("npz") if file.parent == top.path and npz.holds_images(file)
+        ]
         found |= {"npz": beside} if beside else {}
     # A few pictures beside the files of a data set are only its illustrations.
     has_pictures = bool(pictures) and (not found or len(pictures) > 3 or len(top.with_images) > 1)
@@ -178,8 +225,15 @@ def _of_folder(top: Folder, options: Options, inventory: Inventory) -> Listing:
         return _of_pictures(top, options, inventory)
     if not found:
         samples = sorted({file.suffix.lower(): file for file in reversed(others)}.values())[:10]
-        causes = [f"{file} is {files.other_format(file) or 'not named as an image is'}." for file in samples]
-        raise UserError("\n".join([f"{top.path} has no images to read. What is read: {_WHAT_IS_READ}.", *causes]))
+        causes = [
+            f"{file} is {files.other_format(file) or 'not named as an image is'}."
+            for file in samples
+        ]
+        raise UserError(
+            "\n".join(
+                [f"{top.path} has no images to read. What is read: {_WHAT_IS_READ}.", *causes]
+            )
+        )
     kind, used = next(iter(found.items()))
     inventory.leave_out_others(top, set(used))
     for file in pictures:
@@ -190,7 +244,12 @@ def _of_folder(top: Folder, options: Options, inventory: Inventory) -> Listing:
 def _of_pictures(top: Folder, options: Options, inventory: Inventory) -> Listing:
     has_table = options.labels and options.labels != folders.AS_THEY_ARE
     tables = label_table.tables(str(options.labels), top.path) if has_table else []
-    used = {file for file in top.all_others() for table in tables if file.name == table.name and file.samefile(table)}
+    used = {
+        file
+        for file in top.all_others()
+        for table in tables
+        if file.name == table.name and file.samefile(table)
+    }
     inventory.leave_out_others(top, used)
     if tables:
         listing = label_table.listing(top, tables, options, inventory)
@@ -198,19 +257,26 @@ def _of_pictures(top: Folder, options: Options, inventory: Inventory) -> Listing
         listing = folders.listing(top, options, inventory)
     if not options.run and (lists := _split_lists(top, used, listing.origins)):
         inventory.problem(
-            f"{inventory.names(lists)} in {top.path} may say which images are held out, and would not be followed. "
-            "To follow lists of files, give them all, as in data.labels=train.txt,test.txt. "
-            "To split at random, leave them out with data.exclude."
+            f"{inventory.names(lists)} in {top.path} may say which images are held out, and would "
+            "not be followed. To follow lists of files, give them all, as in "
+            "data.labels=train.txt,test.txt. To split at random, leave them out with "
+            "data.exclude."
         )
     return listing
 
 
 def _split_lists(top: Folder, used: Collection[Path], splits: Collection[str]) -> list[Path]:
-    """The text files that seem to give a split other than `splits`, by their name or by the words in them."""
+    """The text files that seem to give a split other than `splits`, by their name or by the words
+    in them.
+    """
     stems, found = {file.stem for file in top.all_images()}, []
     for file in top.all_others():
         suffix = file.suffix.lower()
-        if suffix not in (".txt", ".lst", ".csv", ".tsv", ".json", ".jsonl") or file in used or file.stem in stems:
+        if (
+            suffix not in (".txt", ".lst", ".csv", ".tsv", ".json", ".jsonl")
+            or file in used
+            or file.stem in stems
+        ):
             continue
         role, says_split = split_name(file.stem).role, "split" in file.stem.lower()
         if role in splits or (suffix == ".txt" and not (role or says_split)):
@@ -218,9 +284,15 @@ def _split_lists(top: Folder, used: Collection[Path], splits: Collection[str]) -
         with contextlib.suppress(OSError), file.open(encoding="utf-8", errors="replace") as stream:
             words = {word.strip() for word in re.split(r'[\n,;\t|"/\\]', stream.read(1 << 24))}
             words.update(*[word.split() for word in words])
-            named = stems.intersection(os.path.splitext(word)[0] for word in words).union(stems & words)
-            has_held_out = role or {ROLES.get(word.lower(), "train") for word in words}.difference(splits)
-            if (says_split and len(splits) == 1) or (has_held_out and len(named) >= min(20, len(stems) / 20)):
+            named = stems.intersection(os.path.splitext(word)[0] for word in words).union(
+                stems & words
+            )
+            has_held_out = role or {ROLES.get(word.lower(), "train") for word in words}.difference(
+                splits
+            )
+            if (says_split and len(splits) == 1) or (
+                has_held_out and len(named) >= min(20, len(stems) / 20)
+            ):
                 found.append(file)
     return found
 
@@ -235,5 +307,8 @@ def _of_kind(kind: str, found: list[Path], options: Options, inventory: Inventor
         from sr_jax.data.custom import parquet  # noqa: PLC0415  Only Parquet needs Arrow.
 
         return parquet.listing(found, options, inventory)
-    options.refuse(("labels", "file_column", "label_column"), f"{kind} data has no table, and includes its labels")
+    options.refuse(
+        ("labels", "file_column", "label_column"),
+        f"{kind} data has no table, and includes its labels",
+    )
     return (npz.listing if kind == "npz" else arrays.idx_listing)(found, options, inventory)

@@ -32,8 +32,14 @@ GetFiles = Callable[[Path], Sequence[Path]]
 def data_dir(cache: str | None) -> Path:
     """The folder of prepared sets: `data.cache`, or else TFDS's own default."""
     if cache and storage.is_remote(cache):
-        raise UserError(f"data.cache={cache} must be a folder on a disk. Only run folders may be in a bucket.")
-    return Path(cache or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser().absolute()
+        raise UserError(
+            f"data.cache={cache} must be a folder on a disk. Only run folders may be in a bucket."
+        )
+    return (
+        Path(cache or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+        .expanduser()
+        .absolute()
+    )
 
 
 @contextlib.contextmanager
@@ -56,17 +62,24 @@ def preparing(root: Path, name: str) -> Iterator[None]:
 
 
 def folder_of(name: str, variant: str, root: Path) -> Path:
-    """Where the built-in set `name` is kept. `variant` keeps other files apart from the official ones."""
+    """Where the built-in set `name` is kept.
+
+    `variant` keeps other files apart from the official ones.
+    """
     return root / f"sr_jax_{name}" / variant / _VERSION
 
 
 def prepare(name: str, variant: str, root: Path, data_set: BuiltIn, get_files: GetFiles) -> None:
-    """Makes `folder_of(name, variant, root)`, unless it exists. The folder appears only when it is complete."""
+    """Makes `folder_of(name, variant, root)`, unless it exists.
+
+    The folder appears only when it is complete.
+    """
     folder = folder_of(name, variant, root)
     if folder.exists():
         return
     with preparing(root, f"sr_jax_{name}"):
-        for abandoned in folder.parent.glob("*incomplete*"):  # A process that was killed left these.
+        # A process that was killed left these.
+        for abandoned in folder.parent.glob("*incomplete*"):
             shutil.rmtree(abandoned)
         if folder.exists():  # Another process has prepared it meanwhile.
             return
@@ -76,8 +89,12 @@ def prepare(name: str, variant: str, root: Path, data_set: BuiltIn, get_files: G
         config = tfds.core.BuilderConfig(name=variant, version=_VERSION)
         try:
             with _quiet():
-                builder = _builder(name, data_set, get_files)(data_dir=root, config=config, file_format=file_format)
-                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+                builder = _builder(name, data_set, get_files)(
+                    data_dir=root, config=config, file_format=file_format
+                )
+                builder.download_and_prepare(
+                    download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+                )
         except RuntimeError as error:  # This is how ArrayRecord reports a full disk.
             raise OSError(str(error).splitlines()[0]) from error
 
@@ -138,7 +155,10 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[Any]:
-    """Yields a read-only builder for a prepared folder. An error inside the block is reported as damage."""
+    """Yields a read-only builder for a prepared folder.
+
+    An error inside the block is reported as damage.
+    """
     accelerators.hide_from_tensorflow()
     try:
         yield tfds.builder_from_directory(folder)
@@ -146,15 +166,25 @@ def reading(folder: Path) -> Iterator[Any]:
         raise
     except Exception as error:  # Each file format raises its own kinds.
         cause = f"{type(error).__name__}: {str(error)[:200]}"
-        raise UserError(f"The prepared data in {folder} cannot be read ({cause}). Delete that folder.") from error
+        raise UserError(
+            f"The prepared data in {folder} cannot be read ({cause}). Delete that folder."
+        ) from error
 
 
 def records(builder: Any, split: str) -> Iterator[Record]:
-    """A split's records in stored order, as bytes and integers. TFDS's own decoding is far slower."""
+    """A split's records in stored order, as bytes and integers.
+
+    TFDS's own decoding is far slower.
+    """
     for raw in _raw_records(builder, split):
         features = tf_example_pb2.Example.FromString(bytes(raw)).features.feature
-        lists = {key: getattr(value, value.WhichOneof("kind") or "bytes_list").value for key, value in features.items()}
-        yield {key: values[0] if len(values) == 1 else list(values) for key, values in lists.items()}
+        lists = {
+            key: getattr(value, value.WhichOneof("kind") or "bytes_list").value
+            for key, value in features.items()
+        }
+        yield {
+            key: values[0] if len(values) == 1 else list(values) for key, values in lists.items()
+        }
 
 
 def _raw_records(builder: Any, split: str) -> Iterator[bytes]:
@@ -165,7 +195,9 @@ def _raw_records(builder: Any, split: str) -> Iterator[bytes]:
                     (length,) = struct.unpack("<Q4x", header)
                     yield struct.unpack(f"{length}s4x", file.read(length + 4))[0]
         return
-    source = builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    source = builder.as_data_source(
+        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
+    )
     for start in range(0, len(source), 1024):
         yield from source.__getitems__(list(range(start, min(start + 1024, len(source)))))
 
@@ -173,4 +205,7 @@ def _raw_records(builder: Any, split: str) -> Iterator[bytes]:
 def own_records(builder: Any, split: str, data_set: BuiltIn) -> Iterator[Record]:
     """The records of a split that `prepare` stored."""
     for record in records(builder, split):
-        yield {**record, "image": np.frombuffer(record["image"], np.uint8).reshape(data_set.image_shape)}
+        yield {
+            **record,
+            "image": np.frombuffer(record["image"], np.uint8).reshape(data_set.image_shape),
+        }

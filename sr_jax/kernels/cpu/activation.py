@@ -1,7 +1,9 @@
-"""z = ReLU(y · factor + offset + shortcut) and its gradient, for maps [pixels, channels] whose lanes are channels.
+"""z = ReLU(y · factor + offset + shortcut) and its gradient, for maps [pixels, channels] whose
+lanes are channels.
 
-Each of the terms may be absent. The backward pass reads a mask of where z is positive, which is a thirty-second of z.
-The convolutions call the two functions at the top on pixels that are still in the cache.
+Each of the terms may be absent. The backward pass reads a mask of where z is positive, which is a
+thirty-second of z. The convolutions call the two functions at the top on pixels that are still in
+the cache.
 """
 
 import dataclasses
@@ -21,9 +23,18 @@ _WORK_OF_A_VECTOR = 12  # Memory sets the pace here, and not arithmetic.
 
 @inlined
 def activate_pixels(
-    y: Vectors, factor: Vectors, offset: Vectors, shortcut: Vectors, relu: int, z: Vectors, mask: Masks, sums: Vectors
+    y: Vectors,
+    factor: Vectors,
+    offset: Vectors,
+    shortcut: Vectors,
+    relu: int,
+    z: Vectors,
+    mask: Masks,
+    sums: Vectors,
 ) -> None:
-    """Writes z and its mask, and adds Σ z and Σ z² to `sums` [2, channels]. y and z may be one array."""
+    """Writes z and its mask, and adds Σ z and Σ z² to `sums` [2, channels]. y and z may be one
+    array.
+    """
     for channel in range(z.shape[1]):
         scale = factor[channel] if factor.size else splat(1)
         shift = offset[channel] if offset.size else splat(0)
@@ -46,8 +57,12 @@ def activate_pixels(
 
 
 @inlined
-def gradient_of_pixels(d_z: Vectors, mask: Masks, z: Vectors, d_sums: Vectors, d_y: Vectors) -> None:
-    """The gradient of y in `activate_pixels` without a factor, from the gradients of z and of the sums."""
+def gradient_of_pixels(
+    d_z: Vectors, mask: Masks, z: Vectors, d_sums: Vectors, d_y: Vectors
+) -> None:
+    """The gradient of y in `activate_pixels` without a factor, from the gradients of z and of the
+    sums.
+    """
     for channel in range(d_y.shape[1]):
         constant = d_sums[0, channel] if d_sums.size else splat(0)
         slope = 2 * d_sums[1, channel] if d_sums.size else splat(0)
@@ -62,7 +77,9 @@ def gradient_of_pixels(d_z: Vectors, mask: Masks, z: Vectors, d_sums: Vectors, d
 
 @inlined
 def _pixels_at_once(channels: int) -> int:
-    """A channel's sums stay in registers for a block of pixels, which is short enough to be read almost in order."""
+    """A channel's sums stay in registers for a block of pixels, which is short enough to be read
+    almost in order.
+    """
     return max(64 // channels, 4)
 
 
@@ -82,7 +99,9 @@ def _forward(
     step = _pixels_at_once(y.shape[1])
     for start in range(first, last, step):
         block = slice(start, min(start + step, last))
-        activate_pixels(y[block], factor, offset, shortcut[block], relu, z[block], mask[block], z[:0])
+        activate_pixels(
+            y[block], factor, offset, shortcut[block], relu, z[block], mask[block], z[:0]
+        )
 
 
 @kernel
@@ -126,7 +145,9 @@ def as_pixels(x: Any) -> Any:
     return None if x is None else as_vectors(x.reshape(-1, x.shape[-1]))
 
 
-def pull_back(d_z: Array, mask: Any, y: Any = None, factor: Any = None, has_shortcut: bool = False) -> list[Array]:
+def pull_back(
+    d_z: Array, mask: Any, y: Any = None, factor: Any = None, has_shortcut: bool = False
+) -> list[Array]:
     """For vectors [pixels, channels]: the gradients of y, the shortcut, the factor and the offset."""
     d_y, d_shortcut, d_terms = _backward(
         _parts(d_z),
@@ -153,7 +174,9 @@ class Activation(Operation):
     def in_xla(self, y: Array, factor: Array, offset: Array, shortcut: Any) -> Array:
         return xla_convolution.activate(y, factor, offset, shortcut, self.relu)
 
-    def forward(self, has_backward: bool, y: Array, factor: Array, offset: Array, shortcut: Any) -> PyTree:
+    def forward(
+        self, has_backward: bool, y: Array, factor: Array, offset: Array, shortcut: Any
+    ) -> PyTree:
         pixels, has_mask = as_pixels(y), self.relu and has_backward
         z, mask = _forward(
             _parts(pixels),

@@ -1,10 +1,12 @@
-"""Lets XLA call compiled kernels through its foreign function interface, on its own threads and without the GIL.
+"""Lets XLA call compiled kernels through its foreign function interface, on its own threads and
+without the GIL.
 
-XLA calls one handler for every kernel. The first operand says which kernel it is, and into how many parts its work is
-cut. The handler asks XLA's pool for helpers, and then all of them take parts until none is left.
+XLA calls one handler for every kernel. The first operand says which kernel it is, and into how many
+parts its work is cut. The handler asks XLA's pool for helpers, and then all of them take parts
+until none is left.
 
-The constants below are places in the structs of `xla/ffi/api/c_api.h`, in words of 8 bytes. jaxlib ships that header,
-and a test holds them against it.
+The constants below are places in the structs of `xla/ffi/api/c_api.h`, in words of 8 bytes. jaxlib
+ships that header, and a test holds them against it.
 """
 
 import ctypes
@@ -24,14 +26,22 @@ from sr_jax.kernels import cpu_interface
 from sr_jax.kernels.cpu import compiler
 from sr_jax.kernels.cpu.vectors import inlined, intrinsic
 
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUT_COUNT, FRAME_OUTPUTS = 1, 2, 3, 9, 12, 14
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUT_COUNT, FRAME_OUTPUTS = (
+    1,
+    2,
+    3,
+    9,
+    12,
+    14,
+)
 BUFFER_DATA, BUFFER_RANK, BUFFER_SHAPE = 3, 4, 5
 API_SCHEDULE = 17
 EXTENSION_METADATA = 3
 METADATA_VERSION, METADATA_TRAITS = 3, 4
 SCHEDULE_WORDS = 5
 
-# Our own record of one call. It ends in the arguments with which XLA schedules a helper, and a flag for each part.
+# Our own record of one call. It ends in the arguments with which XLA schedules a helper, and a flag
+# for each part.
 _INPUTS, _OUTPUTS, _KERNEL, _PARTS, _PARTS_DONE, _USERS, _SCHEDULE = range(7)
 _TAKEN = _SCHEDULE + SCHEDULE_WORDS
 _WORD = ir.IntType(64)
@@ -41,7 +51,10 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 _MOST_KERNELS = 64
 _addresses = np.zeros(_MOST_KERNELS, np.int64)
-"""Each compiled kernel, by its number. A program names a kernel by number, because JAX stores programs on disk."""
+"""Each compiled kernel, by its number.
+
+A program names a kernel by number, because JAX stores programs on disk.
+"""
 
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
@@ -53,7 +66,9 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 def _words(_: Any, address: Any) -> Any:
     """The memory at `address` as an array of 64-bit integers."""
     signature = types.CPointer(types.int64)(types.int64)
-    return signature, lambda context, builder, _, values: builder.inttoptr(values[0], _WORD.as_pointer())
+    return signature, lambda context, builder, _, values: builder.inttoptr(
+        values[0], _WORD.as_pointer()
+    )
 
 
 @intrinsic
@@ -72,14 +87,19 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
     kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), cgutils.unpack_tuple(builder, values[1]))
+        return builder.call(
+            builder.inttoptr(values[0], kind.as_pointer()), cgutils.unpack_tuple(builder, values[1])
+        )
 
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
 
 @intrinsic(prefer_literal=True)
 def _symbol(_: Any, name: Any) -> Any:
-    """The address that this process has given to a name. Cached code cannot hold an address itself."""
+    """The address that this process has given to a name.
+
+    Cached code cannot hold an address itself.
+    """
     if not isinstance(name, types.StringLiteral):
         return None
 
@@ -91,7 +111,10 @@ def _symbol(_: Any, name: Any) -> Any:
 
 @inlined
 def _take_parts(job: int) -> None:
-    """A thread starts at the part with its core's number. So a core mostly gets the images that its cache holds."""
+    """A thread starts at the part with its core's number.
+
+    So a core mostly gets the images that its cache holds.
+    """
     record = _words(job)
     parts = record[_PARTS]
     core = _call(_symbol("sr_jax_core"), (0,)) & 0xFFFF
@@ -113,7 +136,8 @@ def _leave(job: int) -> None:
 def _ask_for_huge_pages(address: int) -> None:
     """Does for a large output what NumPy does for a large array.
 
-    XLA gets a program's memory from the system anew in every call. In pages of 4 KB, that takes as long as the kernels.
+    XLA gets a program's memory from the system anew in every call. In pages of 4 KB, that takes as
+    long as the kernels.
     """
     buffer = _words(address)
     size = 4
@@ -157,11 +181,14 @@ def _handle(address: int) -> int:
         record[_TAKEN + part] = 0
     record[_PARTS_DONE] = 0
     record[_USERS] = parts
-    for index, word in enumerate((8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)):
+    for index, word in enumerate(
+        (8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)
+    ):
         record[_SCHEDULE + index] = word
 
     for _ in range(parts - 1):
-        if _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,)):  # There is no pool to help.
+        # There is no pool to help.
+        if _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,)):
             _leave(job)
     _take_parts(job)
     while _add_atomically(record, _PARTS_DONE, 0) < parts:

@@ -1,4 +1,6 @@
-"""Compiles Python functions of integers to C functions, and keeps the machine code in `~/.cache/sr_jax/kernels`."""
+"""Compiles Python functions of integers to C functions, and keeps the machine code in
+`~/.cache/sr_jax/kernels`.
+"""
 
 import contextlib
 import functools
@@ -26,18 +28,24 @@ _compiled: list[Any] = []  # XLA may call these for as long as the process lives
 
 
 def shared(function: Callable[..., int]) -> Any:
-    """The decorator of a function of integers that many kernels call, and that is too long to compile into each."""
+    """The decorator of a function of integers that many kernels call, and that is too long to
+    compile into each.
+    """
     symbol = f"sr_jax{function.__name__}"
     _shared[symbol] = function
     return types.ExternalFunction(symbol, _signature(function))
 
 
 def address_of(function: Callable[..., int]) -> int:
-    """Compiles a function of integers, or loads it from the cache. Each function needs a `__qualname__` of its own."""
+    """Compiles a function of integers, or loads it from the cache.
+
+    Each function needs a `__qualname__` of its own.
+    """
     with lock:
         for symbol in list(_shared):
             llvmlite.binding.add_symbol(symbol, _compile(_shared[symbol]))
-            del _shared[symbol]  # Only now, so that it is compiled after all if Ctrl-C came in between.
+            # Only now, so that it is compiled after all if Ctrl-C came in between.
+            del _shared[symbol]
         return _compile(function)
 
 
@@ -48,11 +56,14 @@ def _signature(function: Callable[..., int]) -> Any:
 def _compile(function: Callable[..., int]) -> int:
     folder = storage.cache_folder("kernels") / _digest()
     # The kernels are written in vectors already. More optimisation would only compile for longer.
-    with _numba_settings(CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False):
+    with _numba_settings(
+        CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False
+    ):
         compile_with = functools.partial(numba.cfunc, _signature(function), **vectors.OPTIONS)
         try:
             compiled = compile_with(cache=_can_write(folder))(function)
-        except (OSError, EOFError, pickle.UnpicklingError):  # The disk is full, or the cache is damaged.
+        # The disk is full, or the cache is damaged.
+        except (OSError, EOFError, pickle.UnpicklingError):
             shutil.rmtree(folder, ignore_errors=True)
             compiled = compile_with(cache=False)(function)
     _compiled.append(compiled)
@@ -61,7 +72,9 @@ def _compile(function: Callable[..., int]) -> int:
 
 @contextlib.contextmanager
 def _numba_settings(**settings: Any) -> Iterator[None]:
-    """They last only while we compile, because the user's program may have Numba functions of its own."""
+    """They last only while we compile, because the user's program may have Numba functions of its
+    own.
+    """
     usual = {name: getattr(numba.config, name) for name in settings}
     vars(numba.config).update(settings)
     try:
@@ -79,7 +92,10 @@ def _can_write(folder: Path) -> bool:
 
 @functools.cache
 def _digest() -> str:
-    """Names the cache's folder. By itself, Numba would miss an edit to a function that a kernel calls."""
+    """Names the cache's folder.
+
+    By itself, Numba would miss an edit to a function that a kernel calls.
+    """
     sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     settings = numba.__version__, numba.config.CPU_NAME, vectors.FEATURES, numba.config.BOUNDSCHECK
     return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:16]

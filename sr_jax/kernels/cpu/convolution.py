@@ -1,4 +1,7 @@
-"""A convolution with its offset, shortcut and ReLU as one operation. It chooses the algorithm from the shapes."""
+"""A convolution with its offset, shortcut and ReLU as one operation.
+
+It chooses the algorithm from the shapes.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,17 +16,20 @@ from sr_jax.kernels.cpu.operation import Arrays, Operation
 from sr_jax.kernels.cpu.vectors import LANES
 from sr_jax.types import Array, PyTree
 
-# A convolution on maps this small, and with fewer products for each tap, would not repay compiling Winograd's kernels.
+# A convolution on maps this small, and with fewer products for each tap, would not repay compiling
+# Winograd's kernels.
 _SMALL_MAP, _LEAST_PRODUCTS = 8 * 8, 1 << 21
-_LEAST_TILES = 12  # With fewer, transforming the weights takes longer than Winograd's algorithm saves.
+# With fewer, transforming the weights takes longer than Winograd's algorithm saves.
+_LEAST_TILES = 12
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Operation):
-    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> z and its moments.
+    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> z and its
+    moments.
 
-    z = ReLU(conv(x) · factor + offset + shortcut), without the terms that are None. The moments are the mean of z and
-    of z² for each channel, or None without `gives_moments`.
+    z = ReLU(conv(x) · factor + offset + shortcut), without the terms that are None. The moments are
+    the mean of z and of z² for each channel, or None without `gives_moments`.
     """
 
     stride: int
@@ -36,20 +42,37 @@ class Convolution(Operation):
         z = xla_convolution.activate(y, factor, offset, shortcut, self.relu)
         return z, xla_convolution.moments(z) if self.gives_moments else None
 
-    def forward(self, has_backward: bool, x: Array, kernel: Array, factor: Any, offset: Any, shortcut: Any) -> PyTree:
+    def forward(
+        self, has_backward: bool, x: Array, kernel: Array, factor: Any, offset: Any, shortcut: Any
+    ) -> PyTree:
         geometry, has_mask = self._geometry(x, kernel), self.relu and has_backward
         without = () if has_mask else ("mask",)
-        terms = {"factor": as_vectors(factor), "offset": as_vectors(offset), "shortcut": activation.as_pixels(shortcut)}
+        terms = {
+            "factor": as_vectors(factor),
+            "offset": as_vectors(offset),
+            "shortcut": activation.as_pixels(shortcut),
+        }
         if self._is_winograd(x, kernel):
-            z, mask, sums = winograd.forward(as_vectors(x), _padded(kernel), self.padding, self.relu, without, **terms)
+            z, mask, sums = winograd.forward(
+                as_vectors(x), _padded(kernel), self.padding, self.relu, without, **terms
+            )
         else:
-            z, mask, sums = direct.forward(x, _matrix(kernel), geometry, self.relu, without, **terms)
+            z, mask, sums = direct.forward(
+                x, _matrix(kernel), geometry, self.relu, without, **terms
+            )
         features = kernel.shape[3]
-        moments = tuple(from_vectors(sums.sum(axis=0), features) / len(z)) if self.gives_moments else None
+        moments = (
+            tuple(from_vectors(sums.sum(axis=0), features) / len(z)) if self.gives_moments else None
+        )
         saved = mask if has_mask else None, z if self.gives_moments else None
-        return (from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features), moments), saved
+        return (
+            from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features),
+            moments,
+        ), saved
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree) -> Arrays:
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree
+    ) -> Arrays:
         x, kernel, factor, _, _ = inputs
         wants_x, wants_kernel, wants_factor, wants_offset, wants_shortcut = wanted
         mask, z = saved
@@ -57,7 +80,8 @@ class Convolution(Operation):
         d_sums = as_vectors(jnp.stack(cotangents[1]) / len(d_z)) if self.gives_moments else None
 
         d_offset = d_shortcut = None
-        if wants_offset or wants_shortcut:  # Otherwise the convolution's kernels apply the mask as they read.
+        # Otherwise the convolution's kernels apply the mask as they read.
+        if wants_offset or wants_shortcut:
             if d_sums is not None:
                 d_z, z, d_sums = d_z + d_sums[0] + 2 * d_sums[1] * z, None, None
             d_z, _, _, d_offset = activation.pull_back(d_z, mask)
@@ -73,18 +97,24 @@ class Convolution(Operation):
             return d_x, d_scaled, None, d_offset, d_shortcut
         return d_x, d_scaled * factor, jnp.sum(d_scaled * kernel, (0, 1, 2)), d_offset, d_shortcut
 
-    def _pull_back(self, x: Array, kernel: Array, wants_x: bool, wants_kernel: bool, maps: dict[str, Any]) -> Arrays:
+    def _pull_back(
+        self, x: Array, kernel: Array, wants_x: bool, wants_kernel: bool, maps: dict[str, Any]
+    ) -> Arrays:
         """The gradients of x and the kernel."""
         channels, features = kernel.shape[2:]
         if self._is_winograd(x, kernel):
-            d_x, d_kernel = winograd.backward(as_vectors(x), _padded(kernel), self.padding, wants_kernel, **maps)
+            d_x, d_kernel = winograd.backward(
+                as_vectors(x), _padded(kernel), self.padding, wants_kernel, **maps
+            )
             d_kernel = from_vectors(d_kernel, features)[:, :, :channels] if wants_kernel else None
             return from_vectors(d_x, channels), d_kernel
         operands = x, _matrix(kernel), self._geometry(x, kernel)
         d_input = direct.input_gradient(*operands, **maps) if wants_x else None
         if not wants_kernel:
             return d_input, None
-        return d_input, from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(kernel.shape)
+        return d_input, from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(
+            kernel.shape
+        )
 
     def _geometry(self, x: Array, kernel: Array) -> direct.Geometry:
         return direct.Geometry.of(x, len(kernel), self.stride, self.padding)
@@ -94,10 +124,14 @@ class Convolution(Operation):
         if (size, stride) != (3, 1) or padding > 2 or x.shape[3] <= LANES // 2:
             return False
         pixels, tiles = len(x) * rows * columns, len(x) * -(-rows // 4) * -(-columns // 4)
-        is_tiny = rows * columns <= _SMALL_MAP and pixels * kernel.shape[2] * kernel.shape[3] < _LEAST_PRODUCTS
+        is_tiny = (
+            rows * columns <= _SMALL_MAP
+            and pixels * kernel.shape[2] * kernel.shape[3] < _LEAST_PRODUCTS
+        )
         if is_tiny or tiles < _LEAST_TILES:
             return False
-        # A tile takes 36 multiplications, and a pixel alone 9. On a tiny map, most of a tile lies outside.
+        # A tile takes 36 multiplications, and a pixel alone 9. On a tiny map, most of a tile lies
+        # outside.
         return 36 * tiles < 9 * pixels
 
 

@@ -1,8 +1,9 @@
-"""A convolution of any size, stride and padding, as a matrix product with a block of windows that stays in the cache.
+"""A convolution of any size, stride and padding, as a matrix product with a block of windows that
+stays in the cache.
 
-The input is floats [images, height, width, channels], so it may have any number of channels. A window is one row of
-size² · channels floats. A deep window is taken one slab at a time.
-The output is vectors [pixels, features], whose lanes are features.
+The input is floats [images, height, width, channels], so it may have any number of channels. A
+window is one row of size² · channels floats. A deep window is taken one slab at a time. The output
+is vectors [pixels, features], whose lanes are features.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -51,25 +52,39 @@ class Geometry(NamedTuple):
 
 
 @inlined
-def _move(picture: Floats, source: int, window: Floats, target: int, count: int, is_backward: bool) -> None:
-    """Copies `count` floats of a picture into a window. Backward, it adds the window's into the picture.
+def _move(
+    picture: Floats, source: int, window: Floats, target: int, count: int, is_backward: bool
+) -> None:
+    """Copies `count` floats of a picture into a window.
 
-    It moves whole vectors. Past the `count`, it adds zeros, or writes zeros that the window's next line replaces.
+    Backward, it adds the window's into the picture.
+
+    It moves whole vectors. Past the `count`, it adds zeros, or writes zeros that the window's next
+    line replaces.
     """
     at = 0
     while at < count:
         lanes = (1 << min(count - at, LANES)) - 1
         fetch(picture, source + at + _AHEAD)
         if is_backward:
-            store(picture, source + at, load(picture, source + at) + where(lanes, load(window, target + at), 0))
+            store(
+                picture,
+                source + at,
+                load(picture, source + at) + where(lanes, load(window, target + at), 0),
+            )
         else:
             store(window, target + at, where(lanes, load(picture, source + at), 0))
         at += LANES
 
 
 @inlined
-def _move_windows(x: Floats, geometry: Geometry, first: int, slab: slice, windows: Floats, is_backward: bool) -> None:
-    """Copies a slab of the windows of the output's pixels from `first` on out of x. Backward, it adds them into x."""
+def _move_windows(
+    x: Floats, geometry: Geometry, first: int, slab: slice, windows: Floats, is_backward: bool
+) -> None:
+    """Copies a slab of the windows of the output's pixels from `first` on out of x.
+
+    Backward, it adds them into x.
+    """
     size, stride, padding, rows, columns = geometry
     images, height, width, channels = x.shape
     pictures = reshaped(x, (images, height * width * channels))
@@ -80,14 +95,22 @@ def _move_windows(x: Floats, geometry: Geometry, first: int, slab: slice, window
         row, column = divmod(place, columns)
         run = windows[done : done + columns - column]
         for i in range(slab.start // line, min((slab.stop + line - 1) // line, size)):
-            # The slab has `count` floats of line i of a window, of which the first is `skipped` floats into that line.
+            # The slab has `count` floats of line i of a window, of which the first is `skipped`
+            # floats into that line.
             skipped = max(slab.start - i * line, 0)
             count = min(slab.stop - i * line, line) - skipped
             target, x_row = i * line + skipped - slab.start, row * stride - padding + i
             for index in range(len(run)):
                 left = ((column + index) * stride - padding) * channels + skipped
                 if 0 <= x_row < height and 0 <= left <= x_line - count:
-                    _move(pictures[image], x_row * x_line + left, run[index], target, count, is_backward)
+                    _move(
+                        pictures[image],
+                        x_row * x_line + left,
+                        run[index],
+                        target,
+                        count,
+                        is_backward,
+                    )
                     continue
                 if not is_backward:
                     for at in range(target, target + count, LANES):
@@ -145,13 +168,21 @@ def _forward(
             for feature in range(first_feature, last_feature, WIDEST):
                 panel = slice(feature, min(feature + WIDEST, last_feature))
                 own_weights = weights[slab, panel]
-                if features > WIDEST:  # Rows that lie far apart would compete for a few sets of the cache.
+                # Rows that lie far apart would compete for a few sets of the cache.
+                if features > WIDEST:
                     _copy(own_weights, packed)
                     own_weights = packed[: len(own_weights), : own_weights.shape[1]]
                 matmul(own_windows, own_weights, z[block, panel], depth > 0)
         y = z[block, own]
         activate_pixels(
-            y, factor[own], offset[own], shortcut[block, own], relu, y, mask[block, own], sums[part, :, own]
+            y,
+            factor[own],
+            offset[own],
+            shortcut[block, own],
+            relu,
+            y,
+            mask[block, own],
+            sums[part, :, own],
         )
 
 
@@ -200,12 +231,18 @@ def _input_gradient(
     windows: Annotated[Vectors, Scratch("block window")],
     d_y: Annotated[Vectors, Scratch("block spaced_features")],
 ) -> None:
-    """`turned` is the weights, with their depth in the lanes. Windows overlap, so a part takes whole images."""
+    """`turned` is the weights, with their depth in the lanes.
+
+    Windows overlap, so a part takes whole images.
+    """
     first_image, last_image = share(len(d_x), part, parts)
     own_images = d_x[first_image:last_image]
     for at in range(0, own_images.size, LANES):
         store(reshaped(own_images, (own_images.size,)), at, splat(0))
-    first, last = first_image * geometry.rows * geometry.columns, last_image * geometry.rows * geometry.columns
+    first, last = (
+        first_image * geometry.rows * geometry.columns,
+        last_image * geometry.rows * geometry.columns,
+    )
     for start in range(first, last, len(windows)):
         block = slice(start, min(start + len(windows), last))
         own_d_y = d_y[: len(d_z[block]), : d_z.shape[1]]
@@ -222,13 +259,20 @@ def _plan(x: Array, weights: Array, geometry: Geometry) -> tuple[int, dict[str, 
     depth, features, _ = weights.shape
     assert depth == geometry.size**2 * x.shape[3]
     pixels = len(x) * geometry.rows * geometry.columns
-    # Weights that are too many for the cache are read once for each block, so their blocks are larger.
+    # Weights that are too many for the cache are read once for each block, so their blocks are
+    # larger.
     is_deep = depth > 2 * _SLAB_DEPTH
     block = min(pixels, _PIXELS_IN_A_DEEP_BLOCK if is_deep else _PIXELS_IN_A_BLOCK)
     slab = _SLAB_DEPTH if is_deep else vectors_in(depth) * LANES
     # Odd lengths keep rows from competing for a few sets of the cache.
     sizes = {"window": slab // LANES | 1, "spaced_features": features | 1, "panel": WIDEST}
-    return pixels * features * (depth + 32), {**sizes, "pixels": pixels, "depth": depth, "block": block, "slab": slab}
+    return pixels * features * (depth + 32), {
+        **sizes,
+        "pixels": pixels,
+        "depth": depth,
+        "block": block,
+        "slab": slab,
+    }
 
 
 def _divisor(parts: int, most: int) -> int:
@@ -236,8 +280,12 @@ def _divisor(parts: int, most: int) -> int:
     return max((number for number in range(1, most + 1) if parts % number == 0), default=1)
 
 
-def forward(x: Array, weights: Array, geometry: Geometry, relu: bool, without: tuple[str, ...], **terms: Any) -> Any:
-    """Floats x [B, H, W, C] and vectors [size² · C, F] -> z, its mask, and each part's share of its sums."""
+def forward(
+    x: Array, weights: Array, geometry: Geometry, relu: bool, without: tuple[str, ...], **terms: Any
+) -> Any:
+    """Floats x [B, H, W, C] and vectors [size² · C, F] -> z, its mask, and each part's share of its
+    sums.
+    """
     work, sizes = _plan(x, weights, geometry)
     parts = parts_for(work, sizes["pixels"] * weights.shape[1])
     # Every range reads all the weights, so a few pixels are not cut if the features can be.
@@ -261,7 +309,9 @@ def weights_gradient(x: Array, weights: Array, geometry: Geometry, **cotangents:
     parts = parts_for(work, sizes["pixels"])
     # Every range has its own copy of the gradient, so the pixels are not cut if the depth can be.
     sizes["ranges"] = parts // _divisor(parts, min(len(weights) // _SLAB_DEPTH, parts))
-    (shares,) = _weights_gradient(parts, x=x, geometry=geometry, slab_depth=sizes["slab"], sizes=sizes, **cotangents)
+    (shares,) = _weights_gradient(
+        parts, x=x, geometry=geometry, slab_depth=sizes["slab"], sizes=sizes, **cotangents
+    )
     return sum(shares)
 
 

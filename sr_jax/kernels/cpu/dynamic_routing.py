@@ -1,6 +1,7 @@
 """Dynamic routing, with one sweep over the votes for each iteration, forward and backward.
 
-The logits are linear in the parents' poses, so iteration t needs only p_t, the sum of the poses before it:
+The logits are linear in the parents' poses, so iteration t needs only p_t, the sum of the poses
+before it:
 
     c_t = softmax_j(v · p_t);   s_t = Σ_i c_t v;   p_{t+1} = p_t + squash(s_t)
 """
@@ -39,13 +40,23 @@ class DynamicRouting(Operation):
         poses, history = jnp.zeros_like(sums), []
         for _ in range(self.iterations - 1):
             poses += _squash(sums)
-            found = sweep(layer, ["pairs", "first"] if has_backward else ["first"], normalises=True, linear=poses)
+            found = sweep(
+                layer,
+                ["pairs", "first"] if has_backward else ["first"],
+                normalises=True,
+                linear=poses,
+            )
             history.append((sums, poses, found.pairs))
             sums = found.first
         return lanes_to_rows(sums, len(pose)), (layer.pose, history)
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangent: Array) -> Arrays:
-        """The votes' gradient is Σ_t (c_t ⊗ ds_t + dlogits_t ⊗ p_t). Its factors are found first."""
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangent: Array
+    ) -> Arrays:
+        """The votes' gradient is Σ_t (c_t ⊗ ds_t + dlogits_t ⊗ p_t).
+
+        Its factors are found first.
+        """
         (weights, pose), (lanes, history) = inputs, saved
         layer = Layer(lanes, as_rows(weights, False), weights.shape[1])
         d_sums = rows_to_lanes(cotangent)
@@ -55,5 +66,9 @@ class DynamicRouting(Operation):
             terms += [Term(coefficients, d_sums), Term(found.pairs, poses)]
             d_poses += found.first
             (d_sums,) = jax.vjp(_squash, sums_before)[1](d_poses)
-        d_pose, d_weights = pull_back(layer, [*terms, Term(None, d_sums / layer.parents)], wanted[0])
-        return from_rows(d_weights, layer.parents, False), lanes_to_rows(d_pose, len(pose)).reshape(pose.shape)
+        d_pose, d_weights = pull_back(
+            layer, [*terms, Term(None, d_sums / layer.parents)], wanted[0]
+        )
+        return from_rows(d_weights, layer.parents, False), lanes_to_rows(d_pose, len(pose)).reshape(
+            pose.shape
+        )

@@ -5,8 +5,10 @@ import math
 from sr_jax.kernels.cpu.vectors import Vector, Vectors, exceeds, inlined, shift_bits, splat, where
 
 _LEAST_EXPONENT = -87.0  # Below it, exp is too small for a normal float32.
-_ROUNDER = 1.5 * 2**23 + 127  # In a sum with this, float32 has no bits for a fraction. 127 is an exponent's bias.
-_LOG_2_HIGH, _LOG_2_LOW = 0.693359375, math.log(2) - 0.693359375  # The first is exact in a product with a whole number.
+# In a sum with this, float32 has no bits for a fraction. 127 is an exponent's bias.
+_ROUNDER = 1.5 * 2**23 + 127
+# The first is exact in a product with a whole number.
+_LOG_2_HIGH, _LOG_2_LOW = 0.693359375, math.log(2) - 0.693359375
 
 
 @inlined
@@ -21,7 +23,10 @@ def exp(x: Vector) -> Vector:
     rounded = x * (1 / math.log(2)) + _ROUNDER
     n = rounded - _ROUNDER
     r = x - n * _LOG_2_HIGH - n * _LOG_2_LOW
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    series = 1 + r * (
+        1
+        + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040))))))
+    )
     power_of_two = shift_bits(rounded, 23)  # The last bits of `rounded` become the exponent.
     return where(exceeds(x, _LEAST_EXPONENT), power_of_two * series, 0)
 
@@ -36,7 +41,9 @@ def clear(rows: Vectors) -> None:
 
 @inlined
 def exponentiate(logits: Vectors, powers: Vectors) -> Vector:
-    """Subtracts the largest logit from each, and writes their exponentials. Returns 1 / the sum of those.
+    """Subtracts the largest logit from each, and writes their exponentials.
+
+    Returns 1 / the sum of those.
 
     The two may be one array.
     """
@@ -70,7 +77,10 @@ def dot(x: Vectors, y: Vectors) -> Vector:
 
 @inlined
 def through_softmax(coefficients: Vectors, activation: Vector, gradients: Vectors) -> Vector:
-    """For w = activation · softmax(logits): turns w's `gradients` into the logits'. Returns the activation's."""
+    """For w = activation · softmax(logits): turns w's `gradients` into the logits'.
+
+    Returns the activation's.
+    """
     d_activation = dot(coefficients, gradients)
     for j in range(len(gradients)):
         gradients[j] = activation * coefficients[j] * (gradients[j] - d_activation)

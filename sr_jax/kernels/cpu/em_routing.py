@@ -1,7 +1,7 @@
 """EM routing. An iteration is one sweep over the votes, forward and backward.
 
-A variance can be as small as 1e-12, so it is summed about a running mean. `passes/em.py` has the reason for keeping
-Σ w (v − mu), and the equations of one parent, which are used here too.
+A variance can be as small as 1e-12, so it is summed about a running mean. `passes/em.py` has the
+reason for keeping Σ w (v − mu), and the equations of one parent, which are used here too.
 """
 
 import dataclasses
@@ -41,7 +41,9 @@ def _merged(found: Sums) -> tuple[Moments, Array]:
     shares = []
     for mass, mean, first, second in parts:
         shift = mean - mu
-        shares.append(Moments(mass, first + mass * shift, second + shift * (2 * first + mass * shift)))
+        shares.append(
+            Moments(mass, first + mass * shift, second + shift * (2 * first + mass * shift))
+        )
     return add_up(shares), mu
 
 
@@ -53,18 +55,25 @@ def _gaussians(t: int, mu: Array, betas: tuple[Array, Array], moments: Moments) 
 
 @dataclasses.dataclass(frozen=True)
 class EMRouting(Operation):
-    """W [N, M, P, P], beta_u [M], beta_a [M], offsets [N, P²] or None, and a batch -> mu and the logit of a'."""
+    """W [N, M, P, P], beta_u [M], beta_a [M], offsets [N, P²] or None, and a batch -> mu and the
+    logit of a'.
+    """
 
     iterations: int
 
-    def in_xla(self, weights: Array, beta_u: Array, beta_a: Array, offsets: Any, *children: Array) -> PyTree:
+    def in_xla(
+        self, weights: Array, beta_u: Array, beta_a: Array, offsets: Any, *children: Array
+    ) -> PyTree:
         return xla_routing.em_routing(
             "fast", weights, beta_u, beta_a, offsets, Capsules(*children), self.iterations, None
         )
 
     def forward(self, has_backward: bool, *inputs: Any) -> PyTree:
         weights, beta_u, beta_a, offsets, pose, activation = inputs
-        lanes = rows_to_lanes(pose.reshape(*pose.shape[:2], *weights.shape[2:])), rows_to_lanes(activation)
+        lanes = (
+            rows_to_lanes(pose.reshape(*pose.shape[:2], *weights.shape[2:])),
+            rows_to_lanes(activation),
+        )
         layer = _layer(weights, offsets, *lanes)
         history: list[_Iteration] = []
         found = sweep(layer, _MOMENTS)
@@ -74,32 +83,56 @@ class EMRouting(Operation):
             history.append(_Iteration(found.pairs, moments, mu, sharpness))
             if t < self.iterations:
                 score = {"bias": prior[:, :, 0], "quadratic": -sharpness, "centre": mu}
-                found = sweep(layer, [*_MOMENTS, "pairs"] if has_backward else _MOMENTS, normalises=True, **score)
-        outputs = transpose_poses(lanes_to_rows(mu, len(pose))), lanes_to_rows(logit[:, :, 0], len(pose))
+                found = sweep(
+                    layer,
+                    [*_MOMENTS, "pairs"] if has_backward else _MOMENTS,
+                    normalises=True,
+                    **score,
+                )
+        outputs = (
+            transpose_poses(lanes_to_rows(mu, len(pose))),
+            lanes_to_rows(logit[:, :, 0], len(pose)),
+        )
         return outputs, (lanes, history)
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree) -> Arrays:
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree
+    ) -> Arrays:
         weights, beta_u, beta_a, offsets, pose, _ = inputs
         lanes, history = saved
         layer = _layer(weights, offsets, *lanes)
-        d_mu, d_logit = rows_to_lanes(transpose_poses(cotangents[0])), rows_to_lanes(cotangents[1][:, :, None])
+        d_mu, d_logit = (
+            rows_to_lanes(transpose_poses(cotangents[0])),
+            rows_to_lanes(cotangents[1][:, :, None]),
+        )
         d_gaussians = Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
         terms, d_betas, d_activations = [], [], []
         for t in range(self.iterations, 0, -1):
             assignments, moments, mu, _ = history[t - 1]
-            through_gaussians = jax.vjp(functools.partial(_gaussians, t, mu), (beta_u, beta_a), moments)[1]
+            through_gaussians = jax.vjp(
+                functools.partial(_gaussians, t, mu), (beta_u, beta_a), moments
+            )[1]
             d_beta, d_moments = through_gaussians(d_gaussians)
             d_betas.append(d_beta)
-            terms.append(Term(assignments, d_moments.first, 2 * d_moments.second, mu, is_scaled=True))
+            terms.append(
+                Term(assignments, d_moments.first, 2 * d_moments.second, mu, is_scaled=True)
+            )
 
-            # This score is the gradient of w. After the first iteration, it goes on through the E step before.
-            score = {"bias": d_moments.mass[:, :, 0], "linear": d_moments.first, "quadratic": d_moments.second}
+            # This score is the gradient of w. After the first iteration, it goes on through the E
+            # step before.
+            score = {
+                "bias": d_moments.mass[:, :, 0],
+                "linear": d_moments.first,
+                "quadratic": d_moments.second,
+            }
             if t == 1:
                 found = sweep(layer, ["d_activation"], centre=mu, **score)
             else:
                 _, _, mu_before, sharpness = history[t - 2]
                 gives = ["pairs", "d_activation", "mass", "first", "second"]
-                found = sweep(layer, gives, centre=mu, coefficients=assignments, origin=mu_before, **score)
+                found = sweep(
+                    layer, gives, centre=mu, coefficients=assignments, origin=mu_before, **score
+                )
                 terms.append(Term(found.pairs, jnp.zeros_like(mu), -2 * sharpness, mu_before))
                 d_mu, d_prior = 2 * sharpness * found.first, found.mass[:, :, None]
                 d_gaussians = Gaussians(d_mu, jnp.zeros_like(d_logit), -found.second, d_prior)
@@ -109,7 +142,14 @@ class EMRouting(Operation):
         d_beta_u, d_beta_a = map(sum, zip(*d_betas, strict=True))
         d_pose = lanes_to_rows(d_pose, len(pose)).reshape(pose.shape)
         d_activation = lanes_to_rows(jnp.asarray(sum(d_activations)), len(pose))
-        return from_rows(d_weights, layer.parents, True), d_beta_u, d_beta_a, None, d_pose, d_activation
+        return (
+            from_rows(d_weights, layer.parents, True),
+            d_beta_u,
+            d_beta_a,
+            None,
+            d_pose,
+            d_activation,
+        )
 
 
 def _layer(weights: Array, offsets: Any, pose: Array, activation: Array) -> Layer:

@@ -1,7 +1,9 @@
-"""The decorator `kernel`, which makes a function of arrays an XLA operation. docs/kernels.md says how to write one.
+"""The decorator `kernel`, which makes a function of arrays an XLA operation. docs/kernels.md says
+how to write one.
 
-A kernel names the axes of its arrays in its annotations. From those names, a call checks that the inputs fit together,
-and makes the outputs. So an index that stays within one array's axis stays within every axis of that name.
+A kernel names the axes of its arrays in its annotations. From those names, a call checks that the
+inputs fit together, and makes the outputs. So an index that stays within one array's axis stays
+within every axis of that name.
 """
 
 import dataclasses
@@ -29,7 +31,9 @@ _ENTRIES = {"vectors": vectors.vector, "floats": types.float32, "masks": vectors
 
 @dataclasses.dataclass(frozen=True)
 class _Array:
-    """An array, with the names of its axes. In JAX, an array of vectors has one more axis at the end, of `LANES`.
+    """An array, with the names of its axes.
+
+    In JAX, an array of vectors has one more axis at the end, of `LANES`.
 
     Attributes:
       axes: names or numbers, with spaces between them.
@@ -41,10 +45,15 @@ class _Array:
 
     def struct(self, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
         lanes = (LANES,) if self.entries == "vectors" else ()
-        return jax.ShapeDtypeStruct((*shape, *lanes), np.uint16 if self.entries == "masks" else np.float32)
+        return jax.ShapeDtypeStruct(
+            (*shape, *lanes), np.uint16 if self.entries == "masks" else np.float32
+        )
 
     def in_xla(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """XLA sees vectors as a flat array. Otherwise it would copy a map that two kernels take in different shapes."""
+        """XLA sees vectors as a flat array.
+
+        Otherwise it would copy a map that two kernels take in different shapes.
+        """
         return shape if self.entries == "floats" else (math.prod(shape),)
 
     def shape(self, sizes: Mapping[str, int]) -> list[int]:
@@ -52,11 +61,18 @@ class _Array:
 
 
 class In(_Array):
-    """An input. If the kernel allows for it, the caller may pass None. The array is then absent: its `size` is 0."""
+    """An input.
+
+    If the kernel allows for it, the caller may pass None. The array is then absent: its `size` is
+    0.
+    """
 
 
 class InList(_Array):
-    """A list of up to `MOST_IN_A_LIST` inputs. The kernel gets a tuple of that length, which ends in absent arrays."""
+    """A list of up to `MOST_IN_A_LIST` inputs.
+
+    The kernel gets a tuple of that length, which ends in absent arrays.
+    """
 
 
 class Out(_Array):
@@ -73,7 +89,9 @@ def cores() -> int:
 
 
 def parts_for(work: int, pieces: int) -> int:
-    """Into how many parts to cut so many operations on vectors, which come in `pieces` that cannot be cut."""
+    """Into how many parts to cut so many operations on vectors, which come in `pieces` that cannot
+    be cut.
+    """
     return max(min(cores(), pieces, work // _LEAST_WORK), 1)
 
 
@@ -84,8 +102,8 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 class Kernel:
-    """`function(part, parts, ...)` does one part of the work. Its other arguments are arrays, integers, and named
-    tuples of integers.
+    """`function(part, parts, ...)` does one part of the work. Its other arguments are arrays,
+    integers, and named tuples of integers.
     """
 
     by_name: ClassVar[dict[str, "Kernel"]] = {}
@@ -96,7 +114,9 @@ class Kernel:
         self.number = len(self.by_name)
         self.by_name[self.name] = self
         parameters = list(inspect.signature(function).parameters.values())[2:]
-        declared = {x.name: getattr(x.annotation, "__metadata__", [x.annotation])[0] for x in parameters}
+        declared = {
+            x.name: getattr(x.annotation, "__metadata__", [x.annotation])[0] for x in parameters
+        }
         self.outputs = {name: x for name, x in declared.items() if isinstance(x, Out | Scratch)}
         self.inputs = {name: x for name, x in declared.items() if name not in self.outputs}
         assert list(declared) == [*self.inputs, *self.outputs], "the inputs come first"
@@ -116,7 +136,8 @@ class Kernel:
           parts: how many threads may share the work. It is also the size of an axis named `parts`.
           sizes: of the axes that no input has.
           without: the outputs that are not wanted. The kernel sees them as absent.
-          reuses: for an input, the output that may take its memory. The kernel must read an entry before it writes it.
+          reuses: for an input, the output that may take its memory. The kernel must read an entry
+            before it writes it.
           given: the inputs and the integers, by name.
         """
         sizes = {"parts": parts, **(sizes or {})}
@@ -132,7 +153,9 @@ class Kernel:
             for array in _filled(value) if isinstance(argument, InList) else [value]:
                 integers += self._shape_of(name, array, sizes)
                 operands.append(
-                    np.zeros(0, np.float32) if array is None else array.reshape(argument.in_xla(array.shape))
+                    np.zeros(0, np.float32)
+                    if array is None
+                    else array.reshape(argument.in_xla(array.shape))
                 )
         assert not given, f"{self.name} does not take {list(given)}"
 
@@ -141,16 +164,32 @@ class Kernel:
             shape = argument.shape(sizes)
             shape = [0] * len(shape) if name in without else shape
             integers += shape
-            results.append(argument.struct([parts, *shape] if isinstance(argument, Scratch) else shape))
+            results.append(
+                argument.struct([parts, *shape] if isinstance(argument, Scratch) else shape)
+            )
 
-        flat_results = [x.update(shape=y.in_xla(x.shape)) for x, y in zip(results, self.outputs.values(), strict=True)]
-        aliases = {places[old]: list(self.outputs).index(new) for old, new in (reuses or {}).items()}
-        found = self.launch(flat_results, [np.array([self.number, parts, *integers], np.int32), *operands], aliases)
+        flat_results = [
+            x.update(shape=y.in_xla(x.shape))
+            for x, y in zip(results, self.outputs.values(), strict=True)
+        ]
+        aliases = {
+            places[old]: list(self.outputs).index(new) for old, new in (reuses or {}).items()
+        }
+        found = self.launch(
+            flat_results, [np.array([self.number, parts, *integers], np.int32), *operands], aliases
+        )
         outputs = zip(self.outputs.values(), found, results, strict=True)
-        return [x.reshape(result.shape) for argument, x, result in outputs if isinstance(argument, Out)]
+        return [
+            x.reshape(result.shape) for argument, x, result in outputs if isinstance(argument, Out)
+        ]
 
-    def launch(self, results: list[jax.ShapeDtypeStruct], operands: list[Any], aliases: dict[int, int]) -> Any:
-        """The XLA operation itself. The first operand has the integers, and the sizes of all the arrays' axes."""
+    def launch(
+        self, results: list[jax.ShapeDtypeStruct], operands: list[Any], aliases: dict[int, int]
+    ) -> Any:
+        """The XLA operation itself.
+
+        The first operand has the integers, and the sizes of all the arrays' axes.
+        """
         return jax.ffi.ffi_call(self.name, results, input_output_aliases=aliases)(*operands)
 
     def _shape_of(self, name: str, array: Array | None, sizes: dict[str, int]) -> list[int]:
@@ -163,16 +202,23 @@ class Kernel:
             sizes.setdefault(axis, size)
         expected = argument.struct(argument.shape(sizes))
         if (array.shape, array.dtype) != (expected.shape, expected.dtype):
-            raise TypeError(f"{self.name} takes {name} as {argument}, with {sizes}, and got {jax.typeof(array)}.")
+            raise TypeError(
+                f"{self.name} takes {name} as {argument}, with {sizes}, and got "
+                f"{jax.typeof(array)}."
+            )
         return argument.shape(sizes)
 
     def register(self) -> None:
-        """Compiles the kernel, unless it is cached. XLA needs that before it compiles a program that calls it."""
+        """Compiles the kernel, unless it is cached.
+
+        XLA needs that before it compiles a program that calls it.
+        """
         bridge.register(self.name, self.number, self.entry())
 
     def entry(self) -> Callable[[int, int, int, int], int]:
         """The kernel as a function of the addresses of XLA's two lists of buffers."""
-        name = self.name  # Numba's cache knows a function by what it closes over, so that is only a name.
+        # Numba's cache knows a function by what it closes over, so that is only a name.
+        name = self.name
 
         def entry(inputs: int, outputs: int, part: int, parts: int) -> int:
             _run(name, inputs, outputs, part, parts)
@@ -205,23 +251,33 @@ def _run(typing: Any, name: Any, inputs: Any, outputs: Any, part: Any, parts: An
         _, inputs, outputs, part, parts = values
 
         def word(address: Any, index: int, kind: Any = part.type) -> Any:
-            return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [part.type(index)]))
+            return builder.load(
+                builder.gep(builder.inttoptr(address, kind.as_pointer()), [part.type(index)])
+            )
 
         integers = word(word(inputs, 0), bridge.BUFFER_DATA)
-        next_integer = (builder.sext(word(integers, index, ir.IntType(32)), part.type) for index in itertools.count(2))
+        next_integer = (
+            builder.sext(word(integers, index, ir.IntType(32)), part.type)
+            for index in itertools.count(2)
+        )
         next_input = (word(inputs, index) for index in itertools.count(1))
         next_output = (word(outputs, index) for index in itertools.count())
 
         def value_of(argument: Any, kind: Any) -> Any:
             if isinstance(kind, types.BaseTuple):
-                return context.make_tuple(builder, kind, [value_of(argument, entry) for entry in kind])
+                return context.make_tuple(
+                    builder, kind, [value_of(argument, entry) for entry in kind]
+                )
             if not isinstance(kind, types.Array):
                 return next(next_integer)
             shape = [next(next_integer) for _ in range(kind.ndim)]
             buffer = next(next_output if isinstance(argument, Out | Scratch) else next_input)
-            data = builder.inttoptr(word(buffer, bridge.BUFFER_DATA), context.get_data_type(kind.dtype).as_pointer())
+            data = builder.inttoptr(
+                word(buffer, bridge.BUFFER_DATA), context.get_data_type(kind.dtype).as_pointer()
+            )
             if isinstance(argument, Scratch):
-                # It is never absent, so the compiler may know the sizes that are numbers. Each part has its own.
+                # It is never absent, so the compiler may know the sizes that are numbers. Each part
+                # has its own.
                 axes = zip(argument.axes.split(), shape, strict=True)
                 shape = [part.type(int(axis)) if axis.isdigit() else size for axis, size in axes]
                 data = builder.gep(data, [functools.reduce(builder.mul, shape, part)])

@@ -17,7 +17,10 @@ def vectors_in(size: int) -> int:
 
 
 def as_vectors(x: Any) -> Any:
-    """[..., C] -> vectors [..., ⌈C / LANES⌉]. It copies nothing if `LANES` divides C. None stays None."""
+    """[..., C] -> vectors [..., ⌈C / LANES⌉].
+
+    It copies nothing if `LANES` divides C. None stays None.
+    """
     if x is None:
         return None
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])
@@ -50,7 +53,10 @@ def lanes_to_rows(x: Array, count: int) -> Array:
 
 @kernel
 def _to_lanes(
-    part: int, parts: int, rows: Annotated[Vectors, In("rows width")], lanes: Annotated[Vectors, Out("blocks entries")]
+    part: int,
+    parts: int,
+    rows: Annotated[Vectors, In("rows width")],
+    lanes: Annotated[Vectors, Out("blocks entries")],
 ) -> None:
     for square in range(*share(len(lanes) * rows.shape[1], part, parts)):
         block, column = divmod(square, rows.shape[1])
@@ -60,7 +66,10 @@ def _to_lanes(
 
 @kernel
 def _to_rows(
-    part: int, parts: int, lanes: Annotated[Vectors, In("blocks entries")], rows: Annotated[Vectors, Out("rows width")]
+    part: int,
+    parts: int,
+    lanes: Annotated[Vectors, In("blocks entries")],
+    rows: Annotated[Vectors, Out("rows width")],
 ) -> None:
     for square in range(*share(len(lanes) * rows.shape[1], part, parts)):
         block, column = divmod(square, rows.shape[1])

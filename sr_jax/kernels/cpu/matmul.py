@@ -1,4 +1,7 @@
-"""The one matrix product that every kernel uses. It keeps a tile of sums in registers, and is compiled once."""
+"""The one matrix product that every kernel uses.
+
+It keeps a tile of sums in registers, and is compiled once.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,26 +12,46 @@ from numba import types
 from numba.core import cgutils
 
 from sr_jax.kernels.cpu import compiler
-from sr_jax.kernels.cpu.vectors import LANES, REGISTERS, Floats, Vectors, broadcast, inlined, intrinsic
+from sr_jax.kernels.cpu.vectors import (
+    LANES,
+    REGISTERS,
+    Floats,
+    Vectors,
+    broadcast,
+    inlined,
+    intrinsic,
+)
 
 WIDEST = REGISTERS // 8
-"""The most vectors in a row of a tile. Six such rows leave a quarter of the registers for the operands."""
+"""The most vectors in a row of a tile.
+
+Six such rows leave a quarter of the registers for the operands.
+"""
 _DEPTH = 256  # So many rows of B stay in the cache, while every row of A is multiplied by them.
 _VECTOR_BYTES = 4 * LANES
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 Matrix = tuple[int, int, int]
-"""The address of a matrix, and the bytes from one row to the next and from one column to the next."""
+"""The address of a matrix, and the bytes from one row to the next and from one column to the next.
+"""
 
 
 def _opaque(builder: Any, address: Any) -> Any:
-    """`address`, with its origin hidden. LLVM would find each row by an addition to the last, one after another."""
-    return builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], side_effect=False)
+    """`address`, with its origin hidden.
+
+    LLVM would find each row by an addition to the last, one after another.
+    """
+    return builder.asm(
+        ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], side_effect=False
+    )
 
 
 @contextlib.contextmanager
 def _loop_of(builder: Any, count: Any) -> Iterator[Any]:
-    """A loop that runs at least once. Its end is hidden, or LLVM would unroll it and run out of registers."""
+    """A loop that runs at least once.
+
+    Its end is hidden, or LLVM would unroll it and run out of registers.
+    """
     before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
@@ -45,7 +68,9 @@ def _loop_of(builder: Any, count: Any) -> Iterator[Any]:
 
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, rows: Any, columns: Any, depth: Any, a: Any, b: Any, c: Any, adds: Any) -> Any:
-    """One tile of the product. `rows` and `columns` are constants, and each sum gets a register. It emits this:
+    """One tile of the product.
+
+    `rows` and `columns` are constants, and each sum gets a register. It emits this:
 
     sums = c if adds else 0
     for k in range(depth):
@@ -63,31 +88,44 @@ def _tile(_: Any, rows: Any, columns: Any, depth: Any, a: Any, b: Any, c: Any, a
 
         def rows_of(matrix: Any, count: int) -> list[Any]:
             start, row_bytes, _ = cgutils.unpack_tuple(builder, matrix)
-            return [builder.add(start, builder.mul(row_bytes, start.type(row))) for row in range(count)]
+            return [
+                builder.add(start, builder.mul(row_bytes, start.type(row))) for row in range(count)
+            ]
 
         def at(start: Any, index: Any, step: Any, kind: Any) -> Any:
             pointer = builder.inttoptr(start, ir.IntType(8).as_pointer())
-            return builder.bitcast(builder.gep(pointer, [builder.mul(index, step)]), kind.as_pointer())
+            return builder.bitcast(
+                builder.gep(pointer, [builder.mul(index, step)]), kind.as_pointer()
+            )
 
         a_step = builder.extract_value(a, 2)
         b_start, b_step, b_column_bytes = cgutils.unpack_tuple(builder, b)
         a_rows = [_opaque(builder, start) for start in rows_of(a, rows.literal_value)]
         b_columns = [
-            builder.add(b_start, builder.mul(b_column_bytes, depth.type(j))) for j in range(columns.literal_value)
+            builder.add(b_start, builder.mul(b_column_bytes, depth.type(j)))
+            for j in range(columns.literal_value)
         ]
         c_rows = rows_of(c, rows.literal_value)
-        results = {(i, j): at(c_rows[i], depth.type(j), depth.type(_VECTOR_BYTES), _VECTOR) for i, j in places}
+        results = {
+            (i, j): at(c_rows[i], depth.type(j), depth.type(_VECTOR_BYTES), _VECTOR)
+            for i, j in places
+        }
 
         sums = {place: cgutils.alloca_once_value(builder, _VECTOR(None)) for place in places}
         with builder.if_then(adds):
             for place in places:
                 builder.store(builder.load(results[place], align=4), sums[place])
         with _loop_of(builder, depth) as k:
-            left = [broadcast(builder, builder.load(at(row, k, a_step, ir.FloatType()))) for row in a_rows]
+            left = [
+                broadcast(builder, builder.load(at(row, k, a_step, ir.FloatType())))
+                for row in a_rows
+            ]
             right = [builder.load(at(column, k, b_step, _VECTOR), align=4) for column in b_columns]
             for i, j in places:
                 product = builder.fmul(left[i], right[j], flags=["contract"])
-                builder.store(builder.fadd(builder.load(sums[i, j]), product, flags=["contract"]), sums[i, j])
+                builder.store(
+                    builder.fadd(builder.load(sums[i, j]), product, flags=["contract"]), sums[i, j]
+                )
         for place in places:
             builder.store(builder.load(sums[place]), results[place], align=4)
         return context.get_dummy_value()
@@ -103,7 +141,10 @@ def _from(matrix: Matrix, row: int, column: int) -> Matrix:
 
 
 def _panel(most_rows: int, columns: int) -> Any:
-    """The product for so many columns of B. Its tiles have `most_rows` rows, but for the last few."""
+    """The product for so many columns of B.
+
+    Its tiles have `most_rows` rows, but for the last few.
+    """
 
     @inlined
     def multiply(m: int, depth: int, a: Matrix, b: Matrix, c: Matrix, adds: bool) -> int:
@@ -155,7 +196,14 @@ def _multiply(
         depth = min(k - first, _DEPTH)
         column = 0
         while column < n:
-            operands = m, depth, _from(a, 0, first), _from(b, first, column), _from(c, 0, column), adds + first > 0
+            operands = (
+                m,
+                depth,
+                _from(a, 0, first),
+                _from(b, first, column),
+                _from(c, 0, column),
+                adds + first > 0,
+            )
             if n - column >= WIDEST:
                 column += _widest_panel(*operands)
             elif n - column >= 2:
@@ -167,12 +215,25 @@ def _multiply(
 
 @inlined
 def matmul(a: Floats, b: Vectors, c: Vectors, adds: bool) -> None:
-    """c = a @ b, or with `adds`, c += a @ b, for floats [m, k], vectors [k, n] and vectors [m, n], where k > 0.
+    """c = a @ b, or with `adds`, c += a @ b, for floats [m, k], vectors [k, n] and vectors [m, n],
+    where k > 0.
 
     The operands may have any strides, but the vectors of a row of `c` must lie side by side.
     """
-    # The sizes are the least that the arrays have, so no mistake in a kernel can make this leave them.
+    # The sizes are the least that the arrays have, so no mistake in a kernel can make this leave
+    # them.
     m = min(a.shape[0], c.shape[0])
     n = min(b.shape[1], c.shape[1])
     k = min(a.shape[1], b.shape[0])
-    _multiply(m, n, k, a.ctypes.data, *a.strides, b.ctypes.data, *b.strides, c.ctypes.data, c.strides[0], adds)
+    _multiply(
+        m,
+        n,
+        k,
+        a.ctypes.data,
+        *a.strides,
+        b.ctypes.data,
+        *b.strides,
+        c.ctypes.data,
+        c.strides[0],
+        adds,
+    )

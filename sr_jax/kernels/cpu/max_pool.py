@@ -1,4 +1,7 @@
-"""The largest entry of each window, for each channel. XLA's gradient of it takes a fifth of a ResNet-18's step."""
+"""The largest entry of each window, for each channel.
+
+XLA's gradient of it takes a fifth of a ResNet-18's step.
+"""
 
 import dataclasses
 import math
@@ -69,7 +72,10 @@ def _backward(
                 place = image, _span(row, geometry), _span(column, geometry)
                 window, d_window = x[place], d_x[place]
                 for channel in range(channels):
-                    largest, unclaimed = _largest(window[:, :, channel]), d_y[image, row, column, channel]
+                    largest, unclaimed = (
+                        _largest(window[:, :, channel]),
+                        d_y[image, row, column, channel],
+                    )
                     for i in range(window.shape[0]):
                         for j in range(window.shape[1]):
                             is_smaller = exceeds(largest, window[i, j, channel])
@@ -91,11 +97,18 @@ class MaxPool(Operation):
     def forward(self, has_backward: bool, x: Array) -> PyTree:
         geometry, vectors = Geometry.of(x, self.size, self.stride, self.padding), as_vectors(x)
         parts = parts_for(vectors.size, len(x) * geometry.rows)
-        (y,) = _forward(parts, x=vectors, geometry=geometry, sizes={"rows": geometry.rows, "columns": geometry.columns})
+        (y,) = _forward(
+            parts,
+            x=vectors,
+            geometry=geometry,
+            sizes={"rows": geometry.rows, "columns": geometry.columns},
+        )
         return from_vectors(y, x.shape[3]), None
 
     def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: None, d_y: Array) -> Arrays:
         (x,) = inputs
         geometry = Geometry.of(x, self.size, self.stride, self.padding)
-        (d_x,) = _backward(parts_for(x.size, len(x)), x=as_vectors(x), d_y=as_vectors(d_y), geometry=geometry)
+        (d_x,) = _backward(
+            parts_for(x.size, len(x)), x=as_vectors(x), d_y=as_vectors(d_y), geometry=geometry
+        )
         return (from_vectors(d_x, x.shape[3]),)

@@ -1,7 +1,8 @@
-"""Joins kernels to JAX, so that a computation with kernels can be used wherever XLA's form of it can.
+"""Joins kernels to JAX, so that a computation with kernels can be used wherever XLA's form of it
+can.
 
-A kernel is opaque to JAX: it has no derivative, no rule for `vmap`, and cannot leave this process. So every `Operation`
-also has XLA's form, and one primitive chooses between the two:
+A kernel is opaque to JAX: it has no derivative, no rule for `vmap`, and cannot leave this process.
+So every `Operation` also has XLA's form, and one primitive chooses between the two:
 
     its value and its gradient, on a CPU    the kernels
     under vmap                              the kernels, on one slice after another
@@ -30,16 +31,26 @@ Arrays = Sequence[Any]
 
 
 class Operation(abc.ABC):
-    """A function of float32 arrays in two forms. A subclass is a frozen dataclass, whose fields are its settings."""
+    """A function of float32 arrays in two forms.
+
+    A subclass is a frozen dataclass, whose fields are its settings.
+    """
 
     in_xla: Callable[..., PyTree]
     """(*inputs) -> the outputs, by XLA's own operations."""
     forward: Callable[..., tuple[PyTree, PyTree]]
-    """(has_backward, *inputs) -> the same outputs by kernels, and what to save if a backward pass follows."""
+    """(has_backward, *inputs) -> the same outputs by kernels, and what to save if a backward pass
+    follows.
+    """
 
     @abc.abstractmethod
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree) -> Arrays:
-        """The gradient of each input, by kernels. Any may be None, but if that one is `wanted`, XLA's form runs."""
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree
+    ) -> Arrays:
+        """The gradient of each input, by kernels.
+
+        Any may be None, but if that one is `wanted`, XLA's form runs.
+        """
 
     def __call__(self, *inputs: Any) -> PyTree:
         return _differentiable(self, *inputs)
@@ -54,9 +65,12 @@ class _Forward(NamedTuple):
         return outputs, saved if self.has_backward else None
 
     def in_xla(self, *inputs: Any) -> PyTree:
-        """XLA's form of the backward pass starts from the inputs, so what is saved is only a placeholder."""
+        """XLA's form of the backward pass starts from the inputs, so what is saved is only a
+        placeholder.
+        """
         saved = jax.eval_shape(self.by_kernels, *inputs)[1]
-        outputs = jax.vjp(self.operation.in_xla, *inputs)[0]  # This has a forward mode, even with a `custom_vjp` in it.
+        # This has a forward mode, even with a `custom_vjp` in it.
+        outputs = jax.vjp(self.operation.in_xla, *inputs)[0]
         return outputs, jax.tree.map(jnp.zeros_like, saved)
 
 
@@ -66,7 +80,9 @@ class _Backward(NamedTuple):
 
     def by_kernels(self, inputs: Arrays, saved: PyTree, cotangents: PyTree) -> PyTree:
         gradients = self.operation.backward(self.wanted, inputs, saved, cotangents)
-        if any(is_wanted and x is None for x, is_wanted in zip(gradients, self.wanted, strict=True)):
+        if any(
+            is_wanted and x is None for x, is_wanted in zip(gradients, self.wanted, strict=True)
+        ):
             return self.in_xla(inputs, saved, cotangents)
         return self._only_wanted(gradients)
 
@@ -74,7 +90,9 @@ class _Backward(NamedTuple):
         return self._only_wanted(jax.vjp(self.operation.in_xla, *inputs)[1](cotangents))
 
     def _only_wanted(self, gradients: Arrays) -> PyTree:
-        return tuple(x if is_wanted else None for x, is_wanted in zip(gradients, self.wanted, strict=True))
+        return tuple(
+            x if is_wanted else None for x, is_wanted in zip(gradients, self.wanted, strict=True)
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -96,7 +114,9 @@ def _forward_rule(operation: Operation, *primals: Any) -> tuple[PyTree, PyTree]:
 
 def _backward_rule(operation: Operation, residuals: PyTree, cotangents: PyTree) -> PyTree:
     wanted, inputs, saved = residuals
-    cotangents = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangents)
+    cotangents = jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangents
+    )
     return _bind(_Backward(operation, tuple(wanted)), inputs, saved, cotangents)
 
 
@@ -109,7 +129,9 @@ _primitive.multiple_results = True
 def _bind(step: _Forward | _Backward, *arguments: PyTree) -> PyTree:
     leaves, tree = jax.tree.flatten(arguments)
     results = _traced(step, tree, *map(jax.typeof, leaves)).out_info
-    return jax.tree.unflatten(jax.tree.structure(results), _primitive.bind(*leaves, step=step, tree=tree))
+    return jax.tree.unflatten(
+        jax.tree.structure(results), _primitive.bind(*leaves, step=step, tree=tree)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -118,7 +140,10 @@ def _by_kernels(step: _Forward | _Backward, tree: Any, *leaves: Array) -> PyTree
 
 
 def _traced(step: _Forward | _Backward, tree: Any, *arrays: Any) -> Any:
-    """The program that calls the kernels. `jit` remembers it, so that layers of one shape are traced once."""
+    """The program that calls the kernels.
+
+    `jit` remembers it, so that layers of one shape are traced once.
+    """
     return _by_kernels.trace(step, tree, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
 
 
@@ -148,12 +173,19 @@ def _derivative(primals: Arrays, tangents: Arrays, **parameters: Any) -> tuple[A
     return _primitive.bind(*primals, **parameters), result_tangents
 
 
-def _mapped(arrays: Arrays, axes: Sequence[int | None], **parameters: Any) -> tuple[Arrays, list[int]]:
+def _mapped(
+    arrays: Arrays, axes: Sequence[int | None], **parameters: Any
+) -> tuple[Arrays, list[int]]:
     def one_slice(slices: Arrays) -> Arrays:
-        leaves = [whole if part is None else part for whole, part in zip(arrays, slices, strict=True)]
+        leaves = [
+            whole if part is None else part for whole, part in zip(arrays, slices, strict=True)
+        ]
         return _primitive.bind(*leaves, **parameters)
 
-    stacked = [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+    stacked = [
+        None if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
     results = lax.map(one_slice, stacked)
     return results, [0] * len(results)
 

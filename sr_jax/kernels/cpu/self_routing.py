@@ -1,5 +1,5 @@
-"""Self-routing: one kernel forward and one backward, which computes the coefficients again. The layouts are those of
-`votes.py`.
+"""Self-routing: one kernel forward and one backward, which computes the coefficients again. The
+layouts are those of `votes.py`.
 """
 
 import dataclasses
@@ -26,8 +26,13 @@ def make_logits(w2: Floats, b2: Floats, pose: Vectors, logits: Vectors) -> None:
 
 
 @inlined
-def add_router_gradients(d_logits: Vectors, rows: Vectors, d_w2: Vectors, d_b2: Vectors, adds: bool) -> None:
-    """Adds one block to the gradients of a child's W2 and b2. `rows` are its poses, with the examples as rows."""
+def add_router_gradients(
+    d_logits: Vectors, rows: Vectors, d_w2: Vectors, d_b2: Vectors, adds: bool
+) -> None:
+    """Adds one block to the gradients of a child's W2 and b2.
+
+    `rows` are its poses, with the examples as rows.
+    """
     matmul(floats(reshaped(d_logits, (len(d_logits), 1))), rows, d_w2, adds)
     for parent in range(len(d_logits)):
         d_b2[parent] = d_b2[parent] + d_logits[parent] if adds else d_logits[parent]
@@ -86,8 +91,8 @@ def _backward(
     d_votes: Annotated[Vectors, Scratch("M D")],
     rows: Annotated[Vectors, Scratch("examples width")],
 ) -> None:
-    """It needs no votes. With pulled[j] = W1[j]ᵀ d_total[j], the gradients of w[j] and u are pulled[j] · u and
-    Σ_j w[j] pulled[j].
+    """It needs no votes. With pulled[j] = W1[j]ᵀ d_total[j], the gradients of w[j] and u are
+    pulled[j] · u and Σ_j w[j] pulled[j].
     """
     blocks, children, depth = pose.shape
     parents, entries = d_votes.shape
@@ -102,7 +107,12 @@ def _backward(
             matmul(w1[child, parent].T, cotangent, reshaped(pulled[parent], (depth, 1)), False)
             d_w[parent] = dot(pulled[parent], u) + d_mass[block, parent]
         d_activation[block, child] = through_softmax(c, a, d_w)
-        matmul(w2[child].T, reshaped(d_w, (parents, 1)), reshaped(d_pose[block, child], (depth, 1)), False)
+        matmul(
+            w2[child].T,
+            reshaped(d_w, (parents, 1)),
+            reshaped(d_pose[block, child], (depth, 1)),
+            False,
+        )
         for entry in range(depth):
             d_pose[block, child, entry] += a * dot(c, pulled[:, entry])
         if d_w1.size:
@@ -113,22 +123,30 @@ def _backward(
                 for entry in range(entries):
                     d_votes[parent, entry] = w * d_total[block, parent, entry]
             d_matrix = floats(reshaped(d_votes, (parents * entries, 1)))
-            matmul(d_matrix, rows, reshaped(d_w1[child], (parents * entries, rows.shape[1])), block > 0)
+            matmul(
+                d_matrix, rows, reshaped(d_w1[child], (parents * entries, rows.shape[1])), block > 0
+            )
 
 
 @dataclasses.dataclass(frozen=True)
 class SelfRouting(Operation):
-    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M], pose and activation -> Σ_i w W1 u [B, M, D] and Σ_i w [B, M]."""
+    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M], pose and activation -> Σ_i w W1 u [B, M, D] and Σ_i
+    w [B, M].
+    """
 
     def in_xla(self, w1: Array, w2: Array, b2: Array, *children: Array) -> PyTree:
         return xla_routing.self_routing("fast", w1, w2, b2, None, Capsules(*children))
 
-    def forward(self, has_backward: bool, w1: Array, w2: Array, b2: Array, pose: Array, activation: Array) -> PyTree:
+    def forward(
+        self, has_backward: bool, w1: Array, w2: Array, b2: Array, pose: Array, activation: Array
+    ) -> PyTree:
         lanes: PyTree = {"pose": rows_to_lanes(pose), "activation": rows_to_lanes(activation)}
         shares = _forward(_parts(w1, lanes["pose"]), w1=w1, w2=w2, b2=b2, **lanes)
         return tuple(lanes_to_rows(x.sum(axis=0), len(pose)) for x in shares), lanes
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, lanes: PyTree, cotangents: PyTree) -> Arrays:
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, lanes: PyTree, cotangents: PyTree
+    ) -> Arrays:
         w1, w2, b2, pose, _ = inputs
         wants_weights = any(wanted[:3])
         d_pose, d_activation, d_w1, d_w2, d_b2 = _backward(
@@ -145,7 +163,12 @@ class SelfRouting(Operation):
         d_children = lanes_to_rows(d_pose, len(pose)), lanes_to_rows(d_activation, len(pose))
         if not wants_weights:
             return None, None, None, *d_children
-        return from_vectors(d_w1, w1.shape[3]), from_vectors(d_w2, w2.shape[2]), d_b2.sum(axis=2), *d_children
+        return (
+            from_vectors(d_w1, w1.shape[3]),
+            from_vectors(d_w2, w2.shape[2]),
+            d_b2.sum(axis=2),
+            *d_children,
+        )
 
 
 def _parts(w1: Array, pose: Array) -> int:

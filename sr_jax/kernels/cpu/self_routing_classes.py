@@ -1,8 +1,10 @@
-"""Self-routing's class layer, which has no votes. The layouts are those of `votes.py`, except for the poses.
-They are read only once, so they keep the examples as rows, [B, N, ⌈C / LANES⌉], and are transposed on the way.
+"""Self-routing's class layer, which has no votes. The layouts are those of `votes.py`, except for
+the poses. They are read only once, so they keep the examples as rows, [B, N, ⌈C / LANES⌉], and are
+transposed on the way.
 
-A class's Σ_i a c may be too small for float32. So it is summed under a common factor, exp(top), where `top` is the
-largest of log a + logit − max_j logit over the children. The result is exact, and `top` needs no gradient.
+A class's Σ_i a c may be too small for float32. So it is summed under a common factor, exp(top),
+where `top` is the largest of log a + logit − max_j logit over the children. The result is exact,
+and `top` needs no gradient.
 """
 
 import dataclasses
@@ -135,19 +137,33 @@ def _backward(
         normaliser = exponentiate(logits, powers)
         total = splat(0)
         for parent in range(len(logits)):
-            d_logits[parent] = d_mass[block, parent] * normaliser * _capped_exp(logits[parent] - top[block, parent])
+            d_logits[parent] = (
+                d_mass[block, parent]
+                * normaliser
+                * _capped_exp(logits[parent] - top[block, parent])
+            )
             total += d_logits[parent]
         d_activation[block, child] = total
         for parent in range(len(logits)):
-            d_logits[parent] = activation[block, child] * (d_logits[parent] - powers[parent] * normaliser * total)
+            d_logits[parent] = activation[block, child] * (
+                d_logits[parent] - powers[parent] * normaliser * total
+            )
         _fetch_ahead(d_pose, step, start, stop)
-        matmul(floats(reshaped(d_logits, (len(logits), 1))).T, w2_vectors[child], d_pose[rows, child], False)
+        matmul(
+            floats(reshaped(d_logits, (len(logits), 1))).T,
+            w2_vectors[child],
+            d_pose[rows, child],
+            False,
+        )
         if d_w2.size:
             add_router_gradients(d_logits, pose[rows, child], d_w2[child], d_b2[child], block > 0)
 
 
 def _log_mean(top: Array, mass: Array, active: Array) -> Array:
-    """log a' from vectors top and mass [R, M], and Σ_i a [R, 1]. With no active child, the classes are equal."""
+    """log a' from vectors top and mass [R, M], and Σ_i a [R, 1].
+
+    With no active child, the classes are equal.
+    """
     is_empty = top == LEAST
     log_mass = jnp.where(is_empty, 0, top) + safe_log(mass)
     return jnp.where(is_empty, -math.log(top.shape[1]), log_mass - safe_log(active))
@@ -160,15 +176,25 @@ class SelfRoutingClasses(Operation):
     def in_xla(self, w2: Array, b2: Array, *children: Array) -> Array:
         return xla_routing.self_routing_classes("fast", w2, b2, Capsules(*children))
 
-    def forward(self, has_backward: bool, w2: Array, b2: Array, pose: Array, activation: Array) -> PyTree:
+    def forward(
+        self, has_backward: bool, w2: Array, b2: Array, pose: Array, activation: Array
+    ) -> PyTree:
         a = rows_to_lanes(activation)
         log_a = jnp.where(a < floor(a), LEAST, safe_log(a))
-        tops, masses = _forward(_parts(w2, a), pose=as_vectors(pose), activation=a, log_activation=log_a, w2=w2, b2=b2)
+        tops, masses = _forward(
+            _parts(w2, a), pose=as_vectors(pose), activation=a, log_activation=log_a, w2=w2, b2=b2
+        )
         top = tops.max(axis=0)
-        sums = top, jnp.sum(masses * jnp.exp(tops - top[None]), axis=0), a.sum(axis=1, keepdims=True)
+        sums = (
+            top,
+            jnp.sum(masses * jnp.exp(tops - top[None]), axis=0),
+            a.sum(axis=1, keepdims=True),
+        )
         return lanes_to_rows(_log_mean(*sums), len(pose)), (a, sums)
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangent: Array) -> Arrays:
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangent: Array
+    ) -> Arrays:
         w2, b2, pose, _ = inputs
         a, sums = saved
         wants_weights = any(wanted[:2])
@@ -184,8 +210,14 @@ class SelfRoutingClasses(Operation):
             top=sums[0],
             d_mass=d_mass,
         )
-        d_router = (from_vectors(d_w2, w2.shape[2]), d_b2.sum(axis=2)) if wants_weights else (None, None)
-        return *d_router, from_vectors(d_pose, pose.shape[2]), lanes_to_rows(d_activation + d_active, len(pose))
+        d_router = (
+            (from_vectors(d_w2, w2.shape[2]), d_b2.sum(axis=2)) if wants_weights else (None, None)
+        )
+        return (
+            *d_router,
+            from_vectors(d_pose, pose.shape[2]),
+            lanes_to_rows(d_activation + d_active, len(pose)),
+        )
 
 
 def _parts(w2: Array, activation: Array) -> int:

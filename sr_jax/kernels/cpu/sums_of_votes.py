@@ -1,7 +1,8 @@
 """The sums that `route_votes` gives to a routing's equations, each with its own gradient.
 
-Both are partial sums of w[i,j] s[j,h] f[i,j,h], where f is the vote v, or with a centre, (v − centre)². So the gradient
-of each sum's factor is the other sum. Outside this file the examples are the last axis, as in `route_votes`.
+Both are partial sums of w[i,j] s[j,h] f[i,j,h], where f is the vote v, or with a centre, (v −
+centre)². So the gradient of each sum's factor is the other sum. Outside this file the examples are
+the last axis, as in `route_votes`.
 """
 
 import dataclasses
@@ -22,23 +23,33 @@ from sr_jax.types import Array, PyTree
 
 @dataclasses.dataclass(frozen=True)
 class SumOfVotes(Operation):
-    """The weights, pose [b, N, C], offsets [N, D] or None, a factor, and a centre [1, M, D, b] or None -> Σ factor · f.
+    """The weights, pose [b, N, C], offsets [N, D] or None, a factor, and a centre [1, M, D, b] or
+    None -> Σ factor · f.
 
     Attributes:
-      over_children: the factor is [N, M, 1, b] and the sum [1, M, D, b]. Over the entries, it is the other way round.
+      over_children: the factor is [N, M, 1, b] and the sum [1, M, D, b]. Over the entries, it is
+        the other way round.
       as_matrices: the weights are [N, M, P, P], and not [N, M, D, C].
     """
 
     over_children: bool
     as_matrices: bool
 
-    def in_xla(self, weights: Array, pose: Array, offsets: Any, factor: Array, centre: Any) -> Array:
+    def in_xla(
+        self, weights: Array, pose: Array, offsets: Any, factor: Array, centre: Any
+    ) -> Array:
         votes = xla_routing.votes(weights, pose, offsets, self.as_matrices, None)
         terms = factor * votes if centre is None else weighted_square(factor, votes, centre)
         return terms.sum(0 if self.over_children else 2, keepdims=True)
 
     def forward(
-        self, has_backward: bool, weights: Array, pose: Array, offsets: Any, factor: Array, centre: Any
+        self,
+        has_backward: bool,
+        weights: Array,
+        pose: Array,
+        offsets: Any,
+        factor: Array,
+        centre: Any,
     ) -> PyTree:
         layer, centre = self._layer(weights, pose, offsets), _state(centre)
         if not self.over_children:
@@ -46,7 +57,9 @@ class SumOfVotes(Operation):
         total, first = _over_children(layer, _pairs(factor), centre)
         return _from_state(total, len(pose)), first
 
-    def backward(self, wanted: Sequence[bool], inputs: Arrays, first: Any, cotangent: Array) -> Arrays:
+    def backward(
+        self, wanted: Sequence[bool], inputs: Arrays, first: Any, cotangent: Array
+    ) -> Arrays:
         weights, pose, offsets, factor, centre = inputs
         layer, centre = self._layer(weights, pose, offsets), _state(centre)
         d_factor = None
@@ -58,17 +71,32 @@ class SumOfVotes(Operation):
             pairs, state = _pairs(cotangent), _state(factor)
             d_state, first = _over_children(layer, pairs, centre)
             d_factor = _from_state(d_state, len(pose))
-        term = Term(pairs, state) if centre is None else Term(pairs, jnp.zeros_like(state), 2 * state, centre)
+        term = (
+            Term(pairs, state)
+            if centre is None
+            else Term(pairs, jnp.zeros_like(state), 2 * state, centre)
+        )
         d_pose, d_weights = pull_back(layer, [term], wanted[0])
         d_weights = from_rows(d_weights, layer.parents, self.as_matrices)
         d_centre = None if centre is None else _from_state(-2 * state * first, len(pose))
-        return d_weights, lanes_to_rows(d_pose, len(pose)).reshape(pose.shape), None, d_factor, d_centre
+        return (
+            d_weights,
+            lanes_to_rows(d_pose, len(pose)).reshape(pose.shape),
+            None,
+            d_factor,
+            d_centre,
+        )
 
     def _layer(self, weights: Array, pose: Array, offsets: Any) -> Layer:
         rows = as_rows(weights, self.as_matrices)
         if self.as_matrices and offsets is not None:
             offsets = transpose_poses(offsets)
-        return Layer(rows_to_lanes(pose.reshape(*pose.shape[:2], -1, rows.shape[2])), rows, weights.shape[1], offsets)
+        return Layer(
+            rows_to_lanes(pose.reshape(*pose.shape[:2], -1, rows.shape[2])),
+            rows,
+            weights.shape[1],
+            offsets,
+        )
 
 
 def _over_children(layer: Layer, pairs: Array, centre: Any) -> tuple[Array, Any]:

@@ -1,7 +1,8 @@
 """Cuts a convolution's output into tasks: a range of its pixels, by a group of its channels.
 
-A group's weights stay in the cache for the whole range. Each range needs its own sum of the weights' gradient, so there
-are only as many ranges as it takes to give every part the same number of tasks.
+A group's weights stay in the cache for the whole range. Each range needs its own sum of the
+weights' gradient, so there are only as many ranges as it takes to give every part the same number
+of tasks.
 """
 
 import math
@@ -22,7 +23,9 @@ class Tasks(NamedTuple):
 
     @classmethod
     def of(cls, work: int, pieces: int, channels: int) -> "Tasks":
-        """For so many operations on vectors, `pieces` that a range cannot cut, and so many vectors of channels."""
+        """For so many operations on vectors, `pieces` that a range cannot cut, and so many vectors
+        of channels.
+        """
         groups = -(-channels // GROUP)
         parts = parts_for(work, pieces * groups)
         ranges = min(parts // math.gcd(parts, groups), pieces)
@@ -37,7 +40,9 @@ def tasks_of(part: int, parts: int, ranges: int, channels: int) -> range:
 
 @inlined
 def task_at(task: int, ranges: int, pieces: int, channels: int) -> tuple[int, int, int, slice]:
-    """The number of a task's range, the start and the stop of that range among the `pieces`, and its channels."""
+    """The number of a task's range, the start and the stop of that range among the `pieces`, and
+    its channels.
+    """
     number, group = divmod(task, -(-channels // GROUP))
     start, stop = share(pieces, number, ranges)
     return number, start, stop, slice(group * GROUP, (group + 1) * GROUP)

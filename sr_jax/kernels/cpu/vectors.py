@@ -1,9 +1,12 @@
-"""The vector that kernels compute with: `LANES` floats, which the processor adds or multiplies in one instruction.
+"""The vector that kernels compute with: `LANES` floats, which the processor adds or multiplies in
+one instruction.
 
-An array of vectors is an ordinary Numba array, whose entries are vectors. It is indexed and sliced as in NumPy. Vectors
-take + − × /, with each other and with numbers. Unlike in NumPy, a comparison is a function, and gives a mask.
+An array of vectors is an ordinary Numba array, whose entries are vectors. It is indexed and sliced
+as in NumPy. Vectors take + − × /, with each other and with numbers. Unlike in NumPy, a comparison
+is a function, and gives a mask.
 
-This file teaches Numba that type, so it is written in LLVM's terms. A kernel needs only the names and the docstrings.
+This file teaches Numba that type, so it is written in LLVM's terms. A kernel needs only the names
+and the docstrings.
 """
 
 import operator
@@ -23,15 +26,24 @@ FEATURES: str = numba.config.CPU_FEATURES
 if FEATURES is None:
     FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 
-# AVX-512 has 32 registers of 16 floats, and AVX2 has 16 of 8. Arm has 32 of 4, which LLVM uses in pairs.
+# AVX-512 has 32 registers of 16 floats, and AVX2 has 16 of 8. Arm has 32 of 4, which LLVM uses in
+# pairs.
 LANES, REGISTERS = (16, 32) if "+avx512f" in FEATURES.split(",") else (8, 16)
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}
-"""Kernels allocate nothing, so they count no references. As in NumPy, dividing by zero raises no error."""
-inlined: Callable[..., Any] = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+"""Kernels allocate nothing, so they count no references.
+
+As in NumPy, dividing by zero raises no error.
+"""
+inlined: Callable[..., Any] = numba.njit(
+    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS
+)
 """The decorator of a function that kernels call."""
 intrinsic: Any = numba.extending.intrinsic
-"""The decorator of a function that emits LLVM's instructions. Its callers leave out the first argument."""
+"""The decorator of a function that emits LLVM's instructions.
+
+Its callers leave out the first argument.
+"""
 
 # For type annotations. A mask has one bit for each lane.
 Vector: TypeAlias = Any
@@ -56,29 +68,50 @@ register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager,
 
 
 def array_type(entry: Any, rank: int, layout: str = "C") -> Any:
-    """Numba's type of an array. XLA does not promise that a buffer starts at a multiple of a vector's size."""
+    """Numba's type of an array.
+
+    XLA does not promise that a buffer starts at a multiple of a vector's size.
+    """
     return types.Array(entry, rank, layout, aligned=False)
 
 
 def new_view(
-    context: Any, builder: Any, kind: Any, data: Any, shape: Sequence[Any], strides: Sequence[Any] | None = None
+    context: Any,
+    builder: Any,
+    kind: Any,
+    data: Any,
+    shape: Sequence[Any],
+    strides: Sequence[Any] | None = None,
 ) -> Any:
-    """Emits an array of Numba's type `kind` over the memory at `data`. Without `strides`, it is contiguous."""
+    """Emits an array of Numba's type `kind` over the memory at `data`.
+
+    Without `strides`, it is contiguous.
+    """
     view = context.make_array(kind)(context, builder)
-    entry_bytes = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    entry_bytes = context.get_constant(
+        types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype))
+    )
     if strides is None:
         strides = [entry_bytes]
         for size in reversed(shape[1:]):
             strides.insert(0, builder.mul(strides[0], size))
     data = builder.bitcast(data, view.data.type)
-    populate_array(view, data=data, shape=shape, strides=strides, itemsize=entry_bytes, meminfo=None)
+    populate_array(
+        view, data=data, shape=shape, strides=strides, itemsize=entry_bytes, meminfo=None
+    )
     return view._getvalue()
 
 
-def fields_of(context: Any, builder: Any, kind: Any, array: Any) -> tuple[Any, list[Any], list[Any]]:
+def fields_of(
+    context: Any, builder: Any, kind: Any, array: Any
+) -> tuple[Any, list[Any], list[Any]]:
     """Emits the address, the shape and the strides of an array."""
     fields = context.make_array(kind)(context, builder, array)
-    return fields.data, cgutils.unpack_tuple(builder, fields.shape), cgutils.unpack_tuple(builder, fields.strides)
+    return (
+        fields.data,
+        cgutils.unpack_tuple(builder, fields.shape),
+        cgutils.unpack_tuple(builder, fields.strides),
+    )
 
 
 def broadcast(builder: Any, scalar: Any) -> Any:
@@ -98,7 +131,10 @@ def _lanewise(result: Any, emit: Callable[..., Any], *kinds: Any) -> Any:
     """The body of an intrinsic whose operands are vectors, or numbers that stand for vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        operands = [_as_vector(context, builder, value, kind) for value, kind in zip(values, kinds, strict=True)]
+        operands = [
+            _as_vector(context, builder, value, kind)
+            for value, kind in zip(values, kinds, strict=True)
+        ]
         return emit(builder, *operands)
 
     return result(*kinds), generate
@@ -110,7 +146,8 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
         return lambda x, y: vector if vector in (x, y) else None
 
     def emit(builder: Any, x: Any, y: Any) -> Any:
-        return getattr(builder, instruction)(x, y, flags=["contract"])  # The flag lets x y + z be one instruction.
+        # The flag lets x y + z be one instruction.
+        return getattr(builder, instruction)(x, y, flags=["contract"])
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _lanewise(vector, emit, *signature.args)[1](context, builder, signature, values)
@@ -132,7 +169,10 @@ def splat(_: Any, number: Any) -> Any:
 
 @intrinsic
 def exceeds(_: Any, x: Any, y: Any) -> Any:
-    """The mask of the lanes where x > y, or where either is NaN. So `where(exceeds(x, y), x, y)` keeps a NaN in x."""
+    """The mask of the lanes where x > y, or where either is NaN.
+
+    So `where(exceeds(x, y), x, y)` keeps a NaN in x.
+    """
 
     def emit(builder: Any, x: Any, y: Any) -> Any:
         bits = builder.bitcast(builder.fcmp_unordered(">", x, y), ir.IntType(LANES))
@@ -148,7 +188,9 @@ def where(_: Any, chosen: Any, x: Any, y: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         bits = builder.bitcast(builder.trunc(values[0], ir.IntType(LANES)), _BITS)
         return builder.select(
-            bits, _as_vector(context, builder, values[1], x), _as_vector(context, builder, values[2], y)
+            bits,
+            _as_vector(context, builder, values[1], x),
+            _as_vector(context, builder, values[2], y),
         )
 
     return vector(types.uint32, x, y), generate
@@ -156,12 +198,16 @@ def where(_: Any, chosen: Any, x: Any, y: Any) -> Any:
 
 @intrinsic
 def shift_bits(_: Any, x: Any, places: Any) -> Any:
-    """Shifts the 32 bits of each lane to the left, or by a negative number of `places` to the right."""
+    """Shifts the 32 bits of each lane to the left, or by a negative number of `places` to the
+    right.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         bits, count = builder.bitcast(values[0], _INTEGERS), broadcast(builder, values[1])
         to_the_right = builder.icmp_signed("<", values[1], _INDEX(0))
-        shifted = builder.select(to_the_right, builder.lshr(bits, builder.neg(count)), builder.shl(bits, count))
+        shifted = builder.select(
+            to_the_right, builder.lshr(bits, builder.neg(count)), builder.shl(bits, count)
+        )
         return builder.bitcast(shifted, _FLOATS)
 
     return vector(vector, types.int32), generate
@@ -169,7 +215,10 @@ def shift_bits(_: Any, x: Any, places: Any) -> Any:
 
 @intrinsic
 def floats(_: Any, array: Any) -> Any:
-    """A view of vectors [..., n] as floats [..., n · LANES]. The vectors of a row must lie side by side."""
+    """A view of vectors [..., n] as floats [..., n · LANES].
+
+    The vectors of a row must lie side by side.
+    """
     result = array_type(types.float32, array.ndim, "A")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -197,14 +246,25 @@ def reshaped(_: Any, array: Any, shape: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def registers(_: Any, count: Any) -> Any:
-    """A new row of `count` vectors of zeros. It stays in registers if every loop over it has a constant length."""
+    """A new row of `count` vectors of zeros.
+
+    It stays in registers if every loop over it has a constant length.
+    """
     if not isinstance(count, types.IntegerLiteral):
         return None
     result = array_type(vector, 1)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        memory = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, count.literal_value), zfill=True)
-        return new_view(context, builder, result, memory, [context.get_constant(types.intp, count.literal_value)])
+        memory = cgutils.alloca_once(
+            builder, ir.ArrayType(_FLOATS, count.literal_value), zfill=True
+        )
+        return new_view(
+            context,
+            builder,
+            result,
+            memory,
+            [context.get_constant(types.intp, count.literal_value)],
+        )
 
     return result(count), generate
 
@@ -221,18 +281,25 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @intrinsic
 def load(_: Any, row: Any, start: Any) -> Any:
-    """`row[start : start + LANES]` of contiguous floats as a vector, with zeros for what lies past the row's end."""
+    """`row[start : start + LANES]` of contiguous floats as a vector, with zeros for what lies past
+    the row's end.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data, (length,), _ = fields_of(context, builder, row, values[0])
         address = builder.bitcast(builder.gep(data, [values[1]]), _FLOATS.as_pointer())
         room, result = builder.sub(length, values[1]), cgutils.alloca_once(builder, _FLOATS)
-        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (whole, in_part):
+        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (
+            whole,
+            in_part,
+        ):
             with whole:  # Masked loads and stores are slow on some processors.
                 builder.store(builder.load(address, align=4), result)
             with in_part:
                 arguments = [address, _INDEX(4), _first_lanes(builder, room), _FLOATS(None)]
-                builder.store(_call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments), result)
+                builder.store(
+                    _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, arguments), result
+                )
         return builder.load(result)
 
     return vector(row, types.intp), generate
@@ -240,13 +307,18 @@ def load(_: Any, row: Any, start: Any) -> Any:
 
 @intrinsic
 def store(_: Any, row: Any, start: Any, value: Any) -> Any:
-    """Writes a vector to `row[start : start + LANES]` of contiguous floats, and nothing past the row's end."""
+    """Writes a vector to `row[start : start + LANES]` of contiguous floats, and nothing past the
+    row's end.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data, (length,), _ = fields_of(context, builder, row, values[0])
         address = builder.bitcast(builder.gep(data, [values[1]]), _FLOATS.as_pointer())
         room = builder.sub(length, values[1])
-        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (whole, in_part):
+        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (
+            whole,
+            in_part,
+        ):
             with whole:
                 builder.store(values[2], address, align=4)
             with in_part:
@@ -263,7 +335,9 @@ def fetch(_: Any, row: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data, _, (stride,) = fields_of(context, builder, row, values[0])
-        address = cgutils.pointer_add(builder, data, builder.mul(stride, values[1]), ir.IntType(8).as_pointer())
+        address = cgutils.pointer_add(
+            builder, data, builder.mul(stride, values[1]), ir.IntType(8).as_pointer()
+        )
         options = [_INDEX(0), _INDEX(2), _INDEX(1)]  # To read, into that cache, as data.
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *options])
         return context.get_dummy_value()
@@ -273,7 +347,9 @@ def fetch(_: Any, row: Any, index: Any) -> Any:
 
 @intrinsic
 def transpose_square(_: Any, source: Any, target: Any) -> Any:
-    """Lane j of `source[i]` becomes lane i of `target[j]`. Both are rows of at most `LANES` vectors.
+    """Lane j of `source[i]` becomes lane i of `target[j]`.
+
+    Both are rows of at most `LANES` vectors.
 
     Vectors that the source lacks count as zeros, and those that the target lacks are dropped.
     """
@@ -288,14 +364,20 @@ def transpose_square(_: Any, source: Any, target: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         spare = cgutils.alloca_once_value(builder, _FLOATS(None))
-        rows = [builder.load(address, align=4) for address in addresses(context, builder, source, values[0], spare)]
-        # Each round interleaves the first half of the rows with the second. log₂ LANES rounds transpose the square.
+        rows = [
+            builder.load(address, align=4)
+            for address in addresses(context, builder, source, values[0], spare)
+        ]
+        # Each round interleaves the first half of the rows with the second. log₂ LANES rounds
+        # transpose the square.
         order = [lane + side for lane in range(LANES) for side in (0, LANES)]
         halves = _INTEGERS(order[:LANES]), _INTEGERS(order[LANES:])
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
             rows = [builder.shuffle_vector(x, y, half) for x, y in pairs for half in halves]
-        for row, address in zip(rows, addresses(context, builder, target, values[1], spare), strict=True):
+        for row, address in zip(
+            rows, addresses(context, builder, target, values[1], spare), strict=True
+        ):
             builder.store(row, address, align=4)
         return context.get_dummy_value()
 

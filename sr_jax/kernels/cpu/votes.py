@@ -1,14 +1,16 @@
 """The votes, which are made for one child and `LANES` examples at a time, and never stored.
 
-The lanes of a vector are examples, so no sum crosses lanes, whatever the number of parents or entries. With R blocks of
-examples, the arrays of vectors are
+The lanes of a vector are examples, so no sum crosses lanes, whatever the number of parents or
+entries. With R blocks of examples, the arrays of vectors are
 
     pose    [R, N, X, C]     pairs   [R, N, M]     states of the parents  [R, M, D], or [R, M]
 
-and the weights are floats [N, K, C]. A child's votes, weights @ poseᵀ, are [K, X], which is read as [M, D]. For a pose
-that is a vector, X is 1. For a P×P matrix, X and C are P, and a vote's entries are listed column by column.
+and the weights are floats [N, K, C]. A child's votes, weights @ poseᵀ, are [K, X], which is read as
+[M, D]. For a pose that is a vector, X is 1. For a P×P matrix, X and C are P, and a vote's entries
+are listed column by column.
 
-A part of a kernel takes a range of the children. So it has its own sums over them, but no other shares its weights.
+A part of a kernel takes a range of the children. So it has its own sums over them, but no other
+shares its weights.
 """
 
 from typing import Any, NamedTuple
@@ -30,15 +32,17 @@ from sr_jax.kernels.cpu.vectors import (
 from sr_jax.types import Array
 
 GROUP = 8
-"""The votes of so many children are made at once, so that a parent's state is read once for all of them."""
+"""The votes of so many children are made at once, so that a parent's state is read once for all of
+them.
+"""
 
 
 @inlined
 def visit(step: int, first: int, last: int, blocks: int, together: int) -> tuple[int, int]:
     """The child and the block of one of the (last − first) · blocks steps over some children.
 
-    So many children go through all blocks `together`, before the next ones start. So their weights stay in the cache,
-    and a block's states are fetched only once for all of them.
+    So many children go through all blocks `together`, before the next ones start. So their weights
+    stay in the cache, and a block's states are fetched only once for all of them.
     """
     turn, place = divmod(step, together * blocks)
     start = first + turn * together
@@ -48,7 +52,9 @@ def visit(step: int, first: int, last: int, blocks: int, together: int) -> tuple
 
 @inlined
 def make_votes(weights: Floats, pose: Vectors, offsets: Floats, votes: Vectors) -> None:
-    """One child's weights [K, C], pose [X, C] and offsets [1, D], which may be absent -> votes [M, D]."""
+    """One child's weights [K, C], pose [X, C] and offsets [1, D], which may be absent -> votes [M,
+    D].
+    """
     products = reshaped(votes, (len(weights), len(pose)))
     if pose.shape == (matrix_poses.SIDE, matrix_poses.SIDE):
         matrix_poses.make_votes(weights, pose, products)
@@ -74,18 +80,28 @@ def examples_to_rows(pose: Vectors, rows: Vectors) -> None:
     """[X, C] -> [X · LANES, ⌈C / LANES⌉], so that a sum over the examples is a matrix product."""
     for x in range(len(pose)):
         for column in range(rows.shape[1]):
-            transpose_square(pose[x, column * LANES : (column + 1) * LANES], rows[x * LANES : (x + 1) * LANES, column])
+            transpose_square(
+                pose[x, column * LANES : (column + 1) * LANES],
+                rows[x * LANES : (x + 1) * LANES, column],
+            )
 
 
 @inlined
-def make_group(weights: Floats, pose: Vectors, offsets: Floats, children: slice, votes: Vectors) -> None:
+def make_group(
+    weights: Floats, pose: Vectors, offsets: Floats, children: slice, votes: Vectors
+) -> None:
     """The votes [children, M, D] of one block's pose [N, X, C]."""
     for child in range(children.start, children.stop):
-        make_votes(weights[child], pose[child], offsets[child : child + 1], votes[child - children.start])
+        make_votes(
+            weights[child], pose[child], offsets[child : child + 1], votes[child - children.start]
+        )
 
 
 class Layer(NamedTuple):
-    """What makes the votes, in the layouts above. The offsets [N, D] and the activation [R, N] may be None."""
+    """What makes the votes, in the layouts above.
+
+    The offsets [N, D] and the activation [R, N] may be None.
+    """
 
     pose: Array
     weights: Array
@@ -98,18 +114,26 @@ class Layer(NamedTuple):
         """Of the axes that no input need have."""
         entries, rest = divmod(self.weights.shape[1] * self.pose.shape[2], self.parents)
         assert not rest
-        # An odd number of parents keeps the children's votes from competing for one set of the cache.
+        # An odd number of parents keeps the children's votes from competing for one set of the
+        # cache.
         return {"M": self.parents, "spaced_M": self.parents | 1, "D": entries, "group": GROUP}
 
     @property
     def parts(self) -> int:
         """How many threads a pass can keep busy."""
         blocks, children, columns, depth, _ = self.pose.shape
-        return parts_for(blocks * children * self.weights.shape[1] * columns * (depth + 8), children)
+        return parts_for(
+            blocks * children * self.weights.shape[1] * columns * (depth + 8), children
+        )
 
     @property
     def operands(self) -> dict[str, Any]:
-        return {"pose": self.pose, "weights": self.weights, "offsets": self.offsets, "activation": self.activation}
+        return {
+            "pose": self.pose,
+            "weights": self.weights,
+            "offsets": self.offsets,
+            "activation": self.activation,
+        }
 
 
 def as_rows(weights: Array, as_matrices: bool) -> Array:

@@ -1,4 +1,7 @@
-"""The gradients of the poses and the weights, from the factors of the votes' gradient. `votes.py` has the layouts."""
+"""The gradients of the poses and the weights, from the factors of the votes' gradient.
+
+`votes.py` has the layouts.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
@@ -25,10 +28,14 @@ from sr_jax.types import Array
 
 
 @inlined
-def _votes_gradient(w: Vectors, linear: Vectors, slope: Vectors, centre: Vectors, votes: Vectors) -> None:
-    """Replaces a group's votes by Σ_t w (linear + slope (v − centre)), for w [T, M, group] and states [1, M, D, T].
+def _votes_gradient(
+    w: Vectors, linear: Vectors, slope: Vectors, centre: Vectors, votes: Vectors
+) -> None:
+    """Replaces a group's votes by Σ_t w (linear + slope (v − centre)), for w [T, M, group] and
+    states [1, M, D, T].
 
-    It takes a whole group, because the sums then stay in registers. What it makes of missing children is never read.
+    It takes a whole group, because the sums then stay in registers. What it makes of missing
+    children is never read.
     """
     for parent in range(w.shape[1]):
         for entry in range(votes.shape[2]):
@@ -72,7 +79,8 @@ def _pull_back(
 ) -> None:
     """See `pull_back`. The first `scaled_terms` terms are multiplied by the activation.
 
-    For 4×4 poses, the weights' gradient is `d_matrices`, with a child's in one row. Otherwise it is `d_weights`.
+    For 4×4 poses, the weights' gradient is `d_matrices`, with a child's in one row. Otherwise it is
+    `d_weights`.
     """
     blocks, children, columns, _ = pose.shape
     start, stop = share(children, part, parts)
@@ -84,14 +92,19 @@ def _pull_back(
                 for index in range(count):
                     a = activation[block, eldest + index] if term < scaled_terms else splat(1)
                     for parent in range(w.shape[1]):
-                        w[term, parent, index] = a * factors[block, eldest + index, parent] if factors.size else a
+                        w[term, parent, index] = (
+                            a * factors[block, eldest + index, parent] if factors.size else a
+                        )
             if slope.size:
                 make_group(weights, pose[block], offsets, slice(eldest, eldest + count), votes)
             own = slice(block, block + 1)
             _votes_gradient(w, linear[own], slope[own], centre[own], votes)
 
             for index in range(count):
-                child, d_matrix = eldest + index, reshaped(votes[index], (weights.shape[1], columns))
+                child, d_matrix = (
+                    eldest + index,
+                    reshaped(votes[index], (weights.shape[1], columns)),
+                )
                 matmul(weights[child].T, d_matrix, d_columns, False)
                 for x in range(columns):
                     for column in range(pose.shape[3]):
@@ -100,13 +113,16 @@ def _pull_back(
                     examples_to_rows(pose[block, child], rows)
                     matmul(floats(d_matrix), rows, d_weights[child], block > 0)
                 elif d_matrices.size:
-                    matrix_poses.add_weights_gradient(d_matrix, pose[block, child], by_lane[index], block > 0)
+                    matrix_poses.add_weights_gradient(
+                        d_matrix, pose[block, child], by_lane[index], block > 0
+                    )
                     if block == blocks - 1:
                         matrix_poses.add_lanes(by_lane[index], d_matrices[child])
 
 
 class Term(NamedTuple):
-    """One term of the votes' gradient: pairs[i,j] (linear + slope (v − centre)), and times a[i] if it `is_scaled`.
+    """One term of the votes' gradient: pairs[i,j] (linear + slope (v − centre)), and times a[i] if
+    it `is_scaled`.
 
     Pairs that are None count as 1. Either all terms have a slope and a centre, or none has.
     """
@@ -124,12 +140,17 @@ def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple
     sizes = {**layer.sizes, "width": vectors_in(depth), "examples": columns * LANES}
     are_matrices = (columns, depth) == (matrix_poses.SIDE, matrix_poses.SIDE)
     sizes |= {"flat": vectors_in(layer.weights[0].size), "matrices": GROUP * are_matrices}
-    without = {"d_weights": are_matrices or not wants_weights, "d_matrices": not (are_matrices and wants_weights)}
+    without = {
+        "d_weights": are_matrices or not wants_weights,
+        "d_matrices": not (are_matrices and wants_weights),
+    }
     terms = sorted(terms, key=lambda term: not term.is_scaled)
     assert layer.activation is not None or not terms[0].is_scaled
     shares = []
     for start in range(0, len(terms), MOST_IN_A_LIST):
-        pairs, linear, slope, centre, is_scaled = zip(*terms[start : start + MOST_IN_A_LIST], strict=True)
+        pairs, linear, slope, centre, is_scaled = zip(
+            *terms[start : start + MOST_IN_A_LIST], strict=True
+        )
         gradients = _pull_back(
             layer.parts,
             sizes={**sizes, "T": len(pairs)},

@@ -21,7 +21,9 @@ _LEAST_MASS = 1e-30
 
 
 @inlined
-def _score(votes: Vectors, linear: Vectors, quadratic: Vectors, centre: Vectors, t: Vectors) -> None:
+def _score(
+    votes: Vectors, linear: Vectors, quadratic: Vectors, centre: Vectors, t: Vectors
+) -> None:
     """Adds to t [children, M]. Each state is [1, M, D], or absent."""
     for parent in range(t.shape[1]):
         for child in range(len(t)):
@@ -35,7 +37,9 @@ def _score(votes: Vectors, linear: Vectors, quadratic: Vectors, centre: Vectors,
             else:
                 for entry in range(len(v)):
                     offset = v[entry] - centre[0, parent, entry]
-                    total += offset * (linear[0, parent, entry] + quadratic[0, parent, entry] * offset)
+                    total += offset * (
+                        linear[0, parent, entry] + quadratic[0, parent, entry] * offset
+                    )
             t[child, parent] = total
 
 
@@ -47,7 +51,9 @@ def _gather(w: Vectors, votes: Vectors, first: Vectors) -> None:
 
 
 @inlined
-def _gather_moments(w: Vectors, votes: Vectors, origin: Vectors, first: Vectors, second: Vectors) -> None:
+def _gather_moments(
+    w: Vectors, votes: Vectors, origin: Vectors, first: Vectors, second: Vectors
+) -> None:
     for entry in range(len(first)):
         offsets = squares = splat(0)
         for child in range(len(w)):
@@ -60,9 +66,17 @@ def _gather_moments(w: Vectors, votes: Vectors, origin: Vectors, first: Vectors,
 
 @inlined
 def _move_mean(
-    w: Vectors, votes: Vectors, masses: tuple[Vector, Vector], mean: Vectors, first: Vectors, second: Vectors
+    w: Vectors,
+    votes: Vectors,
+    masses: tuple[Vector, Vector],
+    mean: Vectors,
+    first: Vectors,
+    second: Vectors,
 ) -> None:
-    """Moves a running mean to where it will be with these children. The sums so far are then about the new mean."""
+    """Moves a running mean to where it will be with these children.
+
+    The sums so far are then about the new mean.
+    """
     mass_before, mass_after = masses
     inverse_mass = 1 / maximum(mass_after, splat(_LEAST_MASS))
     for entry in range(len(first)):
@@ -132,7 +146,11 @@ def _sweep(
             a = activation[block, child] if activation.size else splat(1)
             if normalises:
                 softmax(row)
-            total = through_softmax(coefficients[block, child], a, row) if coefficients.size else splat(0)
+            total = (
+                through_softmax(coefficients[block, child], a, row)
+                if coefficients.size
+                else splat(0)
+            )
             for parent in range(parents):
                 if pairs.size:
                     pairs[block, child, parent] = row[parent]
@@ -149,7 +167,9 @@ def _sweep(
                 for index in range(len(w)):
                     mass[place] += w[index]
                 if mean.size:
-                    _move_mean(w, v, (before, mass[place]), mean[place], first[place], second[place])
+                    _move_mean(
+                        w, v, (before, mass[place]), mean[place], first[place], second[place]
+                    )
             if second.size:
                 about = mean[place] if mean.size else origin[block, parent]
                 _gather_moments(w, v, about, first[place], second[place])
@@ -172,25 +192,40 @@ class Sums(NamedTuple):
 
 
 def sweep(layer: Layer, gives: Collection[str], normalises: bool = False, **operands: Any) -> Sums:
-    """One pass over the votes v, in three stages. Every operand is optional, and `gives` names the wanted `Sums`.
+    """One pass over the votes v, in three stages.
 
-    1. Score: t[i,j] = bias[j] + Σ_h linear v, or with `quadratic`, bias[j] + Σ_h (v − centre) (linear + quadratic
+    Every operand is optional, and `gives` names the wanted `Sums`.
+
+    1. Score: t[i,j] = bias[j] + Σ_h linear v, or with `quadratic`, bias[j] + Σ_h (v − centre)
+    (linear + quadratic
        (v − centre)). Without either, t is `given`, or else 1.
-    2. With `normalises`, t = softmax_j(t). Backward, t is the gradient of w = a · `coefficients`, and becomes that of
+    2. With `normalises`, t = softmax_j(t). Backward, t is the gradient of w = a · `coefficients`,
+    and becomes that of
        their logits. `pairs` is t, and `d_activation` is the gradient of a. Without `coefficients`, that is Σ_j t.
-    3. Gather, with w = a t, or backward with w = t: mass = Σ_i w and first = Σ_i w v. With an `origin`,
+    3. Gather, with w = a t, or backward with w = t: mass = Σ_i w and first = Σ_i w v. With an
+    `origin`,
        first = Σ_i w (v − origin) and second = Σ_i w (v − origin)². With `mean`, the origin is each part's own mean.
     """
-    operands = dict.fromkeys(("given", "bias", "linear", "quadratic", "centre", "coefficients", "origin")) | operands
+    operands = (
+        dict.fromkeys(("given", "bias", "linear", "quadratic", "centre", "coefficients", "origin"))
+        | operands
+    )
     assert (operands["quadratic"] is None) == (operands["centre"] is None)
     assert (operands["origin"] is not None or "mean" in gives) == ("second" in gives)
     assert "first" in gives or not {"mass", "second"} & set(gives)
     assert "mass" in gives or "mean" not in gives
     without = [name for name in Sums._fields if name not in gives]
     outputs = _sweep(
-        layer.parts, sizes=layer.sizes, without=without, normalises=normalises, **layer.operands, **operands
+        layer.parts,
+        sizes=layer.sizes,
+        without=without,
+        normalises=normalises,
+        **layer.operands,
+        **operands,
     )
-    pairs, d_activation, *shares = (x if name in gives else None for name, x in zip(Sums._fields, outputs, strict=True))
+    pairs, d_activation, *shares = (
+        x if name in gives else None for name, x in zip(Sums._fields, outputs, strict=True)
+    )
     if "mean" not in gives:
         shares = [None if x is None else add_up(list(x)) for x in shares]
     return Sums(pairs, d_activation, *shares)

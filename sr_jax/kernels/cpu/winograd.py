@@ -1,6 +1,8 @@
-"""A 3×3 convolution at stride 1 by Winograd's algorithm, on blocks of strips that stay in the cache.
+"""A 3×3 convolution at stride 1 by Winograd's algorithm, on blocks of strips that stay in the
+cache.
 
-Maps are vectors [images, rows, columns, channels], whose lanes are channels. In float32 the error is about 3e-6.
+Maps are vectors [images, rows, columns, channels], whose lanes are channels. In float32 the error
+is about 3e-6.
 """
 
 import math
@@ -12,7 +14,16 @@ from sr_jax.kernels.cpu.elementwise import clear
 from sr_jax.kernels.cpu.kernel import In, Out, Scratch, kernel, share
 from sr_jax.kernels.cpu.matmul import matmul
 from sr_jax.kernels.cpu.tasks import GROUP, Tasks, task_at, tasks_of
-from sr_jax.kernels.cpu.vectors import LANES, Masks, Vectors, fetch, floats, inlined, reshaped, transpose_square
+from sr_jax.kernels.cpu.vectors import (
+    LANES,
+    Masks,
+    Vectors,
+    fetch,
+    floats,
+    inlined,
+    reshaped,
+    transpose_square,
+)
 from sr_jax.types import Array
 
 _TILES_IN_A_BLOCK = 48
@@ -38,14 +49,19 @@ def _first_pixel(strip: int, height: int, width: int) -> int:
 
 @inlined
 def _these_and_coming(start: int, count: int, height: int, width: int) -> tuple[slice, slice]:
-    """The pixels of a block of strips, and roughly those that the next block will be the first to read."""
+    """The pixels of a block of strips, and roughly those that the next block will be the first to
+    read.
+    """
     first, last = _first_pixel(start, height, width), _first_pixel(start + count, height, width)
     return slice(first, last), slice(last + width, 2 * last - first + width)
 
 
 @inlined
 def _fetch_share(pixels: Vectors, point: int) -> None:
-    """Fetches a thirty-sixth of some pixels. So memory is read during the 36 products, which do not need it."""
+    """Fetches a thirty-sixth of some pixels.
+
+    So memory is read during the 36 products, which do not need it.
+    """
     for pixel in range(*share(len(pixels), point, 36)):
         for channel in range(pixels.shape[1]):
             fetch(pixels[pixel], channel)
@@ -72,7 +88,12 @@ def _forward(
     strip: Annotated[Vectors, Scratch("strip 6")],
 ) -> None:
     """As in the paper, u, v and m are the transformed weights, inputs and outputs."""
-    images, height, width, features = len(x), x.shape[1] + 2 * padding - 2, x.shape[2] + 2 * padding - 2, z.shape[1]
+    images, height, width, features = (
+        len(x),
+        x.shape[1] + 2 * padding - 2,
+        x.shape[2] + 2 * padding - 2,
+        z.shape[1],
+    )
     maps = reshaped(z, (images, height, width, features))
     x_pixels = reshaped(x, (x.size // x.shape[3], x.shape[3]))
     strips, tiles = _tiles_in(height), _tiles_in(width)
@@ -88,27 +109,51 @@ def _forward(
             for index in range(count):
                 image, row = divmod(start + index, strips)
                 own_tiles = slice(index * tiles, (index + 1) * tiles)
-                transforms.transform_inputs(x[image], 4 * row - padding, -padding, strip, v[:, :, own_tiles])
+                transforms.transform_inputs(
+                    x[image], 4 * row - padding, -padding, strip, v[:, :, own_tiles]
+                )
             these, coming = _these_and_coming(start, count, height, width)
             for point in range(36):
                 i, j = divmod(point, 6)
                 _fetch_share(x_pixels[coming], point)
                 _fetch_share(z[these, group], point)
                 _fetch_share(shortcut[these, group], point)
-                matmul(floats(v[i, j, : count * tiles]), u[i, j, :depth, : own_weights.shape[3]], m[i, j], False)
+                matmul(
+                    floats(v[i, j, : count * tiles]),
+                    u[i, j, :depth, : own_weights.shape[3]],
+                    m[i, j],
+                    False,
+                )
             for index in range(count):
                 image, row = divmod(start + index, strips)
                 top, bottom = 4 * row, 4 * row + 4
                 own_tiles = slice(index * tiles, (index + 1) * tiles)
-                transforms.transform_outputs(m[:, :, own_tiles], strip, maps[image, top:bottom, :, group], False)
+                transforms.transform_outputs(
+                    m[:, :, own_tiles], strip, maps[image, top:bottom, :, group], False
+                )
                 pixels = _pixels(image, top, bottom, height, width)
-                y, own_shortcut, own_mask = z[pixels, group], shortcut[pixels, group], mask[pixels, group]
-                activate_pixels(y, factor[group], offset[group], own_shortcut, relu, y, own_mask, sums[part, :, group])
+                y, own_shortcut, own_mask = (
+                    z[pixels, group],
+                    shortcut[pixels, group],
+                    mask[pixels, group],
+                )
+                activate_pixels(
+                    y,
+                    factor[group],
+                    offset[group],
+                    own_shortcut,
+                    relu,
+                    y,
+                    own_mask,
+                    sums[part, :, group],
+                )
 
 
 @inlined
 def _transform_turned_weights(weights: Vectors, square: Vectors, u: Vectors) -> None:
-    """Turns weights [3, 3, C, F] by 180°, exchanges C and F, and transforms them, one square of both at a time."""
+    """Turns weights [3, 3, C, F] by 180°, exchanges C and F, and transforms them, one square of
+    both at a time.
+    """
     for channel in range(weights.shape[2] // LANES):
         for feature in range(weights.shape[3]):
             for i in range(3):
@@ -142,8 +187,9 @@ def _backward(
 ) -> None:
     """The gradient of x is the convolution of the output's gradient with the turned weights.
 
-    The weights' gradient is that convolution's own gradient, with x in the place of the cotangent. So the two share v.
-    Without x, only the first is computed. One slab of the features is done at a time, so that u and d_u stay small.
+    The weights' gradient is that convolution's own gradient, with x in the place of the cotangent.
+    So the two share v. Without x, only the first is computed. One slab of the features is done at a
+    time, so that u and d_u stay small.
     """
     images, height, width, channels = d_x.shape
     strips, tiles = _tiles_in(height), _tiles_in(width)
@@ -167,10 +213,18 @@ def _backward(
                     top, bottom = max(4 * row - margin, 0), min(4 * row - margin + 6, z_height)
                     pixels = _pixels(image, top, bottom, z_height, z_width)
                     own_d_y = d_y[: (bottom - top) * z_width, :own_features]
-                    gradient_of_pixels(d_z[pixels, slab], mask[pixels, slab], z[pixels, slab], d_sums[:, slab], own_d_y)
+                    gradient_of_pixels(
+                        d_z[pixels, slab],
+                        mask[pixels, slab],
+                        z[pixels, slab],
+                        d_sums[:, slab],
+                        own_d_y,
+                    )
                     rows = reshaped(d_y, (bottom - top, z_width, d_y.shape[1]))[:, :, :own_features]
                     own_tiles = slice(index * tiles, (index + 1) * tiles)
-                    transforms.transform_inputs(rows, 4 * row - margin - top, -margin, strip, v[:, :, own_tiles])
+                    transforms.transform_inputs(
+                        rows, 4 * row - margin - top, -margin, strip, v[:, :, own_tiles]
+                    )
 
                 these, coming = _these_and_coming(start, count, height, width)
                 own_v = v[:, :, : count * tiles, :own_features]
@@ -184,21 +238,30 @@ def _backward(
 
                 for index in range(count):
                     image, row = divmod(start + index, strips)
-                    own_rows, own_m = slice(4 * row, 4 * row + 4), m[:, :, index * tiles : (index + 1) * tiles]
-                    transforms.transform_outputs(own_m, strip, d_x[image, own_rows, :, group], feature > 0)
+                    own_rows, own_m = (
+                        slice(4 * row, 4 * row + 4),
+                        m[:, :, index * tiles : (index + 1) * tiles],
+                    )
+                    transforms.transform_outputs(
+                        own_m, strip, d_x[image, own_rows, :, group], feature > 0
+                    )
                     if x.size:
                         transforms.spread_outputs(x[image, own_rows, :, group], strip, own_m)
                 for point in range(36 if x.size else 0):
                     i, j = divmod(point, 6)
                     _fetch_share(d_z[coming, slab], point)
                     _fetch_share(z[coming, slab], point)
-                    matmul(floats(m[i, j, :, :own_channels]).T, own_v[i, j], d_u[i, j], start > first)
+                    matmul(
+                        floats(m[i, j, :, :own_channels]).T, own_v[i, j], d_u[i, j], start > first
+                    )
             if x.size:
                 transforms.weights_gradient(d_u, d_weights[number, ::-1, ::-1, own_depth, slab])
 
 
 def _plan(shape: tuple[int, ...], depth: int) -> tuple[Tasks, dict[str, int]]:
-    """The tasks and the axes' sizes, for a result of vectors [B, H, W, F], of which each sums over `depth` floats."""
+    """The tasks and the axes' sizes, for a result of vectors [B, H, W, F], of which each sums over
+    `depth` floats.
+    """
     images, height, width, features = shape
     strips, tiles = images * -(-height // 4), -(-width // 4)
     tasks = Tasks.of(36 * strips * tiles * features * (depth + 16), strips, features)
@@ -208,8 +271,12 @@ def _plan(shape: tuple[int, ...], depth: int) -> tuple[Tasks, dict[str, int]]:
     return tasks, {**sizes, "group": tasks.group}
 
 
-def forward(x: Array, weights: Array, padding: int, relu: bool, without: tuple[str, ...], **terms: Any) -> list[Array]:
-    """Vectors x [B, H, W, C] and weights [3, 3, C · LANES, F] -> z, its mask, and each part's share of its sums."""
+def forward(
+    x: Array, weights: Array, padding: int, relu: bool, without: tuple[str, ...], **terms: Any
+) -> list[Array]:
+    """Vectors x [B, H, W, C] and weights [3, 3, C · LANES, F] -> z, its mask, and each part's share
+    of its sums.
+    """
     images, height, width, channels, _ = x.shape
     assert weights.shape[2] == channels * LANES
     shape = images, height + 2 * padding - 2, width + 2 * padding - 2, weights.shape[3]
@@ -227,13 +294,20 @@ def forward(x: Array, weights: Array, padding: int, relu: bool, without: tuple[s
     )
 
 
-def backward(x: Array, weights: Array, padding: int, wants_weights: bool, **cotangents: Any) -> tuple[Array, Any]:
+def backward(
+    x: Array, weights: Array, padding: int, wants_weights: bool, **cotangents: Any
+) -> tuple[Array, Any]:
     """The gradients of `forward`'s x and weights."""
     assert 0 <= padding <= 2 and weights.shape[2] == x.shape[3] * LANES
     tasks, sizes = _plan(x.shape[:4], weights.shape[3] * LANES)
     z_height, z_width = (side + 2 * padding - 2 for side in x.shape[1:3])
     sizes |= dict(zip(("images", "rows", "columns", "channels"), x.shape[:4], strict=True))
-    sizes |= {"pixels": len(x) * z_height * z_width, "six_rows": 6 * z_width, "ranges": tasks.ranges, "lanes": LANES}
+    sizes |= {
+        "pixels": len(x) * z_height * z_width,
+        "six_rows": 6 * z_width,
+        "ranges": tasks.ranges,
+        "lanes": LANES,
+    }
     slab = min(weights.shape[3], GROUP)
     sizes |= {"slab": slab, "spaced_depth": slab * LANES | 1}
     sizes["d_u_depth"] = tasks.group * LANES | 1 if wants_weights else 0

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-RESERVED_BYTES = 3 << 10  # The shared memory that the compiler and the driver add to each program's own.
+# The shared memory that the compiler and the driver add to each program's own.
+RESERVED_BYTES = 3 << 10
 
 
 class Card(NamedTuple):
     """An NVIDIA GPU."""
 
     has_kernels: bool  # It is from the Ampere generation or later.
-    has_tma: bool  # It has the copy engine of Hopper and Blackwell. Older cards copy with `cp.async`.
+    # It has the copy engine of Hopper and Blackwell. Older cards copy with `cp.async`.
+    has_tma: bool
     has_wgmma: bool  # It has Hopper's matrix product. Older and newer cards use `mma`.
     sms: int  # The number of streaming multiprocessors.
     shared: int  # The bytes of shared memory on each of them.
@@ -17,7 +19,8 @@ class Card(NamedTuple):
 
 def current() -> Card:
     """JAX's default device. As in Mosaic GPU itself, a device that is no GPU counts as an H100."""
-    from jax.extend import backend  # noqa: PLC0415  (It imports part of Pallas, which loads slowly.)
+    # (It imports part of Pallas, which loads slowly.)
+    from jax.extend import backend  # noqa: PLC0415
 
     device = backend.get_default_device()
     if not hasattr(device, "compute_capability"):
@@ -25,4 +28,10 @@ def current() -> Card:
     if device.compute_capability.startswith("gfx"):  # These are AMD's cards.
         return Card(False, False, False, 0, 0)
     major = int(device.compute_capability.partition(".")[0])
-    return Card(major >= 8, major >= 9, major == 9, device.core_count, device.shared_memory_per_block_optin + 1024)
+    return Card(
+        major >= 8,
+        major >= 9,
+        major == 9,
+        device.core_count,
+        device.shared_memory_per_block_optin + 1024,
+    )

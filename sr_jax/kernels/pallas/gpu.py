@@ -1,4 +1,7 @@
-"""The back end for NVIDIA GPUs. It arranges the arrays for `gpu_kernels`, and arranges the results back."""
+"""The back end for NVIDIA GPUs.
+
+It arranges the arrays for `gpu_kernels`, and arranges the results back.
+"""
 
 import dataclasses
 from typing import Any
@@ -9,10 +12,23 @@ from jax import lax
 from sr_jax.kernels.pallas import cards, gpu_kernels, gpu_pull_back
 from sr_jax.kernels.pallas.gpu_tiles import GROUP, ROWS, SLAB, Sizes
 from sr_jax.kernels.passes import skeleton
-from sr_jax.kernels.passes.skeleton import Backend, Child, Fold, Layer, Operands, Pull, Score, Tiles, padded, round_up
+from sr_jax.kernels.passes.skeleton import (
+    Backend,
+    Child,
+    Fold,
+    Layer,
+    Operands,
+    Pull,
+    Score,
+    Tiles,
+    padded,
+    round_up,
+)
 from sr_jax.types import Array
 
-_BLOCK = 16  # Parents in a tile. Narrow tiles leave registers for several children, which then share their loads.
+# Parents in a tile. Narrow tiles leave registers for several children, which then share their
+# loads.
+_BLOCK = 16
 _WIDEST = 32  # The most parents whose softmax is taken in registers.
 
 
@@ -46,10 +62,14 @@ class MosaicGpu(Backend):
 
     def pack(self, layer: Layer) -> Layer:
         s = self._sizes
-        pose = padded(layer.pose, (s.tiles * ROWS, s.children, s.depth)).reshape(s.tiles, ROWS, s.children, s.depth)
+        pose = padded(layer.pose, (s.tiles * ROWS, s.children, s.depth)).reshape(
+            s.tiles, ROWS, s.children, s.depth
+        )
         packed = Layer(_split(pose.swapaxes(1, 2), s.pose_parts))
         if layer.weights is not None:
-            weights = padded(layer.weights, (s.children, s.blocks * s.width, s.slabs * s.per_slab, s.depth))
+            weights = padded(
+                layer.weights, (s.children, s.blocks * s.width, s.slabs * s.per_slab, s.depth)
+            )
             weights = weights.reshape(s.children, s.blocks, s.width, s.slabs, s.per_slab, s.depth)
             weights = weights.transpose(1, 3, 0, 4, 2, 5).reshape(-1, SLAB, s.depth)
             packed = packed._replace(weights=_split(weights, s.parts))
@@ -57,12 +77,18 @@ class MosaicGpu(Backend):
             activation = padded(layer.activation.T, (s.children, s.tiles * ROWS))
             packed = packed._replace(activation=activation.reshape(s.children, s.tiles, ROWS))
         if layer.router is not None:
-            router = _split(padded(layer.router, (s.children, s.width, s.depth)), s.router_height // s.width)
+            router = _split(
+                padded(layer.router, (s.children, s.width, s.depth)), s.router_height // s.width
+            )
             packed = packed._replace(router=router, bias=padded(layer.bias, (s.children, s.width)))
         return packed
 
     def pack_state(self, x: Array) -> Array:
-        return self._tiled(jnp.moveaxis(x, 2, 0)).reshape(x.shape[2], -1, ROWS, self._sizes.width).swapaxes(0, 1)
+        return (
+            self._tiled(jnp.moveaxis(x, 2, 0))
+            .reshape(x.shape[2], -1, ROWS, self._sizes.width)
+            .swapaxes(0, 1)
+        )
 
     def unpack_state(self, x: Array) -> Array:
         x = x.swapaxes(0, 1).reshape(x.shape[1], self._sizes.blocks, -1, *x.shape[2:])
@@ -85,7 +111,9 @@ class MosaicGpu(Backend):
             pairs, d_activation = gpu_kernels.score(s, layer, score, operands, s.blocks)
         else:  # The kernel gives the totals, and XLA finishes them.
             unfinished = Score(score.name, score.term, lambda _, total: (total, None))
-            total, _ = gpu_kernels.score(s, layer, unfinished, Operands(entries=operands.entries), 1)
+            total, _ = gpu_kernels.score(
+                s, layer, unfinished, Operands(entries=operands.entries), 1
+            )
             axis = skeleton.array_axis(
                 (1, 4), jnp.arange(s.blocks * s.width).reshape(1, s.blocks, 1, 1, -1) < self.parents
             )
@@ -96,22 +124,32 @@ class MosaicGpu(Backend):
             d_activation = terms.sum((1, 4)) if score.gives_activation else None
         return pairs, None if d_activation is None else self._by_example(d_activation)
 
-    def pull_back(self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None) -> Layer:
+    def pull_back(
+        self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None
+    ) -> Layer:
         s, (n, m, c) = self._sizes, (self.children, self.parents, self.pose_size)
         out = gpu_pull_back.pull_back(s, layer, pull, self._whole_slabs(operands), router)
         gradients = Layer(self._by_example(out.pose)[..., :c])
         if pull:
-            weights = out.weights.sum(0).reshape(s.children, s.blocks, -1, s.width, s.depth).swapaxes(2, 3)
+            weights = (
+                out.weights.sum(0)
+                .reshape(s.children, s.blocks, -1, s.width, s.depth)
+                .swapaxes(2, 3)
+            )
             weights = weights.reshape(s.children, s.blocks * s.width, -1, s.depth)
             gradients = gradients._replace(weights=weights[:n, :m, : self.entries, :c])
         if router:
             d_activation = self._by_example(out.activation)
-            gradients = Layer(*gradients[:2], d_activation, out.router.sum(0)[:n, :m, :c], out.bias.sum(0)[:n, :m])
+            gradients = Layer(
+                *gradients[:2], d_activation, out.router.sum(0)[:n, :m, :c], out.bias.sum(0)[:n, :m]
+            )
         return gradients
 
     def _whole_slabs(self, operands: Operands) -> Operands:
         entries = self._sizes.slabs * self._sizes.per_slab
-        return operands._replace(entries=tuple(padded(x, (len(x), entries, *x.shape[2:])) for x in operands.entries))
+        return operands._replace(
+            entries=tuple(padded(x, (len(x), entries, *x.shape[2:])) for x in operands.entries)
+        )
 
     def _tiled(self, x: Array) -> Array:
         """[..., B, M] -> [..., blocks, tiles, 64, width]."""
@@ -130,7 +168,9 @@ class MosaicGpu(Backend):
 
 
 def _split(x: Array, count: int) -> Array:
-    """[..., rows, C] -> [... · count · rows, C]: splits each matrix into bfloat16 parts that add up to it."""
+    """[..., rows, C] -> [... · count · rows, C]: splits each matrix into bfloat16 parts that add up
+    to it.
+    """
     parts = []
     for _ in range(count):
         parts.append(

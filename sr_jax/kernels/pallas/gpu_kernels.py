@@ -1,12 +1,16 @@
-"""The gather and the score as Mosaic GPU kernels. A program is one warpgroup, and two or three share an SM.
+"""The gather and the score as Mosaic GPU kernels.
 
-No program adds to another's output, so every run gives the same bits. With P parts, the arrays in global memory are:
+A program is one warpgroup, and two or three share an SM.
+
+No program adds to another's output, so every run gives the same bits. With P parts, the arrays in
+global memory are:
 
     pose      [tiles, N, P, 64, C]             pairs     [N, blocks, tiles, 64, width]
     weights   [blocks, slabs, N, P, 64, C]     states    [blocks · tiles, entries, 64, width]
     router    [N, P, width, C]
 
-The three on the left are flattened to two axes, so that each copy into shared memory is one run of rows.
+The three on the left are flattened to two axes, so that each copy into shared memory is one run of
+rows.
 """
 
 import functools
@@ -18,23 +22,43 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from sr_jax.kernels.pallas import gpu_tiles as tiles
-from sr_jax.kernels.pallas.gpu_tiles import ROWS, SLAB, Sizes, Stream, floats, parts_of, rows_of, transposed
+from sr_jax.kernels.pallas.gpu_tiles import (
+    ROWS,
+    SLAB,
+    Sizes,
+    Stream,
+    floats,
+    parts_of,
+    rows_of,
+    transposed,
+)
 from sr_jax.kernels.passes.skeleton import Fold, Layer, Operands, Score, Tiles
 
 
 def gather(s: Sizes, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tiles, Tiles]:
-    """A program sums a share of the children, for one tile of examples, one block of parents and one or two slabs."""
+    """A program sums a share of the children, for one tile of examples, one block of parents and
+    one or two slabs.
+    """
     slabs = min(s.slabs, 2 if fold.sums + len(operands.entries) == 1 and s.slabs % 2 == 0 else 1)
     routes = layer.router is not None
     groups, entries = s.slabs // slabs if slabs else 1, slabs * s.per_slab
-    per_sm = 3 if not slabs or (slabs == 2 and not routes and s.card.has_wgmma) else 2  # The registers allow this many.
+    # The registers allow this many.
+    per_sm = 3 if not slabs or (slabs == 2 and not routes and s.card.has_wgmma) else 2
     wanted = max(per_sm * s.card.sms // (s.tiles * s.blocks * groups), 1)
-    # A share writes sums as large as the poses of `width` children, so it should hold at least that many children.
+    # A share writes sums as large as the poses of `width` children, so it should hold at least that
+    # many children.
     size = min(max(-(-s.children // wanted), s.width if slabs else 8), s.children)
     shares = -(-s.children // size)
 
     def body(
-        share: Any, tile: Any, block: Any, group: Any, layer: Layer, operands: Operands, out: Any, memory: Any
+        share: Any,
+        tile: Any,
+        block: Any,
+        group: Any,
+        layer: Layer,
+        operands: Operands,
+        out: Any,
+        memory: Any,
     ) -> None:
         first = share * size
         steps = jnp.minimum(size, s.children - first)
@@ -43,12 +67,17 @@ def gather(s: Sizes, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tile
             i, slab = first + step, block * s.slabs + group * slabs
             return [
                 rows_of(layer.pose, tile * s.children + i, s.pose_parts * ROWS),
-                *(rows_of(layer.weights, (slab + k) * s.children + i, s.parts * SLAB) for k in range(slabs)),
+                *(
+                    rows_of(layer.weights, (slab + k) * s.children + i, s.parts * SLAB)
+                    for k in range(slabs)
+                ),
                 *([rows_of(layer.router, i, s.router_height)] if routes else []),
             ]
 
         def load_child(step: Any) -> Any:
-            return tiles.load_child(s, layer, operands, first + jnp.minimum(step, steps - 1), [block], tile)
+            return tiles.load_child(
+                s, layer, operands, first + jnp.minimum(step, steps - 1), [block], tile
+            )
 
         def add_child(step: Any, carry: Any) -> Any:
             (loaded, values, sums), upcoming = carry, load_child(step + 1)
@@ -59,14 +88,26 @@ def gather(s: Sizes, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tile
                 products.append((u, transposed(tiles.router_of(s, matrices[-1], 0))))
             results = tiles.multiply(s, products)
             stream.release(step)
-            values, factors = fold.child(tiles.make_child(s, s.width, loaded, *results[slabs:]), values)
+            values, factors = fold.child(
+                tiles.make_child(s, s.width, loaded, *results[slabs:]), values
+            )
             votes = [v for slab in results[:slabs] for v in tiles.columns(slab, s.width)]
-            return upcoming, values, [fold.entry(factors, *x) for x in zip(votes, states, sums, strict=True)]
+            return (
+                upcoming,
+                values,
+                [fold.entry(factors, *x) for x in zip(votes, states, sums, strict=True)],
+            )
 
         stream = Stream(s.card, steps, sources, *memory)
         stream.start()
-        states = [tiles.load_entries(s, operands.entries, group * entries + e, block, tile) for e in range(entries)]
-        start = tuple(tiles.full(s.width, x) for x in fold.start), [(tiles.full(s.width),) * fold.sums] * entries
+        states = [
+            tiles.load_entries(s, operands.entries, group * entries + e, block, tile)
+            for e in range(entries)
+        ]
+        start = (
+            tuple(tiles.full(s.width, x) for x in fold.start),
+            [(tiles.full(s.width),) * fold.sums] * entries,
+        )
         _, values, sums = lax.fori_loop(0, steps, add_child, (load_child(0), *start))
         for e, results in enumerate(sums):
             for ref, x in zip(out[1], results, strict=True):
@@ -77,24 +118,35 @@ def gather(s: Sizes, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tile
             for ref, x in zip(out[0], values, strict=True):
                 tiles.store(ref.at[share, block * s.tiles + tile, 0], x)
 
-    value, total = (floats(shares, s.blocks * s.tiles, count, ROWS, s.width) for count in (1, s.slabs * s.per_slab))
+    value, total = (
+        floats(shares, s.blocks * s.tiles, count, ROWS, s.width)
+        for count in (1, s.slabs * s.per_slab)
+    )
     outputs = (value,) * len(fold.start), (total,) * fold.sums
     heights = [s.pose_parts * ROWS, *[s.parts * SLAB] * slabs, *[s.router_height] * routes]
     _, memory = tiles.plan(s, 1, lambda _, stages: tiles.stream_memory(s, heights, stages))
     grid = (shares, s.tiles, s.blocks, groups)
-    return tiles.launch(f"gather_{fold.name}_{s.children}", body, grid, outputs, memory, (layer, operands))
+    return tiles.launch(
+        f"gather_{fold.name}_{s.children}", body, grid, outputs, memory, (layer, operands)
+    )
 
 
 def score(s: Sizes, layer: Layer, score: Score, operands: Operands, blocks: int) -> tuple[Any, Any]:
-    """A program scores a few children of one tile against `blocks` blocks, which `score.finish` sees side by side."""
+    """A program scores a few children of one tile against `blocks` blocks, which `score.finish`
+    sees side by side.
+    """
 
     def shared_memory(count: int, stages: int) -> Any:
         """For the poses, which are copied once, and for the weights."""
         return [tiles.stream_memory(s, [count * s.parts * ROWS], n) for n in (1, stages)]
 
-    count, memory = tiles.plan(s, tiles.GROUP if len(operands.entries) < 3 else tiles.GROUP // 2, shared_memory)
+    count, memory = tiles.plan(
+        s, tiles.GROUP if len(operands.entries) < 3 else tiles.GROUP // 2, shared_memory
+    )
 
-    def body(group: Any, tile: Any, part: Any, layer: Layer, operands: Operands, out: Any, memory: Any) -> None:
+    def body(
+        group: Any, tile: Any, part: Any, layer: Layer, operands: Operands, out: Any, memory: Any
+    ) -> None:
         first, these = group * count, [part * blocks + k for k in range(blocks)]
 
         def add_slab(k: int, slab: Any, totals: list[Any]) -> list[Any]:
@@ -104,14 +156,23 @@ def score(s: Sizes, layer: Layer, score: Score, operands: Operands, blocks: int)
             ]
             (matrices,), updated = weights.wait(k * s.slabs + slab), []
             for i, total in enumerate(totals):
-                (votes,) = tiles.multiply(s, [(parts_of(pose, i, s.parts), transposed(parts_of(matrices, i, s.parts)))])
+                (votes,) = tiles.multiply(
+                    s, [(parts_of(pose, i, s.parts), transposed(parts_of(matrices, i, s.parts)))]
+                )
                 terms = map(score.term, tiles.columns(votes, s.width), states)
                 updated.append(functools.reduce(operator.add, terms, total))
             weights.release(k * s.slabs + slab)
             return updated
 
         def slabs(step: Any) -> list[Any]:
-            return [rows_of(layer.weights, (these[0] * s.slabs + step) * s.children + first, s.parts * SLAB, count)]
+            return [
+                rows_of(
+                    layer.weights,
+                    (these[0] * s.slabs + step) * s.children + first,
+                    s.parts * SLAB,
+                    count,
+                )
+            ]
 
         source = rows_of(layer.pose, tile * s.children + first, s.parts * ROWS, count)
         poses = Stream(s.card, 1, lambda _: [source], *memory[0])
@@ -120,9 +181,13 @@ def score(s: Sizes, layer: Layer, score: Score, operands: Operands, blocks: int)
         weights.start()
         (pose,) = poses.wait(0)
         zeros = [tiles.full(s.width)] * count
-        totals = [lax.fori_loop(0, s.slabs, functools.partial(add_slab, k), zeros) for k in range(blocks)]
+        totals = [
+            lax.fori_loop(0, s.slabs, functools.partial(add_slab, k), zeros) for k in range(blocks)
+        ]
         for i, total in enumerate(zip(*totals, strict=True)):
-            child = tiles.make_child(s, blocks * s.width, tiles.load_child(s, layer, operands, first + i, these, tile))
+            child = tiles.make_child(
+                s, blocks * s.width, tiles.load_child(s, layer, operands, first + i, these, tile)
+            )
             pairs, terms = score.finish(child, jnp.concatenate(total, axis=1))
             if score.gives_pairs:
                 for block, x in zip(these, tiles.columns(pairs, s.width), strict=True):
@@ -135,4 +200,6 @@ def score(s: Sizes, layer: Layer, score: Score, operands: Operands, blocks: int)
         floats(s.children, s.tiles, ROWS) if score.gives_activation else None,
     )
     grid = (s.children // count, s.tiles, s.blocks // blocks)
-    return tiles.launch(f"score_{score.name}_{s.children}", body, grid, outputs, memory, (layer, operands))
+    return tiles.launch(
+        f"score_{score.name}_{s.children}", body, grid, outputs, memory, (layer, operands)
+    )

@@ -1,7 +1,8 @@
 """The pull-back as a Mosaic GPU kernel. `gpu_kernels` says how the arrays lie in memory.
 
-The votes' gradient is computed one tile at a time, and collected as a slab in shared memory. The slab times the weights
-gives the poses' gradient, and the transposed slab times the poses gives the weights' gradient.
+The votes' gradient is computed one tile at a time, and collected as a slab in shared memory. The
+slab times the weights gives the poses' gradient, and the transposed slab times the poses gives the
+weights' gradient.
 """
 
 import functools
@@ -15,14 +16,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from sr_jax.kernels.pallas import gpu_tiles as tiles
-from sr_jax.kernels.pallas.gpu_tiles import ROWS, SLAB, Sizes, Stream, floats, parts_of, rows_of, transposed
+from sr_jax.kernels.pallas.gpu_tiles import (
+    ROWS,
+    SLAB,
+    Sizes,
+    Stream,
+    floats,
+    parts_of,
+    rows_of,
+    transposed,
+)
 from sr_jax.kernels.passes.skeleton import Layer, Operands, Pull, Score, Tiles
 
-_EARLY = 6  # The number of states that are loaded before the votes are ready. More would not fit in the registers.
+# The number of states that are loaded before the votes are ready. More would not fit in the
+# registers.
+_EARLY = 6
 
 
 def _tiles_per_share(s: Sizes, groups: int) -> int:
-    """The size that should finish soonest, with two programs on each SM. Each share also writes a whole gradient."""
+    """The size that should finish soonest, with two programs on each SM.
+
+    Each share also writes a whole gradient.
+    """
 
     def cost(size: int) -> float:
         shares = -(-s.tiles // size)
@@ -31,8 +46,11 @@ def _tiles_per_share(s: Sizes, groups: int) -> int:
     return min(range(1, s.tiles + 1), key=cost)
 
 
-def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None) -> Layer:
-    """A program takes a few children through a share of the tiles, and adds up their weights' gradients as it goes.
+def pull_back(
+    s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None
+) -> Layer:
+    """A program takes a few children through a share of the tiles, and adds up their weights'
+    gradients as it goes.
 
     Returns:
       pose [N, tiles, 64, C], weights [shares, N, blocks, slabs, 64, C], activation [N, tiles, 64],
@@ -42,7 +60,9 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
     def shared_memory(count: int, stages: int) -> Any:
         heights = [count * s.pose_parts * ROWS, *[count * s.router_height] * bool(router)]
         return (
-            tiles.stream_memory(s, heights, min(stages, 2, _tiles_per_share(s, s.children // count))),
+            tiles.stream_memory(
+                s, heights, min(stages, 2, _tiles_per_share(s, s.children // count))
+            ),
             tiles.stream_memory(s, [count * s.parts * SLAB], min(stages, 2)) if pull else None,
             tiles.operand_memory(count * s.pose_parts, ROWS, SLAB),
             plgpu.SMEM((SLAB, 16), jnp.float32) if router else None,
@@ -53,16 +73,29 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
     size = _tiles_per_share(s, groups)
     shares, children = -(-s.tiles // size), range(count)
 
-    def body(group: Any, share: Any, layer: Layer, operands: Operands, out: Layer, memory: Any) -> None:
+    def body(
+        group: Any, share: Any, layer: Layer, operands: Operands, out: Layer, memory: Any
+    ) -> None:
         first, steps = group * count, jnp.minimum(size, s.tiles - share * size)
         pose_memory, weight_memory, staged, spare = memory
 
         def pose_sources(step: Any) -> list[Any]:
-            pose = rows_of(layer.pose, (share * size + step) * s.children + first, s.pose_parts * ROWS, count)
-            return [pose, rows_of(layer.router, first, s.router_height, count)] if router else [pose]
+            pose = rows_of(
+                layer.pose, (share * size + step) * s.children + first, s.pose_parts * ROWS, count
+            )
+            return (
+                [pose, rows_of(layer.router, first, s.router_height, count)] if router else [pose]
+            )
 
         def weight_sources(step: Any) -> list[Any]:
-            return [rows_of(layer.weights, lax.rem(step, per_tile) * s.children + first, s.parts * SLAB, count)]
+            return [
+                rows_of(
+                    layer.weights,
+                    lax.rem(step, per_tile) * s.children + first,
+                    s.parts * SLAB,
+                    count,
+                )
+            ]
 
         def stage(i: Any, parts: int, entry: Any = None) -> list[Any]:
             """The shared memory for a child's slab of gradients, or for one tile of that slab."""
@@ -79,15 +112,22 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
                 return tiles.load_entries(s, refs, slab * s.per_slab + e, block, tile)
 
             def make_children(block: Any) -> list[Any]:
-                loaded = [tiles.load_child(s, layer, operands, first + i, [block], tile) for i in children]
-                routed = tiles.multiply(s, [(u[i], transposed(w2[i])) for i in children]) if router else [None] * count
+                loaded = [
+                    tiles.load_child(s, layer, operands, first + i, [block], tile) for i in children
+                ]
+                routed = (
+                    tiles.multiply(s, [(u[i], transposed(w2[i])) for i in children])
+                    if router
+                    else [None] * count
+                )
                 return [tiles.make_child(s, s.width, *x) for x in zip(loaded, routed, strict=True)]
 
             def add_slab(pull: Pull, factors: Any, block: Any, slab: Any, carry: Any) -> Any:
                 (d_poses, totals), index = carry, step * per_tile + block * s.slabs + slab
                 (matrices,) = weights.wait(index)
-                # The compiler cannot see that this is 0. Without it, the compiler computes every operand's address
-                # before the loops, and keeps the addresses in so many registers that other values spill.
+                # The compiler cannot see that this is 0. Without it, the compiler computes every
+                # operand's address before the loops, and keeps the addresses in so many registers
+                # that other values spill.
                 zero = lax.div(index + group, weights.steps + groups)
                 u = [parts_of(pose, i + zero, s.pose_parts) for i in children]
                 w = [parts_of(matrices, i, s.parts) for i in children]
@@ -96,17 +136,28 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
                     state = load_entries(operands.entries[:_EARLY], slab, e, block)
                     votes: list[Any] = [None] * count
                     if pull.reads_votes or router:
-                        rights = [transposed([rows_of(part, e, s.width) for part in w[i]]) for i in children]
+                        rights = [
+                            transposed([rows_of(part, e, s.width) for part in w[i]])
+                            for i in children
+                        ]
                         votes = tiles.multiply(s, list(zip(u, rights, strict=True)))
                     state += load_entries(operands.entries[_EARLY:], slab, e, block)
-                    for i, d_votes in enumerate([pull.entry(*x, state) for x in zip(factors, votes, strict=True)]):
+                    for i, d_votes in enumerate(
+                        [pull.entry(*x, state) for x in zip(factors, votes, strict=True)]
+                    ):
                         tiles.store_parts(stage(i, s.parts, e), d_votes)
-                    return [x + router.term(v, state) for x, v in zip(totals, votes, strict=True)] if router else []
+                    return (
+                        [x + router.term(v, state) for x, v in zip(totals, votes, strict=True)]
+                        if router
+                        else []
+                    )
 
                 totals = lax.fori_loop(0, s.per_slab, add_entry, totals)
                 tiles.commit_parts(s)
                 targets = [out.weights.at[share, first + i, block, slab] for i in children]
-                earlier = [tiles.load_or_zeros(step > 0, ref) for ref in targets] if size > 1 else []
+                earlier = (
+                    [tiles.load_or_zeros(step > 0, ref) for ref in targets] if size > 1 else []
+                )
                 d_votes = [stage(i + zero, s.parts) for i in children]
                 products = [(transposed(d_votes[i]), u[i]) for i in children]
                 results = tiles.multiply_lazily(s, [*products, *zip(d_votes, w, strict=True)])
@@ -119,7 +170,9 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
             def add_block(block: Any, carry: Any) -> Any:
                 assert pull is not None
                 factors = list(map(pull.child, make_children(block)))
-                return lax.fori_loop(0, s.slabs, functools.partial(add_slab, pull, factors, block), carry)
+                return lax.fori_loop(
+                    0, s.slabs, functools.partial(add_slab, pull, factors, block), carry
+                )
 
             carry = [tiles.full(s.depth)] * count, [tiles.full(s.width)] * count if router else []
             d_poses, totals = lax.fori_loop(0, s.blocks, add_block, carry) if pull else carry
@@ -131,9 +184,12 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
                     tiles.store_parts(stage(i, s.router_parts, 0), d_logits)
                     d_biases.append(d_logits.sum(0))
                 tiles.commit_parts(s)
-                # A product has 64 rows. Those past `width` come from whatever else is in the slab, and are dropped.
+                # A product has 64 rows. Those past `width` come from whatever else is in the slab,
+                # and are dropped.
                 products = [(stage(i, s.router_parts, 0), w2[i]) for i in children]
-                results = tiles.multiply(s, products + [(transposed(stage(i, s.router_parts)), u[i]) for i in children])
+                results = tiles.multiply(
+                    s, products + [(transposed(stage(i, s.router_parts)), u[i]) for i in children]
+                )
                 d_poses = list(map(operator.add, d_poses, results))
                 router_sums = jax.tree.map(operator.add, router_sums, (results[count:], d_biases))
             poses.release(step)
@@ -148,17 +204,26 @@ def pull_back(s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, rou
             weights.start()
         no_bias = plgpu.layout_cast(jnp.zeros(s.width, jnp.float32), plgpu.Layout.WGMMA.reduce(0))
         start = ([tiles.full(s.depth)] * count, [no_bias] * count) if router else ([], [])
-        for i, (d_router, d_bias) in enumerate(zip(*lax.fori_loop(0, steps, add_tile, start), strict=True)):
-            for k, piece in enumerate(tiles.columns(d_router, 16)):  # Only shared memory can drop the extra rows.
+        for i, (d_router, d_bias) in enumerate(
+            zip(*lax.fori_loop(0, steps, add_tile, start), strict=True)
+        ):
+            # Only shared memory can drop the extra rows.
+            for k, piece in enumerate(tiles.columns(d_router, 16)):
                 tiles.store(spare, piece)
                 out.router[share, first + i, :, pl.ds(16 * k, 16)] = spare[: s.width]
             tiles.store(out.bias.at[share, first + i], d_bias)
 
     outputs = Layer(floats(s.children, s.tiles, ROWS, s.depth))
     if pull:
-        outputs = outputs._replace(weights=floats(shares, s.children, s.blocks, s.slabs, SLAB, s.depth))
+        outputs = outputs._replace(
+            weights=floats(shares, s.children, s.blocks, s.slabs, SLAB, s.depth)
+        )
     if router:
         shape = (shares, s.children, s.width)
-        outputs = Layer(*outputs[:2], floats(s.children, s.tiles, ROWS), floats(*shape, s.depth), floats(*shape))
+        outputs = Layer(
+            *outputs[:2], floats(s.children, s.tiles, ROWS), floats(*shape, s.depth), floats(*shape)
+        )
     name = next(x.name for x in (pull, router) if x)
-    return tiles.launch(f"pull_back_{name}_{s.children}", body, (groups, shares), outputs, memory, (layer, operands))
+    return tiles.launch(
+        f"pull_back_{name}_{s.children}", body, (groups, shares), outputs, memory, (layer, operands)
+    )

@@ -1,10 +1,13 @@
-"""The building blocks of the GPU kernels. All the code that differs between cards is here, in `multiply` and `Stream`.
+"""The building blocks of the GPU kernels.
 
-A tile holds 64 examples by 16 or 32 parents in registers. A slab is several tiles side by side, one for each entry of
-the pose, 64 columns in all.
+All the code that differs between cards is here, in `multiply` and `Stream`.
 
-The tensor cores get bfloat16 operands: Hopper cannot transpose float32 ones, and `plgpu.mma` does not take them. So a
-float32 number is split into parts. Two parts keep 16 of its bits, where TF32 keeps 11, and three keep all 24.
+A tile holds 64 examples by 16 or 32 parents in registers. A slab is several tiles side by side, one
+for each entry of the pose, 64 columns in all.
+
+The tensor cores get bfloat16 operands: Hopper cannot transpose float32 ones, and `plgpu.mma` does
+not take them. So a float32 number is split into parts. Two parts keep 16 of its bits, where TF32
+keeps 11, and three keep all 24.
 """
 
 import dataclasses
@@ -20,12 +23,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from sr_jax.kernels.pallas.cards import RESERVED_BYTES, Card
-from sr_jax.kernels.passes.skeleton import LEAST, Child, Layer, Operands, ParentAxis, Tiles, round_up
+from sr_jax.kernels.passes.skeleton import (
+    LEAST,
+    Child,
+    Layer,
+    Operands,
+    ParentAxis,
+    Tiles,
+    round_up,
+)
 from sr_jax.types import Array
 
 ROWS = SLAB = 64
-GROUP = 4  # The most children that a program holds at once. It reads the parents' entries once for all of them.
-Product = tuple[Sequence[Any], Sequence[Any]]  # The parts of a left and of a right operand, in shared memory.
+# The most children that a program holds at once. It reads the parents' entries once for all of
+# them.
+GROUP = 4
+# The parts of a left and of a right operand, in shared memory.
+Product = tuple[Sequence[Any], Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,34 +68,57 @@ class Sizes:
 
     @property
     def router_height(self) -> int:
-        """The rows that hold the parts of one child's router. Ampere copies them only in multiples of 32."""
+        """The rows that hold the parts of one child's router.
+
+        Ampere copies them only in multiples of 32.
+        """
         return round_up(self.router_parts * self.width, 32)
 
 
 def plan(s: Sizes, most: int, memory: Callable[[int, int], Any]) -> tuple[int, Any]:
     """How many children a program takes, at most `most`, and the shared memory for them.
 
-    `memory(children, stages)` describes that memory. The children are halved, and then the streams lose stages, until
-    two programs fit on an SM. Long poses and small layers also get fewer children, to save registers and fill the card.
+    `memory(children, stages)` describes that memory. The children are halved, and then the streams
+    lose stages, until two programs fit on an SM. Long poses and small layers also get fewer
+    children, to save registers and fill the card.
     """
-    while most > 1 and (most * s.depth > 16 * GROUP or s.children // most * s.tiles < 2 * s.card.sms):
+    while most > 1 and (
+        most * s.depth > 16 * GROUP or s.children // most * s.tiles < 2 * s.card.sms
+    ):
         most //= 2
     for count, stages in ((most, 3), (max(most // 2, 1), 3), (1, 3), (1, 2)):
-        buffers = [x for x in jax.tree.leaves(memory(count, stages)) if not isinstance(x, plgpu.Barrier)]
-        if sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers) + RESERVED_BYTES <= s.card.shared / 2:
+        buffers = [
+            x for x in jax.tree.leaves(memory(count, stages)) if not isinstance(x, plgpu.Barrier)
+        ]
+        if (
+            sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers) + RESERVED_BYTES
+            <= s.card.shared / 2
+        ):
             return count, memory(count, stages)
     return 1, memory(1, 1)
 
 
-def launch(name: str, body: Callable[..., None], grid: tuple[int, ...], outputs: Any, scratch: Any, inputs: Any) -> Any:
-    """Runs `body(*position in the grid, *inputs, outputs, scratch)`. The last three may be trees."""
+def launch(
+    name: str,
+    body: Callable[..., None],
+    grid: tuple[int, ...],
+    outputs: Any,
+    scratch: Any,
+    inputs: Any,
+) -> Any:
+    """Runs `body(*position in the grid, *inputs, outputs, scratch)`.
+
+    The last three may be trees.
+    """
     axes = tuple(f"grid{axis}" for axis in range(len(grid)))
 
     def kernel(*refs: Any) -> None:
         body(*map(lax.axis_index, axes), *refs)
 
     kernel.__name__ = name
-    return plgpu.kernel(kernel, out_type=[outputs], scratch_types=[scratch], grid=grid, grid_names=axes)(*inputs)[0]
+    return plgpu.kernel(
+        kernel, out_type=[outputs], scratch_types=[scratch], grid=grid, grid_names=axes
+    )(*inputs)[0]
 
 
 class Stream(NamedTuple):
@@ -107,14 +144,17 @@ class Stream(NamedTuple):
         stage = lax.rem(step, self.stages)
         if self.card.has_tma:
             plgpu.barrier_wait(self.barrier.at[stage])
-        else:  # These cards wait for all but the n newest copies. Near the end fewer follow, so they wait for all.
+        # These cards wait for all but the n newest copies. Near the end fewer follow, so they wait
+        # for all.
+        else:
             plgpu.wait_gmem_to_smem((self.stages - 1) * len(self.buffers))
             pl.when(step + self.stages > self.steps)(lambda: plgpu.wait_gmem_to_smem(0))
         return [buffer.at[stage] for buffer in self.buffers]
 
     def release(self, step: Any) -> None:
         if self.card.has_tma and not self.card.has_wgmma:
-            plgpu.commit_smem()  # Loads into registers must finish before TMA overwrites what they read.
+            # Loads into registers must finish before TMA overwrites what they read.
+            plgpu.commit_smem()
         self._fetch(step + self.stages)
 
     def _fetch(self, step: Any) -> None:
@@ -125,12 +165,16 @@ class Stream(NamedTuple):
                 if self.card.has_tma:
                     plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.barrier.at[stage])
                 else:
-                    plgpu.copy_gmem_to_smem(source, buffer.at[stage], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+                    plgpu.copy_gmem_to_smem(
+                        source, buffer.at[stage], oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+                    )
 
 
 def stream_memory(s: Sizes, heights: Sequence[int], stages: int) -> tuple[list[Any], Any]:
     """The buffers and the barrier of a `Stream` of matrices [height, C]."""
-    barrier = plgpu.Barrier(num_arrivals=len(heights), num_barriers=stages) if s.card.has_tma else None
+    barrier = (
+        plgpu.Barrier(num_arrivals=len(heights), num_barriers=stages) if s.card.has_tma else None
+    )
     return [operand_memory(stages, height, s.depth) for height in heights], barrier
 
 
@@ -152,7 +196,10 @@ def parts_of(ref: Any, index: Any, parts: int) -> list[Any]:
 
 def router_of(s: Sizes, ref: Any, index: int) -> list[Any]:
     """The parts of router number `index`."""
-    return [ref.at[pl.ds(index * s.router_height + part * s.width, s.width)] for part in range(s.router_parts)]
+    return [
+        ref.at[pl.ds(index * s.router_height + part * s.width, s.width)]
+        for part in range(s.router_parts)
+    ]
 
 
 def transposed(parts: Sequence[Any]) -> list[Any]:
@@ -165,10 +212,16 @@ def multiply(s: Sizes, products: Sequence[Product]) -> list[Array]:
 
 
 def multiply_lazily(s: Sizes, products: Sequence[Product]) -> Iterator[Array]:
-    """Hopper computes all the products at once. Other cards compute each when it is taken, which saves registers."""
+    """Hopper computes all the products at once.
+
+    Other cards compute each when it is taken, which saves registers.
+    """
 
     def terms(left: Sequence[Any], right: Sequence[Any]) -> list[tuple[Any, Any]]:
-        """The pairs of parts, smallest first. Those below the precision of the shorter operand are left out."""
+        """The pairs of parts, smallest first.
+
+        Those below the precision of the shorter operand are left out.
+        """
         orders = reversed(range(min(len(left), len(right))))
         return [(left[part], right[order - part]) for order in orders for part in range(order + 1)]
 
@@ -176,7 +229,8 @@ def multiply_lazily(s: Sizes, products: Sequence[Product]) -> Iterator[Array]:
         for accumulator, product in zip(accumulators, products, strict=True):
             for a, b in terms(*product):
                 plgpu.wgmma(accumulator, a, b)
-        return [accumulator[...] for accumulator in accumulators]  # All were started before the first one is awaited.
+        # All were started before the first one is awaited.
+        return [accumulator[...] for accumulator in accumulators]
 
     def from_registers(left: Sequence[Any], right: Sequence[Any]) -> Array:
         left = [plgpu.load(part, layout=plgpu.Layout.MMA_LHS(jnp.bfloat16)) for part in left]
@@ -194,7 +248,9 @@ def multiply_lazily(s: Sizes, products: Sequence[Product]) -> Iterator[Array]:
 def store_parts(refs: Sequence[Any], x: Array) -> None:
     """Splits a tile into parts in shared memory. Call `commit_parts` before they are multiplied."""
     for ref in refs[:-1]:
-        high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32)
+        high = lax.bitcast_convert_type(
+            lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32
+        )
         ref[...] = high.astype(jnp.bfloat16)
         x -= high
     refs[-1][...] = x.astype(jnp.bfloat16)
@@ -207,13 +263,18 @@ def commit_parts(s: Sizes) -> None:
 
 
 def full(width: int, value: float = 0) -> Array:
-    """A constant tile. The accumulator of `plgpu.mma` has this layout too, so it serves every card."""
+    """A constant tile.
+
+    The accumulator of `plgpu.mma` has this layout too, so it serves every card.
+    """
     return plgpu.layout_cast(jnp.full((ROWS, width), value, jnp.float32), plgpu.Layout.WGMMA)
 
 
 def columns(x: Array, width: int) -> list[Array]:
     """Cuts `x` into tiles. No data moves."""
-    return [lax.slice(x, (0, first), (ROWS, first + width)) for first in range(0, x.shape[1], width)]
+    return [
+        lax.slice(x, (0, first), (ROWS, first + width)) for first in range(0, x.shape[1], width)
+    ]
 
 
 def load(ref: Any, along: int | None = None) -> Array:
@@ -242,11 +303,22 @@ def load_entries(s: Sizes, refs: Sequence[Any], entry: Any, block: Any, tile: An
     return tuple(load(ref.at[block * s.tiles + tile, entry]) for ref in refs)
 
 
-def load_child(s: Sizes, layer: Layer, operands: Operands, child: Any, blocks: Sequence[Any], tile: Any) -> Any:
-    """Loads what `make_child` needs from global memory. Other work can go on while the loads are under way."""
+def load_child(
+    s: Sizes, layer: Layer, operands: Operands, child: Any, blocks: Sequence[Any], tile: Any
+) -> Any:
+    """Loads what `make_child` needs from global memory.
+
+    Other work can go on while the loads are under way.
+    """
     return (
-        tuple(jnp.concatenate([load(ref.at[child, k, tile]) for k in blocks], 1) for ref in operands.pairs),
-        tuple(jnp.concatenate([load(ref.at[k * s.tiles + tile, 0]) for k in blocks], 1) for ref in operands.parents),
+        tuple(
+            jnp.concatenate([load(ref.at[child, k, tile]) for k in blocks], 1)
+            for ref in operands.pairs
+        ),
+        tuple(
+            jnp.concatenate([load(ref.at[k * s.tiles + tile, 0]) for k in blocks], 1)
+            for ref in operands.parents
+        ),
         None if layer.activation is None else load(layer.activation.at[child, tile], along=0),
         None if layer.bias is None else load(layer.bias.at[child], along=1),
     )
@@ -265,7 +337,9 @@ def make_child(sizes: Sizes, width: int, loaded: Any, routed: Array | None = Non
     along_rows = functools.partial(spread, axis=0, width=width)
     axis = ParentAxis(lambda x: along_rows(x.sum(1)), lambda x: along_rows(x.max(1)), mask)
     logits = None if routed is None else routed + spread(bias, 1, width)
-    return Child(axis, pairs, parents, None if activation is None else along_rows(activation), logits)
+    return Child(
+        axis, pairs, parents, None if activation is None else along_rows(activation), logits
+    )
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

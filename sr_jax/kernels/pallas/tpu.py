@@ -1,7 +1,8 @@
 """The three passes as Pallas kernels for a TPU. On a CPU they run in Pallas's interpreter.
 
-Examples lie along the lanes, so a tile is [parents, examples], and a child's votes are [D, parents, examples].
-A core runs the grid's last axis in order, so sums accumulate along it. The other axes may be split between cores.
+Examples lie along the lanes, so a tile is [parents, examples], and a child's votes are [D, parents,
+examples]. A core runs the grid's last axis in order, so sums accumulate along it. The other axes
+may be split between cores.
 """
 
 import dataclasses
@@ -15,14 +16,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from sr_jax.kernels.passes import skeleton
-from sr_jax.kernels.passes.skeleton import Backend, Child, Fold, Layer, Operands, Pull, Score, Tiles, padded, round_up
+from sr_jax.kernels.passes.skeleton import (
+    Backend,
+    Child,
+    Fold,
+    Layer,
+    Operands,
+    Pull,
+    Score,
+    Tiles,
+    padded,
+    round_up,
+)
 from sr_jax.types import Array
 
-_CHILDREN, _PARENTS, _LANES = 16, 32, 128  # The most children, parents and examples that one program takes.
-_VECTOR_MEMORY = 14 << 20  # Every TPU gives a kernel at least 16 MiB. The rest is left to the compiler.
+# The most children, parents and examples that one program takes.
+_CHILDREN, _PARENTS, _LANES = 16, 32, 128
+# Every TPU gives a kernel at least 16 MiB. The rest is left to the compiler.
+_VECTOR_MEMORY = 14 << 20
 
-# An array's axes: "n" runs over groups of children, "m" over blocks of parents and "b" over tiles of examples.
-# "k" has one element for each block of parents, "_" has one in all, and "." is taken whole.
+# An array's axes: "n" runs over groups of children, "m" over blocks of parents and "b" over tiles
+# of examples. "k" has one element for each block of parents, "_" has one in all, and "." is taken
+# whole.
 _LAYER = Layer(pose="n.b", weights="kn..", activation="n.b", router="n..", bias="n..")
 _PAIRS, _STATE = "nmb", "_.mb"
 
@@ -43,19 +58,33 @@ class Tpu(Backend):
         return self.parents <= self._block["m"]
 
     def _most_children(self, width: int) -> int:
-        """How many children fit in vector memory beside `width` parents, in the pull-back, which needs the most.
+        """How many children fit in vector memory beside `width` parents, in the pull-back, which
+        needs the most.
 
-        Every block is held twice, so that the next one can be copied in. Sizes are in rows of 128 float32 numbers.
+        Every block is held twice, so that the next one can be copied in. Sizes are in rows of 128
+        float32 numbers.
         """
-        states = 8 if self.has_router else 32  # EM's pull-back holds 11 states twice, and computes about 10 more.
-        matrices = round_up(self.pose_size, 8) * (2 + -(-self.entries * width // _LANES))  # Pose, router and weights.
-        child = 4 * (matrices + 8 + width) + 2 * 4 * width  # With activation and bias, their gradients, and 4 pairs.
-        return min((_VECTOR_MEMORY // (4 * _LANES) - states * max(self.entries, 1) * width) // child, _CHILDREN)
+        # EM's pull-back holds 11 states twice, and computes about 10 more.
+        states = 8 if self.has_router else 32
+        # Pose, router and weights.
+        matrices = round_up(self.pose_size, 8) * (2 + -(-self.entries * width // _LANES))
+        # With activation and bias, their gradients, and 4 pairs.
+        child = 4 * (matrices + 8 + width) + 2 * 4 * width
+        return min(
+            (_VECTOR_MEMORY // (4 * _LANES) - states * max(self.entries, 1) * width) // child,
+            _CHILDREN,
+        )
 
     @property
     def _block(self) -> dict[str, int]:
-        """How much of each axis one program takes: as many parents as fit, and then as many children."""
-        width = next(m for m in range(min(round_up(self.parents, 8), _PARENTS), 0, -8) if self._most_children(m) > 0)
+        """How much of each axis one program takes: as many parents as fit, and then as many
+        children.
+        """
+        width = next(
+            m
+            for m in range(min(round_up(self.parents, 8), _PARENTS), 0, -8)
+            if self._most_children(m) > 0
+        )
         groups = -(-self.children // self._most_children(width))
         return {"n": -(-self.children // groups), "m": width, "b": min(self.rows, _LANES)}
 
@@ -69,11 +98,16 @@ class Tpu(Backend):
         packed = Layer(padded(layer.pose.transpose(1, 2, 0), (n, c, b)))
         if layer.weights is not None:
             weights = padded(layer.weights, (n, m, d, c)).reshape(n, -1, width, d, c)
-            packed = packed._replace(weights=weights.transpose(1, 0, 4, 3, 2).reshape(-1, n, c, d * width))
+            packed = packed._replace(
+                weights=weights.transpose(1, 0, 4, 3, 2).reshape(-1, n, c, d * width)
+            )
         if layer.activation is not None:
             packed = packed._replace(activation=padded(layer.activation.T[:, None], (n, 1, b)))
         if layer.router is not None:
-            router, bias = padded(layer.router.swapaxes(1, 2), (n, c, m)), padded(layer.bias[..., None], (n, m, 1))
+            router, bias = (
+                padded(layer.router.swapaxes(1, 2), (n, c, m)),
+                padded(layer.bias[..., None], (n, m, 1)),
+            )
             packed = packed._replace(router=router, bias=bias)
         return packed
 
@@ -95,7 +129,9 @@ class Tpu(Backend):
                 values, factors = fold.child(self._child(layer, operands, i), carry[0])
                 if not fold.sums:
                     return values, ()
-                return values, fold.entry(factors, self._votes(layer, i), _read(operands.entries), carry[1])
+                return values, fold.entry(
+                    factors, self._votes(layer, i), _read(operands.entries), carry[1]
+                )
 
             _start((*out[0], *out[1]), (*fold.start, *[0] * fold.sums))
             results = lax.fori_loop(0, self._block["n"], add_child, _read(out))
@@ -106,7 +142,9 @@ class Tpu(Backend):
             return jax.ShapeDtypeStruct((1, entries, *self._sizes[1:]), layer.pose.dtype)
 
         out = (state(1),) * len(fold.start), (state(self.entries),) * fold.sums
-        return jax.tree.map(lambda x: x[None], self._launch("gather", kernel, "mbn", layer, operands, out, _STATE))
+        return jax.tree.map(
+            lambda x: x[None], self._launch("gather", kernel, "mbn", layer, operands, out, _STATE)
+        )
 
     def score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
         n, m, b = self._sizes
@@ -116,15 +154,21 @@ class Tpu(Backend):
             unfinished = Score(score.name, score.term, lambda _, total: (total, None))
             total, _ = self._score(layer, unfinished, Operands(entries=operands.entries))
             axis = skeleton.array_axis(1, jnp.arange(m).reshape(1, m, 1) < self.parents)
-            child = Child(axis, operands.pairs, tuple(x[0] for x in operands.parents), layer.activation, None)
+            child = Child(
+                axis, operands.pairs, tuple(x[0] for x in operands.parents), layer.activation, None
+            )
             pairs, terms = score.finish(child, total)
             d_activation = terms.sum(1).reshape(n, 1, b) if score.gives_activation else None
-        return pairs, None if d_activation is None else d_activation[: self.children, 0, : self.rows].T
+        return pairs, None if d_activation is None else d_activation[
+            : self.children, 0, : self.rows
+        ].T
 
     def _score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
         def kernel(layer: Layer, operands: Operands, out: tuple[Any, Any]) -> None:
             def score_child(i: Array, _: None) -> None:
-                total = score.term(self._votes(layer, i), _read(operands.entries)).sum(0, keepdims=True)
+                total = score.term(self._votes(layer, i), _read(operands.entries)).sum(
+                    0, keepdims=True
+                )
                 pairs, terms = score.finish(self._child(layer, operands, i), total)
                 if score.gives_pairs:
                     out[0][i] = pairs[0]
@@ -135,12 +179,20 @@ class Tpu(Backend):
 
         pairs = jax.ShapeDtypeStruct(self._sizes, layer.pose.dtype) if score.gives_pairs else None
         out = pairs, layer.activation if score.gives_activation else None
-        return self._launch("score", kernel, "mbn", layer, operands, out, (_PAIRS, _LAYER.activation))
+        return self._launch(
+            "score", kernel, "mbn", layer, operands, out, (_PAIRS, _LAYER.activation)
+        )
 
-    def pull_back(self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None) -> Layer:
+    def pull_back(
+        self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None
+    ) -> Layer:
         def kernel(layer: Layer, operands: Operands, out: Layer) -> None:
             def pull_child(i: Array, _: None) -> None:
-                child, u, entries = self._child(layer, operands, i), layer.pose[i], _read(operands.entries)
+                child, u, entries = (
+                    self._child(layer, operands, i),
+                    layer.pose[i],
+                    _read(operands.entries),
+                )
                 d_pose, votes = jnp.zeros_like(u), None
                 if pull:
                     votes = self._votes(layer, i) if pull.reads_votes or router else None
@@ -148,7 +200,9 @@ class Tpu(Backend):
                     d_pose += self._dot(layer.weights[i], d_votes, (1, 0), self.dtype)
                     out.weights[i] += self._dot(u, d_votes, (1, 1), self.dtype)
                 if router:
-                    total = None if votes is None else router.term(votes, entries).sum(0, keepdims=True)
+                    total = (
+                        None if votes is None else router.term(votes, entries).sum(0, keepdims=True)
+                    )
                     d_logits, terms = router.finish(child, total)
                     d_logits = d_logits[0]
                     d_pose += self._dot(layer.router[i], d_logits, (1, 0))
@@ -164,43 +218,67 @@ class Tpu(Backend):
         (n, m, c), width = (self.children, self.parents, self.pose_size), self._block["m"]
         pose = jax.ShapeDtypeStruct((self._sizes[1] // width, *layer.pose.shape), layer.pose.dtype)
         shapes = layer._replace(pose=pose) if router else Layer(pose, layer.weights)
-        out = self._launch("pull_back", kernel, "mnb", layer, operands, shapes, _LAYER._replace(pose="kn.b"))
+        out = self._launch(
+            "pull_back", kernel, "mnb", layer, operands, shapes, _LAYER._replace(pose="kn.b")
+        )
         gradients = Layer(out.pose.sum(0)[:n, :, : self.rows].transpose(2, 0, 1))
         if pull:
-            weights = out.weights[:, :n].reshape(-1, n, c, self.entries, width).transpose(1, 0, 4, 3, 2)
+            weights = (
+                out.weights[:, :n].reshape(-1, n, c, self.entries, width).transpose(1, 0, 4, 3, 2)
+            )
             gradients = gradients._replace(weights=weights.reshape(n, -1, self.entries, c)[:, :m])
         if router:
             d_router = out.router[:n, :, :m].swapaxes(1, 2)
-            gradients = Layer(*gradients[:2], out.activation[:n, 0, : self.rows].T, d_router, out.bias[:n, :m, 0])
+            gradients = Layer(
+                *gradients[:2], out.activation[:n, 0, : self.rows].T, d_router, out.bias[:n, :m, 0]
+            )
         return gradients
 
     def _launch(
-        self, name: str, kernel: Callable[..., None], order: str, layer: Layer, operands: Operands, out: Any, axes: Any
+        self,
+        name: str,
+        kernel: Callable[..., None],
+        order: str,
+        layer: Layer,
+        operands: Operands,
+        out: Any,
+        axes: Any,
     ) -> Any:
-        """Runs `kernel(layer, operands, out)` on a grid whose axes are in `order`. `axes` are those of `out`."""
+        """Runs `kernel(layer, operands, out)` on a grid whose axes are in `order`.
+
+        `axes` are those of `out`.
+        """
 
         def spec(axes: str, x: Any) -> pl.BlockSpec:
             shape = [
-                None if axis in "k_" else self._block.get(axis, size) for axis, size in zip(axes, x.shape, strict=True)
+                None if axis in "k_" else self._block.get(axis, size)
+                for axis, size in zip(axes, x.shape, strict=True)
             ]
             places = [order.find(axis) for axis in axes.replace("k", "m")]
-            return pl.BlockSpec(shape, lambda *index: tuple(0 if place < 0 else index[place] for place in places))
+            return pl.BlockSpec(
+                shape, lambda *index: tuple(0 if place < 0 else index[place] for place in places)
+            )
 
         def specs(axes: Any, arrays: Any) -> Any:
-            return jax.tree.map(lambda axes, part: jax.tree.map(lambda x: spec(axes, x), part), axes, arrays)
+            return jax.tree.map(
+                lambda axes, part: jax.tree.map(lambda x: spec(axes, x), part), axes, arrays
+            )
 
         def flat_kernel(layer: Layer, operands: Operands, *refs: Any) -> None:
             kernel(layer, operands, jax.tree.unflatten(tree, refs))
 
         (shapes, tree), sizes = jax.tree.flatten(out), dict(zip("nmb", self._sizes, strict=True))
-        last = pltpu.PARALLEL if name == "score" else pltpu.ARBITRARY  # A score sums nothing across programs.
+        # A score sums nothing across programs.
+        last = pltpu.PARALLEL if name == "score" else pltpu.ARBITRARY
         results = pl.pallas_call(
             flat_kernel,
             grid=tuple(sizes[axis] // self._block[axis] for axis in order),
             in_specs=[specs(_LAYER, layer), specs(Operands(_PAIRS, _STATE, _STATE), operands)],  # type: ignore[arg-type]
             out_specs=jax.tree.leaves(specs(axes, out)),
             out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes],
-            compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL, pltpu.PARALLEL, last)),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=(pltpu.PARALLEL, pltpu.PARALLEL, last)
+            ),
             interpret=self.interpret,
             name=name,
         )(layer, operands)
@@ -209,7 +287,11 @@ class Tpu(Backend):
     def _child(self, layer: Layer, operands: Operands, i: Array) -> Child:
         """Child `i` of the block, as tiles [1, parents, examples]."""
         shape = 1, self._block["m"], self._block["b"]
-        logits = None if layer.router is None else self._dot(layer.router[i], layer.pose[i], (0, 0)) + layer.bias[i]
+        logits = (
+            None
+            if layer.router is None
+            else self._dot(layer.router[i], layer.pose[i], (0, 0)) + layer.bias[i]
+        )
         return Child(
             skeleton.array_axis(1, lax.broadcasted_iota(jnp.int32, shape, 1) < self.parents),
             tuple(ref[i][None] for ref in operands.pairs),

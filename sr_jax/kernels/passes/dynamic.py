@@ -1,4 +1,7 @@
-"""Dynamic routing: each iteration is a score and a gather, forward and backward. They share one pull-back."""
+"""Dynamic routing: each iteration is a score and a gather, forward and backward.
+
+They share one pull-back.
+"""
 
 import operator
 from typing import NamedTuple
@@ -7,14 +10,27 @@ import jax
 import jax.numpy as jnp
 
 from sr_jax.kernels.passes import skeleton
-from sr_jax.kernels.passes.skeleton import Backend, Child, Fold, Layer, Operands, Pull, Score, Tiles, add_up
+from sr_jax.kernels.passes.skeleton import (
+    Backend,
+    Child,
+    Fold,
+    Layer,
+    Operands,
+    Pull,
+    Score,
+    Tiles,
+    add_up,
+)
 from sr_jax.numerics import squash
 from sr_jax.types import Array
 
-_MOST_TERMS = 4  # One pull-back takes this many terms, because it keeps a tile in registers for each.
+# One pull-back takes this many terms, because it keeps a tile in registers for each.
+_MOST_TERMS = 4
 
 _SUM = Fold("sum", (), 1, lambda *_: ((), ()), lambda _, votes, __, sums: (sums[0] + votes,))
-_COEFFICIENTS = Score("dr", skeleton.agreement, lambda child, logits: (child.axis.softmax(logits), None))
+_COEFFICIENTS = Score(
+    "dr", skeleton.agreement, lambda child, logits: (child.axis.softmax(logits), None)
+)
 
 
 class _Iteration(NamedTuple):
@@ -29,10 +45,14 @@ def sums(backend: Backend, layer: Layer, iterations: int) -> Array:
 
 
 def _gather(backend: Backend, packed: Layer, *pairs: Array) -> Array:
-    return backend.gather(packed, skeleton.WEIGHTED_SUM if pairs else _SUM, Operands(pairs))[1][0].sum(0)
+    return backend.gather(packed, skeleton.WEIGHTED_SUM if pairs else _SUM, Operands(pairs))[1][
+        0
+    ].sum(0)
 
 
-def _forward(backend: Backend, iterations: int, layer: Layer) -> tuple[Array, tuple[Layer, list[_Iteration]]]:
+def _forward(
+    backend: Backend, iterations: int, layer: Layer
+) -> tuple[Array, tuple[Layer, list[_Iteration]]]:
     packed, history = backend.pack(layer), []
     total = _gather(backend, packed) / backend.parents  # The first softmax is of zeros.
     poses = jnp.zeros_like(total)
@@ -50,16 +70,23 @@ def _through_softmax(child: Child, d_coefficients: Array) -> tuple[Array, None]:
 
 
 def _votes_gradient(pairs: Tiles, _: Array, entries: Tiles) -> Array:
-    """Σ pairs · entries. An entry without pairs is the first iteration's, whose coefficients are constant."""
+    """Σ pairs · entries.
+
+    An entry without pairs is the first iteration's, whose coefficients are constant.
+    """
     return add_up([*map(operator.mul, pairs, entries), *entries[len(pairs) :]])
 
 
-def _backward(backend: Backend, _: int, saved: tuple[Layer, list[_Iteration]], d_total: Array) -> tuple[Layer]:
+def _backward(
+    backend: Backend, _: int, saved: tuple[Layer, list[_Iteration]], d_total: Array
+) -> tuple[Layer]:
     packed, history = saved
     d_poses, pairs, entries = jnp.zeros_like(d_total), [], []
     for before, poses, coefficients in reversed(history):
         operands = Operands((coefficients,), entries=(d_total,))
-        d_logits = backend.score(packed, Score("dr_gradient", skeleton.agreement, _through_softmax), operands)[0]
+        d_logits = backend.score(
+            packed, Score("dr_gradient", skeleton.agreement, _through_softmax), operands
+        )[0]
         pairs += [coefficients, d_logits]
         entries += [d_total, poses]
         d_poses += _gather(backend, packed, d_logits)
@@ -67,9 +94,14 @@ def _backward(backend: Backend, _: int, saved: tuple[Layer, list[_Iteration]], d
 
     pull, gradients = Pull("dr", lambda child: child.pairs, _votes_gradient), []
     for first in range(0, max(len(pairs), 1), _MOST_TERMS):
-        these, uniform = slice(first, first + _MOST_TERMS), () if first else (d_total / backend.parents,)
+        these, uniform = (
+            slice(first, first + _MOST_TERMS),
+            () if first else (d_total / backend.parents,),
+        )
         gradients.append(
-            backend.pull_back(packed, pull, Operands(tuple(pairs[these]), (), (*entries[these], *uniform)))
+            backend.pull_back(
+                packed, pull, Operands(tuple(pairs[these]), (), (*entries[these], *uniform))
+            )
         )
     return (add_up(gradients),)
 

@@ -1,9 +1,12 @@
-"""EM routing: the M step is a gather and the E step a score. In the backward pass it is the other way round.
+"""EM routing: the M step is a gather and the E step a score.
 
-A variance can be as small as 1e-12, so E[v²] − mu² would be all rounding error. Instead, the M step keeps a running
-mean and the squared distances from it (Welford 1962), shares are merged about their common mean (Chan, Golub and
-LeVeque 1983), and the backward pass works with v − mu. Σ w (v − mu) is only the rounding error of mu, but it is kept:
-1 / var magnifies that error in the gradient, and this sum cancels it.
+In the backward pass it is the other way round.
+
+A variance can be as small as 1e-12, so E[v²] − mu² would be all rounding error. Instead, the M step
+keeps a running mean and the squared distances from it (Welford 1962), shares are merged about their
+common mean (Chan, Golub and LeVeque 1983), and the backward pass works with v − mu. Σ w (v − mu) is
+only the rounding error of mu, but it is kept: 1 / var magnifies that error in the gradient, and
+this sum cancels it.
 """
 
 import functools
@@ -14,11 +17,22 @@ import jax
 import jax.numpy as jnp
 
 from sr_jax.kernels.passes import skeleton
-from sr_jax.kernels.passes.skeleton import Backend, Child, Fold, Layer, Operands, Pull, Score, Tiles, add_up
+from sr_jax.kernels.passes.skeleton import (
+    Backend,
+    Child,
+    Fold,
+    Layer,
+    Operands,
+    Pull,
+    Score,
+    Tiles,
+    add_up,
+)
 from sr_jax.numerics import EM_TINY, em_inverse_temperature, floor
 from sr_jax.types import Array
 
-_MOST_ITERATIONS = 3  # One pull-back takes this many iterations, because it keeps tiles in registers for each.
+# One pull-back takes this many iterations, because it keeps tiles in registers for each.
+_MOST_ITERATIONS = 3
 
 Betas = tuple[Array, Array]
 
@@ -47,7 +61,9 @@ class _Iteration(NamedTuple):
 
 def route(backend: Backend, layer: Layer, betas: Betas, iterations: int) -> tuple[Array, Array]:
     """mu [B, M, D] and the logit of a' [B, M]."""
-    beta_u, beta_a = (backend.pack_state(jnp.tile(x.reshape(1, -1, 1), (backend.rows, 1, 1))) for x in betas)
+    beta_u, beta_a = (
+        backend.pack_state(jnp.tile(x.reshape(1, -1, 1), (backend.rows, 1, 1))) for x in betas
+    )
     mu, logit = map(backend.unpack_state, _route(backend, iterations, layer, (beta_u, beta_a)))
     return mu, logit[..., 0]
 
@@ -62,7 +78,11 @@ def _add_vote(factors: Tiles, votes: Array, _: Tiles, sums: Tiles) -> Tiles:
     (w, before, share, weight), (mean, first, second) = factors, sums
     step = votes - mean
     moved = mean + share * step
-    return moved, first + before * (mean - moved) + w * (votes - moved), second + weight * step * step
+    return (
+        moved,
+        first + before * (mean - moved) + w * (votes - moved),
+        second + weight * step * step,
+    )
 
 
 def _maximise(backend: Backend, packed: Layer, assignments: Tiles) -> tuple[Moments, Array]:
@@ -70,7 +90,9 @@ def _maximise(backend: Backend, packed: Layer, assignments: Tiles) -> tuple[Mome
     mass = masses.sum(0)
     mu = jnp.sum(masses * means, 0) / (mass + EM_TINY)
     offsets = means - mu[None]
-    return Moments(mass, jnp.sum(first + masses * offsets, 0), jnp.sum(second + masses * offsets**2, 0)), mu
+    return Moments(
+        mass, jnp.sum(first + masses * offsets, 0), jnp.sum(second + masses * offsets**2, 0)
+    ), mu
 
 
 _MOMENTS = Fold("moments", (0,), 3, _add_child, _add_vote)
@@ -79,7 +101,8 @@ _MOMENTS = Fold("moments", (0,), 3, _add_child, _add_vote)
 def gaussians(t: int, mu: Array, betas: Betas, moments: Moments) -> Gaussians:
     (beta_u, beta_a), (mass, first, second) = betas, moments
     inverse_mass = 1 / (mass + EM_TINY)
-    shift = (first - jax.lax.stop_gradient(first)) * inverse_mass  # Its value is 0, and its derivative is mu's.
+    # Its value is 0, and its derivative is mu's.
+    shift = (first - jax.lax.stop_gradient(first)) * inverse_mass
     var = (second - 2 * shift * first) * inverse_mass + EM_TINY
     log_deviation = 0.5 * jnp.log(var).sum(1, keepdims=True)
     logit = em_inverse_temperature(t) * (beta_a - mass * (mu.shape[1] * beta_u + log_deviation))
@@ -91,10 +114,14 @@ def _distance(votes: Array, entries: Tiles) -> Array:
     return sharpness * jnp.square(votes - mu)
 
 
-_EXPECT = Score("em", _distance, lambda child, distance: (child.axis.softmax(child.parents[0] - distance), None))
+_EXPECT = Score(
+    "em", _distance, lambda child, distance: (child.axis.softmax(child.parents[0] - distance), None)
+)
 
 
-def _forward(backend: Backend, iterations: int, layer: Layer, betas: Betas) -> tuple[tuple[Array, Array], Any]:
+def _forward(
+    backend: Backend, iterations: int, layer: Layer, betas: Betas
+) -> tuple[tuple[Array, Array], Any]:
     packed, history = backend.pack(layer), []
     assignments: Tiles = ()
     for t in range(1, iterations + 1):
@@ -102,7 +129,9 @@ def _forward(backend: Backend, iterations: int, layer: Layer, betas: Betas) -> t
         _, logit, sharpness, prior = gaussians(t, mu, betas, moments)
         history.append(_Iteration(assignments, moments, mu, sharpness))
         if t < iterations:
-            assignments = backend.score(packed, _EXPECT, Operands((), (prior,), (mu, sharpness)))[:1]
+            assignments = backend.score(packed, _EXPECT, Operands((), (prior,), (mu, sharpness)))[
+                :1
+            ]
     return (mu, logit), (packed, betas, history)
 
 
@@ -114,7 +143,11 @@ def _weight_gradient(votes: Array, entries: Tiles) -> Array:
 
 def _through_assignments(child: Child, total: Array) -> tuple[Any, Array]:
     d_weight = total + child.parents[0]
-    return skeleton.through_softmax(child.pairs[0], child, d_weight) if child.pairs else (None, d_weight)
+    return (
+        skeleton.through_softmax(child.pairs[0], child, d_weight)
+        if child.pairs
+        else (None, d_weight)
+    )
 
 
 def _add_offsets(factors: Tiles, votes: Array, entries: Tiles, sums: Tiles) -> Tiles:
@@ -123,13 +156,22 @@ def _add_offsets(factors: Tiles, votes: Array, entries: Tiles, sums: Tiles) -> T
     return sums[0] + weighted, sums[1] + weighted * offset
 
 
-_OFFSETS = Fold("offsets", (0,), 2, lambda child, total: ((total[0] + child.pairs[0],), child.pairs), _add_offsets)
+_OFFSETS = Fold(
+    "offsets",
+    (0,),
+    2,
+    lambda child, total: ((total[0] + child.pairs[0],), child.pairs),
+    _add_offsets,
+)
 
 
 class _Term(NamedTuple):
-    """An iteration's part of the votes' gradient: w d_first + 2 (w d_second − d_logits sharpness) (v − mu)."""
+    """An iteration's part of the votes' gradient: w d_first + 2 (w d_second − d_logits sharpness)
+    (v − mu).
+    """
 
-    pairs: tuple[Tiles, Tiles]  # r if it is not 1, and the gradient of the logits of the E step that follows, if any.
+    # r if it is not 1, and the gradient of the logits of the E step that follows, if any.
+    pairs: tuple[Tiles, Tiles]
     entries: Tiles  # mu, d_first, d_second and, before an E step, sharpness.
 
 
@@ -154,11 +196,15 @@ def _pull_back(backend: Backend, packed: Layer, terms: list[_Term]) -> Layer:
         return add_up([2 * add_up(halves), *linear])
 
     return backend.pull_back(
-        packed, Pull("em", factors, gradient, reads_votes=True), Operands(tuple(pairs), (), (*entries,))
+        packed,
+        Pull("em", factors, gradient, reads_votes=True),
+        Operands(tuple(pairs), (), (*entries,)),
     )
 
 
-def _backward(backend: Backend, iterations: int, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Layer, Betas]:
+def _backward(
+    backend: Backend, iterations: int, saved: Any, cotangents: tuple[Array, Array]
+) -> tuple[Layer, Betas]:
     packed, betas, history = saved
     d_mu, d_logit = cotangents
     d_gaussians = Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
@@ -167,20 +213,30 @@ def _backward(backend: Backend, iterations: int, saved: Any, cotangents: tuple[A
     for t in range(iterations, 0, -1):
         assignments, moments, mu, sharpness = history[t - 1]
         if d_logits:
-            (d_prior,), (first, second) = backend.gather(packed, _OFFSETS, Operands(d_logits, (), (mu,)))
+            (d_prior,), (first, second) = backend.gather(
+                packed, _OFFSETS, Operands(d_logits, (), (mu,))
+            )
             d_mu = 2 * sharpness * first.sum(0)
             d_gaussians = Gaussians(d_mu, jnp.zeros_like(d_logit), -second.sum(0), d_prior.sum(0))
-        d_beta, d_moments = jax.vjp(functools.partial(gaussians, t, mu), betas, moments)[1](d_gaussians)
+        d_beta, d_moments = jax.vjp(functools.partial(gaussians, t, mu), betas, moments)[1](
+            d_gaussians
+        )
         entries = (mu, d_moments.first, d_moments.second)
         terms.append(_Term((assignments, d_logits), (*entries, sharpness) if d_logits else entries))
         name = "em_gradient" if t > 1 else "em_activation"
-        score = Score(name, _weight_gradient, _through_assignments, gives_pairs=t > 1, gives_activation=True)
-        earlier, d_activation = backend.score(packed, score, Operands(assignments, (d_moments.mass,), entries))
+        score = Score(
+            name, _weight_gradient, _through_assignments, gives_pairs=t > 1, gives_activation=True
+        )
+        earlier, d_activation = backend.score(
+            packed, score, Operands(assignments, (d_moments.mass,), entries)
+        )
         d_logits = (earlier,)
         d_betas.append(d_beta)
         d_activations.append(d_activation)
 
-    groups = [terms[first : first + _MOST_ITERATIONS] for first in range(0, iterations, _MOST_ITERATIONS)]
+    groups = [
+        terms[first : first + _MOST_ITERATIONS] for first in range(0, iterations, _MOST_ITERATIONS)
+    ]
     d_layer = add_up([_pull_back(backend, packed, group) for group in groups])
     return d_layer._replace(activation=add_up(d_activations)), add_up(d_betas)
 

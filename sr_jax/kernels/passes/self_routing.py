@@ -1,4 +1,6 @@
-"""Self-routing: one pass forward and one backward, each of which computes the coefficients from the router."""
+"""Self-routing: one pass forward and one backward, each of which computes the coefficients from the
+router.
+"""
 
 import math
 
@@ -6,7 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from sr_jax.kernels.passes import skeleton
-from sr_jax.kernels.passes.skeleton import LEAST, Backend, Child, Fold, Layer, Operands, Pull, Score, Tiles
+from sr_jax.kernels.passes.skeleton import (
+    LEAST,
+    Backend,
+    Child,
+    Fold,
+    Layer,
+    Operands,
+    Pull,
+    Score,
+    Tiles,
+)
 from sr_jax.numerics import floor, safe_log
 from sr_jax.types import Array
 
@@ -18,11 +30,15 @@ def sums(backend: Backend, layer: Layer) -> tuple[Array, Array]:
         return total, mass[..., 0]
     logits = jnp.einsum("nmc,bnc->nbm", layer.router, layer.pose) + layer.bias[:, None]
     w = jax.nn.softmax(logits) * layer.activation.T[..., None]
-    return backend.unpack_state(_weighted_sum(backend, Layer(layer.pose, layer.weights), w)), w.sum(0)
+    return backend.unpack_state(_weighted_sum(backend, Layer(layer.pose, layer.weights), w)), w.sum(
+        0
+    )
 
 
 def log_activation(backend: Backend, layer: Layer) -> Array:
-    """log a' [B, M], with a common factor taken out of the sum, so that it is exact even where a' underflows."""
+    """log a' [B, M], with a common factor taken out of the sum, so that it is exact even where a'
+    underflows.
+    """
     top, mass = (backend.unpack_state(x)[..., 0] for x in _scaled_mass(backend, layer))
     none_active = top == LEAST
     log_mass = jnp.where(none_active, 0, top) + safe_log(mass)
@@ -44,32 +60,49 @@ def _routed_forward(backend: Backend, layer: Layer) -> tuple[tuple[Array, Array]
         return (mass[0] + w,), (w,)
 
     packed = backend.pack(layer)
-    (mass,), (total,) = backend.gather(packed, Fold("sr", (0,), 1, add_child, skeleton.add_product), Operands())
+    (mass,), (total,) = backend.gather(
+        packed, Fold("sr", (0,), 1, add_child, skeleton.add_product), Operands()
+    )
     return (total.sum(0), mass.sum(0)), packed
 
 
-def _routed_backward(backend: Backend, packed: Layer, cotangents: tuple[Array, Array]) -> tuple[Layer]:
+def _routed_backward(
+    backend: Backend, packed: Layer, cotangents: tuple[Array, Array]
+) -> tuple[Layer]:
     def finish(child: Child, agreement: Array) -> tuple[Array, Array]:
-        return skeleton.through_softmax(child.axis.softmax(child.logits), child, agreement + child.parents[0])
+        return skeleton.through_softmax(
+            child.axis.softmax(child.logits), child, agreement + child.parents[0]
+        )
 
     operands = Operands(entries=cotangents[:1], parents=cotangents[1:])
     router = Score("sr", skeleton.agreement, finish, gives_activation=True)
     return (backend.pull_back(packed, Pull("sr", _weight, _times_cotangent), operands, router),)
 
 
-def _weighted_forward(backend: Backend, layer: Layer, w: Array) -> tuple[Array, tuple[Layer, Array]]:
-    """Σ_i w W1 u as a state, for given w [N, B, M]. It serves layers with too many parents for one tile."""
+def _weighted_forward(
+    backend: Backend, layer: Layer, w: Array
+) -> tuple[Array, tuple[Layer, Array]]:
+    """Σ_i w W1 u as a state, for given w [N, B, M].
+
+    It serves layers with too many parents for one tile.
+    """
     packed, pairs = backend.pack(layer), backend.pack_pairs(w)
     _, (total,) = backend.gather(packed, skeleton.WEIGHTED_SUM, Operands((pairs,)))
     return total.sum(0), (packed, pairs)
 
 
-def _weighted_backward(backend: Backend, saved: tuple[Layer, Array], cotangent: Array) -> tuple[Layer, Array]:
+def _weighted_backward(
+    backend: Backend, saved: tuple[Layer, Array], cotangent: Array
+) -> tuple[Layer, Array]:
     packed, pairs = saved
     operands = Operands(entries=(cotangent,))
-    d_pairs, _ = backend.score(packed, Score("sr", skeleton.agreement, lambda _, total: (total, None)), operands)
+    d_pairs, _ = backend.score(
+        packed, Score("sr", skeleton.agreement, lambda _, total: (total, None)), operands
+    )
     pull = Pull("sr", lambda child: child.pairs[0], _times_cotangent)
-    return backend.pull_back(packed, pull, operands._replace(pairs=(pairs,))), backend.unpack_pairs(d_pairs)
+    return backend.pull_back(packed, pull, operands._replace(pairs=(pairs,))), backend.unpack_pairs(
+        d_pairs
+    )
 
 
 def _share(log_coefficient: Array, top: Array) -> Array:
@@ -77,7 +110,9 @@ def _share(log_coefficient: Array, top: Array) -> Array:
     return jnp.exp(jnp.minimum(log_coefficient - top, -math.log(floor(top))))
 
 
-def _mass_forward(backend: Backend, layer: Layer) -> tuple[tuple[Array, Array], tuple[Layer, Array]]:
+def _mass_forward(
+    backend: Backend, layer: Layer
+) -> tuple[tuple[Array, Array], tuple[Layer, Array]]:
     """top = max_i log w, which counts as a constant, and Σ_i w / exp(top)."""
 
     def add_child(child: Child, values: Tiles) -> tuple[Tiles, Tiles]:
@@ -86,12 +121,16 @@ def _mass_forward(backend: Backend, layer: Layer) -> tuple[tuple[Array, Array], 
         return (new_top, mass * jnp.exp(top - new_top) + a * _share(log_c, new_top)), ()
 
     packed = backend.pack(layer)
-    (tops, masses), _ = backend.gather(packed, Fold("sr_classes", (LEAST, 0), 0, add_child, lambda *_: ()), Operands())
+    (tops, masses), _ = backend.gather(
+        packed, Fold("sr_classes", (LEAST, 0), 0, add_child, lambda *_: ()), Operands()
+    )
     top = tops.max(0)
     return (top, jnp.sum(masses * jnp.exp(tops - top[None]), 0)), (packed, top)
 
 
-def _mass_backward(backend: Backend, saved: tuple[Layer, Array], cotangents: tuple[Array, Array]) -> tuple[Layer]:
+def _mass_backward(
+    backend: Backend, saved: tuple[Layer, Array], cotangents: tuple[Array, Array]
+) -> tuple[Layer]:
     def finish(child: Child, _: None) -> tuple[Array, Array]:
         (top, d_mass), log_c = child.parents, child.axis.log_softmax(child.logits)
         terms = d_mass * _share(log_c, top)

@@ -4,11 +4,13 @@
     score       sums over the entries h, for each pair of child and parent, and then takes a softmax or its derivative
     pull_back   computes the gradient of the votes, and from it the gradients of W and u
 
-A routing supplies elementwise functions of tiles, and a `Backend` runs them. A kernel recomputes the votes in each
-pass. The back end chooses the shape of a tile, pads the inputs with zeros, and drops the results for the padding.
+A routing supplies elementwise functions of tiles, and a `Backend` runs them. A kernel recomputes
+the votes in each pass. The back end chooses the shape of a tile, pads the inputs with zeros, and
+drops the results for the padding.
 
-Between passes, arrays keep the back end's layout. A "state" holds values of the parents: its axis 1 runs over a
-parent's entries, or has size 1, and a routing may assume nothing else. "Pairs" hold a value for each child and parent.
+Between passes, arrays keep the back end's layout. A "state" holds values of the parents: its axis 1
+runs over a parent's entries, or has size 1, and a routing may assume nothing else. "Pairs" hold a
+value for each child and parent.
 """
 
 import abc
@@ -28,7 +30,10 @@ LEAST = -1e30  # It stands for a logit of −∞, but subtracting it from itself
 
 
 class Layer(NamedTuple):
-    """A layer's inputs, or their gradients. `Backend.pack` returns them in the back end's layout."""
+    """A layer's inputs, or their gradients.
+
+    `Backend.pack` returns them in the back end's layout.
+    """
 
     pose: Any  # [B, N, C]
     weights: Any = None  # [N, M, D, C]
@@ -61,8 +66,9 @@ class ParentAxis(NamedTuple):
         return shifted - jnp.log(jnp.maximum(self.sum(jnp.exp(shifted)), 1))
 
     def _shifted(self, logits: Array) -> Array:
-        # EM's logits reach 1e13, and a compiler may round a logit differently here and inside the maximum.
-        # Resetting such a difference to 0, and keeping the sums above at 1 or more, keeps the result finite.
+        # EM's logits reach 1e13, and a compiler may round a logit differently here and inside the
+        # maximum. Resetting such a difference to 0, and keeping the sums above at 1 or more, keeps
+        # the result finite.
         logits = self.mask(logits)
         shifted = logits - self.max(logits)
         return jnp.where(shifted > 1, 0, shifted)
@@ -79,7 +85,9 @@ class Child(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """A running result over the children: some values for each parent, and some sums for each of its entries."""
+    """A running result over the children: some values for each parent, and some sums for each of
+    its entries.
+    """
 
     name: str  # It names the kernel in a profile.
     start: tuple[float, ...]  # The first values for each parent.
@@ -89,11 +97,14 @@ class Fold(NamedTuple):
 
 
 class Score(NamedTuple):
-    """The total Σ_h `term` for each child and parent, and the function that turns it into the results."""
+    """The total Σ_h `term` for each child and parent, and the function that turns it into the
+    results.
+    """
 
     name: str
     term: Callable[[Array, Tiles], Array]  # (votes, entries) -> a term
-    finish: Callable[[Child, Any], tuple[Any, Any]]  # (child, total) -> pairs, terms of the activation's gradient
+    # (child, total) -> pairs, terms of the activation's gradient
+    finish: Callable[[Child, Any], tuple[Any, Any]]
     gives_pairs: bool = True
     gives_activation: bool = False
 
@@ -112,7 +123,8 @@ class Backend(abc.ABC):
     """Runs the passes of one layer.
 
     Attributes:
-      rows, children, parents, entries, pose_size: B, N, M, D and C. A layer without votes has D = 0.
+      rows, children, parents, entries, pose_size: B, N, M, D and C. A layer without votes has D =
+        0.
       dtype: the type that the operands of a vote are rounded to, if any.
       exact: whether the other products must have the full precision of float32.
       has_router: whether the layer is self-routing.
@@ -154,20 +166,35 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def gather(self, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tiles, Tiles]:
-        """The values and sums, as states. An extra first axis runs over shares of the children, to be merged."""
+        """The values and sums, as states.
+
+        An extra first axis runs over shares of the children, to be merged.
+        """
 
     @abc.abstractmethod
     def score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
         """Pairs, and the activation's gradient [B, N]. Each is None unless `score` gives it."""
 
     @abc.abstractmethod
-    def pull_back(self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None) -> Layer:
-        """The layer's gradients. In self-routing, `router` gives the gradients of the logits and the activation."""
+    def pull_back(
+        self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None
+    ) -> Layer:
+        """The layer's gradients.
+
+        In self-routing, `router` gives the gradients of the logits and the activation.
+        """
 
 
-def differentiable(forward: Callable[..., Any], backward: Callable[..., Any], static: int = 1) -> Callable[..., Any]:
-    """The `jax.custom_vjp` function with these two rules. Its first `static` arguments are not arrays."""
-    function = jax.custom_vjp(lambda *arguments: forward(*arguments)[0], nondiff_argnums=tuple(range(static)))
+def differentiable(
+    forward: Callable[..., Any], backward: Callable[..., Any], static: int = 1
+) -> Callable[..., Any]:
+    """The `jax.custom_vjp` function with these two rules.
+
+    Its first `static` arguments are not arrays.
+    """
+    function = jax.custom_vjp(
+        lambda *arguments: forward(*arguments)[0], nondiff_argnums=tuple(range(static))
+    )
     function.defvjp(forward, backward)
     return function
 
@@ -210,6 +237,8 @@ WEIGHTED_SUM = Fold("weighted_sum", (), 1, lambda child, _: ((), child.pairs), a
 
 
 def through_softmax(coefficients: Array, child: Child, d_weight: Array) -> tuple[Array, Array]:
-    """The `Score.finish` that takes the gradient of w = a softmax(logits) back to the logits and to a."""
+    """The `Score.finish` that takes the gradient of w = a softmax(logits) back to the logits and to
+    a.
+    """
     terms = coefficients * d_weight
     return coefficients * child.activation * (d_weight - child.axis.sum(terms)), terms

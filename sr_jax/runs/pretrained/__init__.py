@@ -1,4 +1,7 @@
-"""The trained models that come with the package. Each folder here is an exported run, and its card."""
+"""The trained models that come with the package.
+
+Each folder here is an exported run, and its card.
+"""
 
 from pathlib import Path
 
@@ -17,12 +20,17 @@ WORKING_FOLDER = "runs/shipped"
 def original(name: str) -> Run:
     """The model's folder in the package. Nothing is ever written there."""
     if name not in PRETRAINED_MODELS:
-        raise UserError(f"There is no pretrained model {name!r}. There are: {', '.join(PRETRAINED_MODELS)}.")
+        raise UserError(
+            f"There is no pretrained model {name!r}. There are: {', '.join(PRETRAINED_MODELS)}."
+        )
     return Run(Path(__file__).parent / name)
 
 
 def is_meant(run: storage.PathLike) -> bool:
-    """Whether `run` stands for a pretrained model. A run of the user's own that has the same name comes first."""
+    """Whether `run` stands for a pretrained model.
+
+    A run of the user's own that has the same name comes first.
+    """
     return str(run) in PRETRAINED_MODELS and not Run(run).exists()
 
 
@@ -32,7 +40,9 @@ def for_reading(run: storage.PathLike) -> Run:
 
 
 def working_folder(run: storage.PathLike) -> storage.PathLike:
-    """The folder that receives results: `run` itself, or a copy of a pretrained model in the working directory."""
+    """The folder that receives results: `run` itself, or a copy of a pretrained model in the
+    working directory.
+    """
     if not is_meant(run):
         return run
     copy = install(str(run), Run(Path(WORKING_FOLDER, run)))
@@ -44,7 +54,10 @@ def install(name: str, target: Run) -> Run:
     """Copies a pretrained model to `target`, unless a complete copy is already there."""
     source = original(name)
     is_there = target.exists() and target.weights() == source.weights()
-    if not is_there or formats.if_readable(lambda: (target.data_info(), best_state(target))) is None:
+    if (
+        not is_there
+        or formats.if_readable(lambda: (target.data_info(), best_state(target))) is None
+    ):
         storage.in_turn(target.path, lambda: copy_run(source, target))
     return target
 
@@ -52,8 +65,8 @@ def install(name: str, target: Run) -> Run:
 def arithmetic(run: Run) -> dict[str, str]:
     """The `model.dtype` that `run` is opened with by default, if that is not its own.
 
-    A pretrained model, or a copy of one, computes in float32 even if it was trained in bfloat16, whose 8 bits would
-    round a perturbation of 1/255 away.
+    A pretrained model, or a copy of one, computes in float32 even if it was trained in bfloat16,
+    whose 8 bits would round a perturbation of 1/255 away.
     """
     if run.config().model.dtype == "float32":
         return {}
@@ -62,7 +75,10 @@ def arithmetic(run: Run) -> dict[str, str]:
 
 
 def weights_of(run: str | None) -> str | None:
-    """The digest of the best weights of a run or a pretrained model. None if it has none, or cannot be read."""
+    """The digest of the best weights of a run or a pretrained model.
+
+    None if it has none, or cannot be read.
+    """
     if not run:
         return None
     try:
