@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from sr_jax import attacks
-from sr_jax.runs.loading import LoadedRun
-from sr_jax.runs.model import Model
-from sr_jax.runtime.parallel import Devices, in_batches
-from sr_jax.runtime.wording import PRETRAINED_MODELS
+from sr_jax.config.model_names import PRETRAINED_MODELS
+from sr_jax.loading import LoadedRun, Model
+from sr_jax.runtime.batches import in_batches
+from sr_jax.runtime.devices import Devices
 from sr_jax.sweep import Accuracy, Audit, Pretrained
 from sr_jax.types import Array
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from sr_jax import data
 from sr_jax.evaluation import accuracy
+from sr_jax.loading import LoadedRun
 from sr_jax.runs import checkpoints
-from sr_jax.runs.loading import LoadedRun
-from sr_jax.runtime.parallel import Devices
+from sr_jax.runtime.devices import Devices
 from sr_jax.sweep import Runs
 
 HEADS = ("self", "conv", "avgpool", "uniform", "dynamic", "em")

@@ -9,12 +9,12 @@ import lazy_loader
 
 if TYPE_CHECKING:
     from sr_jax.errors import UserError
-    from sr_jax.runs.loading import load
-    from sr_jax.runs.model import Model
+    from sr_jax.loading.model import Model
+    from sr_jax.loading.opening import load
     from sr_jax.training.loop import train
     from sr_jax.types import Capsules
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = ["Capsules", "Model", "UserError", "load", "train"]
 
 __getattr__, __dir__, _ = lazy_loader.attach(
@@ -40,8 +40,8 @@ __getattr__, __dir__, _ = lazy_loader.attach(
     ],
     submod_attrs={
         "errors": ["UserError"],
-        "runs.loading": ["load"],
-        "runs.model": ["Model"],
+        "loading.model": ["Model"],
+        "loading.opening": ["load"],
         "training.loop": ["train"],
         "types": ["Capsules"],
     },

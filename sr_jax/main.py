@@ -14,6 +14,8 @@ from sr_jax.cli import arguments
 from sr_jax.errors import Diverged, NonFiniteGradient, UserError
 from sr_jax.runtime import console
 
+_INTERRUPTED = 130
+
 
 def run(argv: Sequence[str], owns_process: bool = False) -> int:
     """Runs a command line, and returns its exit code: 2 for a user's mistake, and 1 for a run that
@@ -23,35 +25,30 @@ def run(argv: Sequence[str], owns_process: bool = False) -> int:
     """
     try:
         parsed = arguments.parse(argv)
-        # They load JAX, which --help does not need.
-        from sr_jax.runtime import accelerators, process  # noqa: PLC0415
+        from sr_jax.runtime import accelerators, process  # noqa: PLC0415  They load JAX.
 
-        if owns_process:
-            if not arguments.needs_accelerator(parsed):
-                process.use_only_the_cpu()
-            # It writes nothing, not even the folder for compiled programs.
-            if parsed.verb != "status":
-                process.configure()
+        if owns_process and not arguments.needs_accelerator(parsed):
+            process.use_only_the_cpu()
+        # It writes nothing, not even the folder for compiled programs.
+        if owns_process and parsed.verb != "status":
+            process.configure()
         with accelerators.explaining():
-            result, text = arguments.ACTIONS[parsed.verb](parsed)
-        console.print_result((json.dumps(result, allow_nan=False) if parsed.json else text) + "\n")
+            result, text = arguments.COMMANDS[parsed.verb].action(parsed)
     except (UserError, Diverged, NonFiniteGradient) as error:
         console.say(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         console.say("\nInterrupted. Run the same command again to go on from what was saved.")
-        return 130
+        return _INTERRUPTED
+
+    output = json.dumps(result, allow_nan=False) if parsed.json else console.printable(text)
+    if output:
+        print(output, flush=True)
+    for message in result.get("refused", ()):
+        console.say(f"error: {message}")
+    if result.get("refused"):
+        return 2
     return 1 if result.get("failed") else 0
-
-
-def _open_closed_streams() -> None:
-    """After `>&-` or `2>&-`, the next file to be opened would take the stream's number and receive
-    its text.
-    """
-    for number, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:
-            os.dup2(os.open(os.devnull, os.O_RDWR), number)
-            setattr(sys, name, os.fdopen(number, "w" if number else "r", errors="backslashreplace"))
 
 
 def _find_own_parts(argv: Sequence[str]) -> None:
@@ -63,11 +60,8 @@ def _find_own_parts(argv: Sequence[str]) -> None:
     """
     here = os.getcwd()
     trains = not argv or argv[0].startswith("-") or argv[0] in ("train", "plan", "sweep", "import")
-    names_part = any(
-        word.startswith(f"--config.model.{field}")
-        for field in ("head", "backbone", "layers")
-        for word in argv
-    )
+    flags_of_parts = ("--config.model.head", "--config.model.backbone", "--config.model.layers")
+    names_part = any(word.startswith(flags_of_parts) for word in argv)
     is_run = all(os.path.exists(name) for name in ("config.json", "data.json", "environment.json"))
     if is_run and not (trains or names_part):
         sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
@@ -79,9 +73,9 @@ def _keep_output_clean() -> None:
     """Keeps standard output for the result, and sends what Python and libraries report through the
     console.
     """
-    result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)  # Gloo announces its connections on file descriptor 1.
-    sys.stdout, report = result, sys.unraisablehook
+
     # Tracebacks and warnings may quote the user's text, whose control characters the console
     # escapes.
     sys.excepthook = lambda *error: console.say(
@@ -90,26 +84,27 @@ def _keep_output_clean() -> None:
     warnings.showwarning = lambda *warning: console.say(
         warnings.formatwarning(*warning[:4]).rstrip()
     )
+
     # A failed write is reported once, as a `UserError`. Orbax and gcsfs would also log it, with a
     # traceback.
     absl_logging.set_verbosity(absl_logging.FATAL)
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+    usual_hook = sys.unraisablehook
     sys.unraisablehook = lambda event: (
-        None if str(event.exc_value) == "Event loop is closed" else report(event)
+        None if str(event.exc_value) == "Event loop is closed" else usual_hook(event)
     )
 
 
 def main() -> None:
     """Sets up the process, and runs its command line."""
-    _open_closed_streams()
     _find_own_parts(sys.argv[1:])
     _keep_output_clean()
     try:
         code = run(sys.argv[1:], owns_process=True)
-    finally:
-        console.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os._exit(0)
     # Other threads may be busy inside XLA. Every saved file is whole, so there is no need to wait.
-    if code == 130:
+    if code == _INTERRUPTED:
         os._exit(code)
     sys.exit(code)
 

@@ -19,13 +19,13 @@ import numpy as np
 import pyautoattack
 import torch
 
+from sr_jax import loading
 from sr_jax.attacks.table import Settings
-from sr_jax.config.fields import read_number
+from sr_jax.config.field_types import read_number
 from sr_jax.evaluation.audit import Auditor
 from sr_jax.interop import as_torch
+from sr_jax.loading import Model
 from sr_jax.numerics import to_unit
-from sr_jax.runs import loading
-from sr_jax.runs.model import Model
 from sr_jax.runtime import process, storage
 from sr_jax.types import Json
 

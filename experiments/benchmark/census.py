@@ -27,9 +27,9 @@ import census_kernels
 from cases import PAPER
 from census_cards import CARDS
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.data import Examples, open_source
 from sr_jax.kernels import platforms
-from sr_jax.runs.resolve import resolve
 from sr_jax.training import step
 
 RESULTS, PAGE = (

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sr_jax.training.auto import COMPILER_OPTIONS
+from sr_jax.planning.choice import COMPILER_OPTIONS
 
 
 def launches(sequence: str) -> collections.Counter[str]:

@@ -21,9 +21,9 @@ import numpy as np
 import sr_jax
 from sr_jax import kernels
 from sr_jax.models import Classifier
+from sr_jax.planning import candidate_trials
 from sr_jax.runs import Run
 from sr_jax.runtime import process
-from sr_jax.training import trials
 
 SIZES = {
     "full": {"batch": 64, "capsules": 32, "channels": 16},
@@ -44,12 +44,12 @@ def check_kernels(size: Size, head: str, arithmetic: str) -> dict[str, Any]:
         network = Classifier(
             CLASSES, head=head, depth=depth, capsules=size["capsules"], **ARITHMETIC[arithmetic]
         )
-        layers += trials.layers_with_kernels(network, shape)
+        layers += candidate_trials.layers_with_kernels(network, shape)
     if not layers:
         return {"skipped": kernels.why_no_kernels()}
     times = []
     for layer in layers:
-        outcome = trials.try_form([layer], "pallas", network.precision)
+        outcome = candidate_trials.try_form([layer], "pallas", network.precision)
         if outcome.failure:
             sys.exit(f"With children of shape {layer.shape}, {outcome.failure}.")
         times.append(

@@ -22,10 +22,11 @@ import numpy as np
 
 import sr_jax
 from cases import ATTACK_EPS, ATTACK_STEPS, CASES, CLASSES, SECONDS_BETWEEN_LINES, Case
+from sr_jax.building.defaults import resolve
+from sr_jax.building.network import network_of
 from sr_jax.data import DataInfo
 from sr_jax.evaluation import accuracy
 from sr_jax.models.classifier import initialise
-from sr_jax.runs.resolve import network_of, resolve
 from sr_jax.runtime import process
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from markdown_table import table
+from sr_jax.config.model_names import PRETRAINED_MODELS, model_name
 from sr_jax.evaluation.protocol import wilson_percent
 from sr_jax.runs import Run
-from sr_jax.runtime.wording import PRETRAINED_MODELS, model_name
 from sr_jax.types import Json
 
 TEST_IMAGES = 10_000

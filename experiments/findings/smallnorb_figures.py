@@ -11,12 +11,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from markdown_table import table
+from sr_jax.config.model_names import model_name
 from sr_jax.data.splits import FAMILIAR
 from sr_jax.evaluation import pictures
 from sr_jax.report import paper
 from sr_jax.report.averages import Stat
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.runtime.wording import model_name
 from sr_jax.types import Json
 
 HEADS = ("AvgPool", "Conv", "DR-1", "EM-1", "SR-1", "Uniform-1")

@@ -15,8 +15,9 @@ precision are attacked and returned in float32.
 
 An attack sees the weights that the model has when the attack is called. Another `eps` or other
 weights compile nothing. A model that is random, depends on its batch or returns probabilities
-raises a `UserError`. An attack that meets a NaN and then fails raises `NonFiniteGradient`. Under
-`jit` neither can be raised, so those images come back as all NaN.
+raises a `UserError`, and so does one that gives the attack a gradient of 0. An attack that meets a
+NaN and then fails raises `NonFiniteGradient`. Under `jit` neither can be raised, so those images
+come back as all NaN.
 """
 
 from sr_jax.attacks.auto_pgd import apgd_ce, apgd_t

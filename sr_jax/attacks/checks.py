@@ -137,16 +137,20 @@ def _other_batches(images: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def _faults(scores: Array, of_mixed: Array, of_moved: Array) -> tuple[Array, Array]:
+    """Whether an image's scores vary with its batch, and whether they are probabilities."""
     finite = jnp.isfinite(scores)
     spread = scores.max(where=finite, initial=-jnp.inf) - scores.min(where=finite, initial=jnp.inf)
+
+    def differs(other: Array, share_of_spread: float) -> Array:
+        return jnp.abs(other - scores) > share_of_spread * spread + 1e-5 * jnp.abs(scores)
+
+    varies = differs(of_mixed, 1e-3)[1::2].any()  # The odd rows have the same images.
     # In another row an image may be rounded differently, which in bfloat16 changes a score by about
     # 1%.
-    varies = (jnp.abs(of_mixed - scores)[1::2] > 1e-3 * spread + 1e-5 * jnp.abs(scores[1::2])).any()
-    varies |= (
-        jnp.abs(jnp.roll(of_moved, -1, axis=0) - scores) > 2e-2 * spread + 1e-5 * jnp.abs(scores)
-    ).any()
+    varies |= differs(jnp.roll(of_moved, -1, axis=0), 2e-2).any()
     both = jnp.concatenate([scores, of_mixed])
-    return varies, (both >= 0).all() & (jnp.abs(both.sum(axis=1) - 1) < 0.01).all()
+    sums_to_one = (jnp.abs(both.sum(axis=1) - 1) < 0.01).all()
+    return varies, (both >= 0).all() & sums_to_one
 
 
 def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0) -> None:
@@ -160,14 +164,14 @@ def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0
     except (TypeError, ValueError):
         raise UserError(f"eps must be a number, such as 8 / 255, not {eps!r}.") from None
     own = values.shape
-    if len(own) > len(shape) or any(
-        a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
-    ):
+    sizes_from_last = zip(reversed(own), reversed(shape), strict=False)
+    if len(own) > len(shape) or any(size not in (1, full) for size, full in sizes_from_last):
         raise UserError(
             f"eps must be one number, or one for each channel of {tuple(shape)}, not of shape "
             f"{own}."
         )
-    if not norm.bounds_each_pixel and any(size > 1 for size in own[::-1][: len(shape) - 1]):
+    within_an_image = own[::-1][: len(shape) - 1]
+    if not norm.bounds_each_pixel and any(size > 1 for size in within_an_image):
         raise UserError(
             f"In {norm.symbol}, eps bounds a whole image, so it must be one number, not of shape "
             f"{own}."
@@ -176,7 +180,8 @@ def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0
         return
     if not _within(values, 0, _LARGEST):
         raise UserError(f"eps must be finite and not negative, not {eps}.")
-    if (most := values.max()) > diameters * (diameter := norm.diameter(shape[1:])):
+    most, diameter = values.max(), norm.diameter(shape[1:])
+    if most > diameters * diameter:
         raise UserError(
             f"ε is in pixel units, where black to white is {diameter:.4g} in {norm.symbol}. "
             f"For {most:g} levels, write {most:g}/255."

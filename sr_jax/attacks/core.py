@@ -11,9 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from sr_jax.attacks import checks, norms
-from sr_jax.attacks.tracing import is_traced, is_trained_model, predict, with_present_weights
+from sr_jax.attacks.tracing import (
+    compiled,
+    is_traced,
+    is_trained_model,
+    predict,
+    with_present_weights,
+)
 from sr_jax.errors import NonFiniteGradient, UserError
 from sr_jax.numerics import widen
+from sr_jax.runtime import console
 from sr_jax.types import Array, LogProbFn
 
 State = TypeVar("State")
@@ -121,20 +128,13 @@ class Problem(NamedTuple):
         norm: str = "linf",
     ) -> "Problem":
         """Checks and converts the arguments that every attack takes."""
-        images, goal = jnp.asarray(images), Goal(bool(targeted), norms.named(norm))
+        images = jnp.asarray(images)
+        goal = Goal(bool(targeted), norms.named(norm))
         labels = jnp.asarray(labels) if is_traced(labels) else np.asarray(labels)
         checks.check_images(images, model)
         checks.check_eps(eps, goal.norm, images.shape, _MOST_DIAMETERS)
         images = widen(images)  # In half precision, rounding would move a pixel by more than ε.
-        key = jax.random.key(0) if key is None else key
-        key = (
-            key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-        )
-        if key.shape not in ((), images.shape[:1]):
-            raise UserError(
-                f"key must be one key, or one for each of {len(images)} images, not {key.shape}."
-            )
-        keys = key if key.ndim else keys_for(key, jnp.arange(len(images)))
+        keys = _one_key_each(key, len(images))
         present = with_present_weights(model, images)
         checks.check_labels(labels, len(images), checks.count_classes(present, images))
         # A trained model is in inference mode, and returns log-probabilities.
@@ -186,11 +186,20 @@ class Problem(NamedTuple):
         return merge(found, Outcome(x, self.reached(scores), has_nan(scores) | met_nan))
 
 
+def _one_key_each(key: Array | None, count: int) -> Array:
+    if key is None:
+        key = jax.random.key(0)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):  # It is from `jax.random.PRNGKey`.
+        key = jax.random.wrap_key_data(key)
+    if key.shape not in ((), (count,)):
+        raise UserError(f"key must be one key, or one for each of {count} images, not {key.shape}.")
+    return key if key.ndim else keys_for(key, jnp.arange(count))
+
+
 @jax.jit
 def _ranked(scores: Array, labels: Array, rank: Array | int) -> Array:
-    return jnp.lexsort((-scores, labels[:, None] == jnp.arange(scores.shape[1])[None]), axis=1)[
-        :, rank
-    ]
+    is_label = labels[:, None] == jnp.arange(scores.shape[1])[None]
+    return jnp.lexsort((-scores, is_label), axis=1)[:, rank]
 
 
 class Probe(NamedTuple):
@@ -238,16 +247,50 @@ class Search(NamedTuple):
     steps: int
 
 
-def solve(problem: Problem, searches: Iterable[Search]) -> Array:
+def solve(problem: Problem, searches: Iterable[Search], follows_gradient: bool = True) -> Array:
     """Runs the searches in turn until every image has a success, and returns the `finished` images."""
     found = problem.untouched()
     for search in searches:
         state = search.start(problem)
         state = state._replace(found=merge(found, state.found))
-        found = repeat(
+        state = repeat(
             search.step, search.steps, state, problem, done=lambda state: state.found.succeeded
-        ).found
-    return finished(found)
+        )
+        found = state.found
+    images = finished(found)
+    if follows_gradient:
+        require_gradient(problem, images, failed=~found.succeeded)
+    return images
+
+
+def require_gradient(problem: Problem, x: Array, failed: Array) -> None:
+    """Refuses to pass off a failure as robustness, where the attack had no gradient to follow at
+    its last point `x`.
+
+    A few images may lie where a sound model is flat. For those it warns.
+    """
+    if is_traced((x, failed)) or not np.any(failed):
+        return
+    count = int(np.sum(failed & has_no_gradient(problem, x)))
+    cause = (
+        f"gradient is exactly 0 for {count} of {len(x)} images, so the attack could not move them."
+    )
+    if 2 * count > len(x):
+        raise UserError(
+            f"The model's {cause} That does not show that the model is robust. Look for a layer "
+            "that blocks gradients, such as a rounding, or use `square` or `transfer`, which "
+            "need none of this model."
+        )
+    if count:
+        console.warn(f"the model's {cause}")
+
+
+@compiled
+def has_no_gradient(problem: Problem, x: Array) -> Array:
+    """bool [B]: whether the gradient that attacks follow is exactly 0 at `x`."""
+    model = problem.model if problem.surrogate is None else problem.surrogate
+    seen = probe(model, problem.goal.loss, x, problem)
+    return (seen.gradient == 0).reshape(len(x), -1).all(axis=1) & ~seen.met_nan
 
 
 def repeat(
@@ -262,7 +305,8 @@ def repeat(
     This is a Python loop, because on a CPU the gradient of most networks is many times slower
     inside a compiled loop. Under `jit` or `vmap` it is a compiled loop.
     """
-    if is_traced((state, shared)) or is_traced(jnp.zeros(()) + 0):
+    is_under_jit = is_traced(jnp.zeros(()) + 0)  # There, even a sum of constants is traced.
+    if is_under_jit or is_traced((state, shared)):
         return jax.lax.fori_loop(0, count, lambda index, state: step(index, state, *shared), state)
     for index in range(count):
         previous, state = state, step(index, state, *shared)
@@ -277,7 +321,8 @@ def finished(outcome: Outcome) -> Array:
     spoiled = outcome.met_nan & ~outcome.succeeded
     if is_traced(spoiled):
         return select(spoiled, jnp.nan, outcome.images)
-    if len(rows := np.flatnonzero(spoiled)):
+    rows = np.flatnonzero(spoiled)
+    if len(rows):
         raise NonFiniteGradient(
             f"The model's output or gradient is NaN for {len(rows)} image(s), the first in row "
             f"{rows[0]}. The attack failed there, but that does not show that the model is robust."

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from sr_jax.attacks.checks import check_counts, check_step_size
-from sr_jax.attacks.core import Outcome, Problem, Search, finished, probe, repeat
+from sr_jax.attacks.core import Outcome, Problem, Search, finished, probe, repeat, require_gradient
 from sr_jax.attacks.tracing import compiled, predict
 from sr_jax.types import Array, LogProbFn
 
@@ -70,9 +70,11 @@ def bim(
     """
     check_counts(steps=steps)
     check_step_size(step_size)
-    return finished(
-        iterate(Problem.of(model, images, labels, eps, targeted, norm=norm), steps, step_size)
-    )
+    problem = Problem.of(model, images, labels, eps, targeted, norm=norm)
+    adversarial = finished(iterate(problem, steps, step_size))
+    has_not_moved = (adversarial == problem.clean).reshape(len(adversarial), -1).all(axis=1)
+    require_gradient(problem, adversarial, failed=has_not_moved)
+    return adversarial
 
 
 def iterate(

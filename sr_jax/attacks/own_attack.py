@@ -62,13 +62,14 @@ def _checked(images: Any, problem: Problem, eps: float, name: str) -> Array:
         found = list(images.shape) if hasattr(images, "shape") else f"a {type(images).__name__}"
         raise UserError(f"The attack {name} must return images {list(clean.shape)}, not {found}.")
     x = jnp.asarray(images, clean.dtype)
-    low, high = float(np.min(pixels := np.asarray(x))), float(np.max(pixels))
+    low, high = float(np.asarray(x).min()), float(np.asarray(x).max())
     if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
         raise UserError(
             f"The attack {name} must return pixels in [0, 1], but they go from {low:.6g} to "
             f"{high:.6g}."
         )
-    if (most := float(norm.length(x - clean).max())) > eps + _ROUNDING * (1 + 10 * eps):
+    most = float(norm.length(x - clean).max())
+    if most > eps + _ROUNDING * (1 + 10 * eps):
         raise UserError(
             f"The attack {name} moved an image by {most:.6g} in {norm.symbol}, but ε is {eps:.6g}."
         )

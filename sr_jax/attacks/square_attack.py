@@ -58,7 +58,9 @@ def square(
     """
     check_counts(queries=queries)
     problem = Problem.of(model, images, labels, eps, targeted, key, norm)
-    return solve(problem, searches(problem.classes, queries, rescale_schedule))
+    return solve(
+        problem, searches(problem.classes, queries, rescale_schedule), follows_gradient=False
+    )
 
 
 def searches(classes: int, queries: int = 5000, rescale_schedule: bool = True) -> list[Search]:

@@ -81,7 +81,8 @@ def vote(
     Reference:
       Gu, Wu and Tresp, Effective and efficient vote attack on capsule networks, 2021.
     """
-    if (source := votes_of(model)) is None:
+    source = votes_of(model)
+    if source is None:
         raise UserError(
             "The vote attack needs a model from sr_jax.load whose routing has vote_logits."
         )

@@ -120,7 +120,8 @@ class Settings:
         if self.attacks is not None:
             given = self.attacks.split(",") if isinstance(self.attacks, str) else self.attacks
             self.attacks = (given,) if callable(given) else tuple(given)
-        if unknown := [name for name in self._names if name not in (*ATTACKS, "autoattack")]:
+        unknown = [name for name in self._names if name not in (*ATTACKS, "autoattack")]
+        if unknown:
             raise UserError(
                 f"There is no attack {unknown[0]!r}. Choose from: {', '.join(ATTACKS)}, autoattack."
             )
@@ -146,11 +147,8 @@ class Settings:
 
     def chosen(self, has_source: bool) -> dict[str, Attack]:
         """The attacks, in the order in which they run. A source model adds the transfer attack."""
-        names = set(
-            self._names
-            if self.attacks
-            else (name for name, attack in ATTACKS.items() if attack.by_default)
-        )
+        usual = [name for name, attack in ATTACKS.items() if attack.by_default]
+        names = set(self._names if self.attacks else usual)
         if has_source:
             names.add("transfer")
         elif "transfer" in names:
@@ -187,7 +185,7 @@ class Settings:
     def to_json(self) -> Json:
         """The settings as results store them and are named by.
 
-        L∞ is left out, since the first results had no norm.
+        The usual norm, L∞, is left out.
         """
         if len(self._names) < len(self.attacks or ()):
             raise UserError(

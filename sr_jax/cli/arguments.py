@@ -7,18 +7,18 @@ from typing import NoReturn
 
 from sr_jax import __version__
 from sr_jax.cli import attack, evaluate, explain, interop, sweep, train
-from sr_jax.config.fields import FIELDS
+from sr_jax.cli.command import Command
+from sr_jax.config.field_types import FLAG
+from sr_jax.config.fields import ARITHMETIC, FIELDS, OF_A_TEST_SET, WHEN_EVALUATING
+from sr_jax.config.model_names import PRETRAINED_MODELS
 from sr_jax.errors import UserError
-from sr_jax.runtime.wording import PRETRAINED_MODELS
 
 _PREFIX = "--config."
-_COMMANDS = {
-    c.name: c
-    for group in (train, evaluate, explain, attack, sweep, interop)
-    for c in group.COMMANDS
+COMMANDS = {
+    command.name: command
+    for module in (train, evaluate, explain, attack, sweep, interop)
+    for command in module.COMMANDS
 }
-ACTIONS = {name: command.action for name, command in _COMMANDS.items()}
-"""What each command does with the result of `parse`."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,16 +32,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     `verb` is the command's name, and `changes` is a dict of the --config.FIELD=VALUE flags.
     """
     changes, rest = _take_changes(list(argv))
-    if rest and not rest[0].startswith("-") and rest[0] not in _COMMANDS:
-        near = difflib.get_close_matches(rest[0], _COMMANDS, n=1)
+    if rest and not rest[0].startswith("-") and rest[0] not in COMMANDS:
+        near = difflib.get_close_matches(rest[0], COMMANDS, n=1)
         raise UserError(
             f"There is no command {rest[0]!r}. "
-            + (f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(_COMMANDS)}.")
+            + (f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(COMMANDS)}.")
         )
-    if not rest or rest[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+    if not rest or rest[0] not in (*COMMANDS, "-h", "--help", "--version"):
         rest.insert(0, "train")
     arguments = _parser().parse_args(rest)
-    if changes and _COMMANDS[arguments.verb].takes == "folder":
+    if changes and COMMANDS[arguments.verb].takes == "folder":
         raise UserError(
             f"`{arguments.verb}` only reads run folders, so it takes no --config flags."
         )
@@ -54,7 +54,7 @@ def needs_accelerator(arguments: argparse.Namespace) -> bool:
 
     The others only read and write files, or count from shapes.
     """
-    reads_only = _COMMANDS[arguments.verb].takes == "folder" or arguments.verb == "convert"
+    reads_only = COMMANDS[arguments.verb].takes == "folder" or arguments.verb == "convert"
     return not (reads_only or (getattr(arguments, "dry_run", False) and not arguments.measure))
 
 
@@ -68,11 +68,12 @@ def _take_changes(words: list[str]) -> tuple[dict[str, str], list[str]]:
             continue
         name, equals, value = word.removeprefix(_PREFIX).partition("=")
         if not equals:
-            is_flag = name in FIELDS and FIELDS[name].kind.wanted == "true or false"
+            is_flag = name in FIELDS and FIELDS[name].kind is FLAG
+            following = words[0] if words else "--"
             has_value = (
-                words
-                and not words[0].startswith("--")
-                and (not is_flag or words[0].lower() in ("true", "false"))
+                following.lower() in ("true", "false")
+                if is_flag
+                else not following.startswith("--")
             )
             if not (has_value or is_flag):
                 raise UserError(f"{word} needs a value, as in {word}=VALUE.")
@@ -81,17 +82,39 @@ def _take_changes(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return changes, rest
 
 
+def _fields_of(command: Command) -> list[str]:
+    """The config fields that a command can change."""
+    if command.takes in ("config", "sweep"):
+        return [field for field in FIELDS if (field, command.takes) != ("seed", "sweep")]
+    if command.takes == "folder":
+        return []
+    fields = {*ARITHMETIC, "model.implementation"}
+    if command.takes == "run":
+        fields.update(WHEN_EVALUATING)
+    if command.name in ("eval", "shift"):
+        fields.update(OF_A_TEST_SET)
+    if command.name in ("predict", "explain"):
+        fields.add("data.pixel_max")
+    return [field for field in FIELDS if field in fields]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="sr-jax",
         description="Self-Routing Capsule Networks in JAX. With no command it trains.",
-        epilog="Change any config field with --config.FIELD=VALUE. The fields: "
-        + ", ".join(FIELDS),
+        epilog=(
+            "`sr-jax COMMAND --help` lists a command's flags, and the config fields that it takes."
+        ),
     )
     parser.add_argument("--version", action="version", version=__version__)
     parsers = parser.add_subparsers(dest="verb", metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        epilog = None if command.takes == "folder" else parser.epilog
+    for name, command in COMMANDS.items():
+        fields = _fields_of(command)
+        epilog = (
+            f"--config.FIELD=VALUE changes one of these fields: {', '.join(fields)}"
+            if fields
+            else None
+        )
         own = parsers.add_parser(
             name,
             help=command.summary,
@@ -108,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
                 required=True,
                 help="a config file, or a built-in one's name, such as digits_sr",
             )
-        if command.takes == "run":
+        if command.takes in ("run", "model"):
             own.add_argument(
                 "run", help=f"a run's folder, or a pretrained model: {', '.join(PRETRAINED_MODELS)}"
             )

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from sr_jax.cli.command import Command, Json, Output, count, index, sizes
-from sr_jax.cli.evaluate import describe_seen
+from sr_jax.cli.evaluate import describe_images
 from sr_jax.errors import UserError
-from sr_jax.runtime.wording import RELEASED_CLAMP, percent, targeting
+from sr_jax.runtime.phrases import RELEASED_CLAMP, percent, targeting
 
 
 def _image_flags(parser: ArgumentParser) -> None:
@@ -46,12 +46,12 @@ def _attack_flags(parser: ArgumentParser) -> None:
 
 
 def attack(arguments: Namespace) -> Output:
-    from sr_jax.evaluation import paper_attacks
-    from sr_jax.evaluation.protocol import Selection
-    from sr_jax.runs import loading
+    from sr_jax import loading
+    from sr_jax.evaluation import paper_attacks, paper_protocols
+    from sr_jax.evaluation.chosen_images import Selection
 
     selection = Selection(arguments.split, arguments.limit, arguments.sample)
-    spec = paper_attacks.PaperAttack(
+    spec = paper_protocols.PaperAttack(
         arguments.attack, arguments.protocol, arguments.targeted, selection
     )
     opened = loading.open_run(arguments.run, arguments.changes)
@@ -114,17 +114,16 @@ def _audit_flags(parser: ArgumentParser) -> None:
 
 
 def audit(arguments: Namespace) -> Output:
+    from sr_jax import loading
     from sr_jax.attacks.norms import NORMS
     from sr_jax.attacks.table import Settings
     from sr_jax.evaluation import audit_run, minimum
-    from sr_jax.evaluation.protocol import Selection
-    from sr_jax.runs import loading
+    from sr_jax.evaluation.chosen_images import Selection
 
     fields = ("attacks", "all_images", "restarts", "queries", "seed", "transfer_from")
+    values = {name: getattr(arguments, name) for name in fields}
     given = {
-        name: value
-        for name in fields
-        if (value := getattr(arguments, name)) is not None and value is not False
+        name: value for name, value in values.items() if value is not None and value is not False
     }
     settings = Settings(
         norm=arguments.norm, **{k: v for k, v in given.items() if k != "transfer_from"}
@@ -133,8 +132,9 @@ def audit(arguments: Namespace) -> Output:
         idle = dict.fromkeys(fields, "--minimum is a search of its own, and uses no random numbers")
     else:
         idle = settings.without_effect("transfer_from" in given)
-    for name in (name for name in given if name in idle):
-        raise UserError(f"--{name.replace('_', '-')} would have no effect: {idle[name]}.")
+    for name in given:
+        if name in idle:
+            raise UserError(f"--{name.replace('_', '-')} would have no effect: {idle[name]}.")
     if arguments.transfer_from == "":
         raise UserError("--transfer-from needs a run's folder.")
     opened = loading.open_run(arguments.run, arguments.changes)
@@ -217,7 +217,7 @@ def _text(lines: list[str], result: Json, first: Json, where: str | None) -> str
     label = [f"With {first['label']}:"] if first.get("label") else []
     warnings = [f"warning: {warning}" for warning in result["warnings"]]
     return "\n".join(
-        [*label, *lines, *describe_seen(first), *warnings, *([where] if where else [])]
+        [*label, *lines, *describe_images(first), *warnings, *([where] if where else [])]
     )
 
 

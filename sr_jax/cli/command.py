@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from sr_jax.config.fields import read_number
+from sr_jax.config.field_types import read_number
 from sr_jax.runtime import console
 
 Json = dict[str, Any]  # As in `sr_jax.types`, which loads JAX.
@@ -20,15 +20,15 @@ class Command(NamedTuple):
     """One command.
 
     Attributes:
-      takes: `config` gives the command a --config flag, and `run` gives it a run's folder as an
-        argument. These two and `sweep` allow --config.FIELD=VALUE. A `folder` command only handles
-        files, and never opens an accelerator.
+      takes: `config` gives the command a --config flag. `run` gives it a run's folder as an
+        argument, as does `model`, which does not read the run's data. These and `sweep` allow
+        --config.FIELD=VALUE. A `folder` command only handles files, and never opens an accelerator.
       add_flags: adds its own flags to its parser.
     """
 
     name: str
     summary: str
-    takes: Literal["config", "run", "sweep", "folder"]
+    takes: Literal["config", "run", "model", "sweep", "folder"]
     add_flags: Callable[[ArgumentParser], object]
     action: Callable[[Namespace], Output]
 
@@ -51,7 +51,8 @@ def typed(
 
     def convert(text: str) -> Any:
         try:
-            if holds(value := read(text)):
+            value = read(text)
+            if holds(value):
                 return value
         except (ValueError, ZeroDivisionError):
             pass

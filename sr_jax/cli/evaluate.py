@@ -1,9 +1,14 @@
 """The commands `eval`, `shift`, `predict` and `report`."""
 
+import dataclasses
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from sr_jax.cli.command import Command, Json, Output, count, index
-from sr_jax.runtime.wording import SELECTED_ON_TEST, percent
+from sr_jax.config.fields import FIELDS
+from sr_jax.errors import UserError
+from sr_jax.runtime import console
+from sr_jax.runtime.phrases import SELECTED_ON_TEST, absent_classes, percent
 
 _MOST_CLASSES = 20
 """With more classes, the terminal shows only the least accurate ones, and no confusion matrix."""
@@ -27,14 +32,22 @@ def _image_flags(parser: ArgumentParser, default_split: str) -> None:
 def _eval_flags(parser: ArgumentParser) -> None:
     _image_flags(parser, "the run's test splits")
     parser.add_argument(
-        "--predictions", metavar="FILE.csv", help="write each image's prediction and probabilities"
+        "--predictions",
+        metavar="FILE.csv",
+        help=(
+            "write each image's prediction and probabilities. With a sweep's folder in place of "
+            "a run, those of all its runs"
+        ),
     )
 
 
 def eval_(arguments: Namespace) -> Output:
+    from sr_jax import loading
     from sr_jax.evaluation import accuracy
-    from sr_jax.runs import loading
+    from sr_jax.runs import SweepFolder
 
+    if SweepFolder(arguments.run).named_runs().keys() - {""}:
+        return _eval_sweep(arguments)
     opened = loading.open_run(arguments.run, arguments.changes, arguments.data, arguments.split)
     names = [arguments.split] if arguments.split else []
     result = accuracy.evaluate(
@@ -44,44 +57,83 @@ def eval_(arguments: Namespace) -> Output:
         sample=arguments.sample,
         predictions=arguments.predictions,
     )
-    several = len(result["splits"]) > 1
-    classes = [
-        f"\n{name}:" * several + f"\n{_describe_classes(r)}" for name, r in result["splits"].items()
-    ]
-    return result, "\n".join([describe_accuracies(result), *classes])
+    lines = [describe_accuracies(result)]
+    for name, of_split in result["splits"].items():
+        heading = f"\n{name}:" if len(result["splits"]) > 1 else ""
+        lines.append(f"{heading}\n{_describe_classes(of_split)}")
+    return result, "\n".join(lines)
+
+
+def _eval_sweep(arguments: Namespace) -> Output:
+    from sr_jax.evaluation import predictions
+    from sr_jax.report.collect import finished_runs
+
+    if (
+        not arguments.predictions
+        or arguments.data
+        or arguments.split
+        or arguments.limit
+        or arguments.sample
+    ):
+        raise UserError(
+            f"{arguments.run} is not a run, but a folder of runs. For those, `eval` takes only "
+            "--predictions=FILE.csv, and writes each test image's prediction. For their figures, "
+            f"use `sr-jax report {arguments.run}`."
+        )
+    result = predictions.of_held_out(
+        finished_runs(arguments.run), arguments.predictions, arguments.changes
+    )
+    return (
+        result,
+        f"{result['file']} has {result['rows']:,} predictions by {result['runs']} run(s).",
+    )
 
 
 def describe_accuracies(result: Json) -> str:
     """The figures of each split of an `eval` result."""
     lines = []
-    for name, r in result["splits"].items():
-        figures = (
-            f"accuracy {r['accuracy']:.2%} on "
-            f"{r['examples']:,} images, cross-entropy {r['loss']:.4f}"
+    for name, scores in result["splits"].items():
+        lines.append(
+            f"{name}{_label(scores)}: accuracy {scores['accuracy']:.2%} on {scores['examples']:,} "
+            f"images, cross-entropy {scores['loss']:.4f}"
         )
-        lines += [f"{name}{_label(r)}: {figures}", *_describe_metrics(r), *describe_seen(r)]
-    return "\n".join(lines + ([SELECTED_ON_TEST] if result["selected_on"] != "validation" else []))
+        if scores["balanced_accuracy"] is not None:
+            lines.append(_describe_metrics(scores))
+        if scores["absent_classes"]:
+            lines.append(absent_classes(scores["absent_classes"]))
+        lines += describe_images(scores)
+    if result["selected_on"] != "validation":
+        lines.append(SELECTED_ON_TEST)
+    return "\n".join(lines)
 
 
-def _describe_metrics(result: Json) -> list[str]:
-    """A line, unless an earlier release stored the result."""
-    if "auc" not in result:
-        return []
+def _describe_metrics(result: Json) -> str:
     auc = "undefined for one class" if result["auc"] is None else f"{result['auc']:.4f}"
-    return [
-        f"  balanced accuracy {result['balanced_accuracy']:.2%}, macro F1 "
-        f"{result['macro_f1']:.4f}, AUC {auc}, calibration error {result['calibration_error']:.4f}"
-    ]
-
-
-def describe_seen(result: Json) -> list[str]:
-    """A line about the images that a result leaves out, if there are any."""
-    seen = result.get("seen")
-    return (
-        [f"{seen:,} other image(s) were left out, because the model was trained on them."]
-        if seen
-        else []
+    interval = (
+        f"95% interval {' to '.join(map(percent, result['interval']))}; "
+        if result["interval"]
+        else ""
     )
+    return (
+        f"  {interval}balanced accuracy {result['balanced_accuracy']:.2%}, macro F1 "
+        f"{result['macro_f1']:.4f}, AUC {auc}, calibration error {result['calibration_error']:.4f}"
+    )
+
+
+def describe_images(result: Json) -> list[str]:
+    """Lines about a result's images: that they are not independent, and that some were left out."""
+    lines = []
+    if result.get("groups"):
+        lines.append(
+            f"The images are of {result['groups']:,} independent groups or pictures, and "
+            "intervals count those."
+        )
+    if result.get("seen"):
+        lines.append(
+            f"{result['seen']:,} other image(s) were left out, because the model was trained on "
+            "them, or on their copies or groups."
+        )
+    return lines
 
 
 def _describe_classes(result: Json) -> str:
@@ -109,16 +161,18 @@ def _shift_flags(parser: ArgumentParser) -> None:
         "--shifts",
         action="append",
         metavar="NAME[:SEVERITIES]",
-        help="such as rotate:0,15,30; give it once for each of rotate, translate, scale, shear, affine, noise, blur "
-        "and contrast (default: all, at their usual severities)",
+        help=(
+            "such as rotate:0,15,30; give it once for each of rotate, translate, scale, shear, "
+            "affine, noise, blur and contrast (default: all, at their usual severities)"
+        ),
     )
     parser.add_argument("--seed", type=index, default=0, help="the seed of the random shifts")
     _image_flags(parser, "test")
 
 
 def _shift(arguments: Namespace) -> Output:
+    from sr_jax import loading
     from sr_jax.evaluation import Shifts
-    from sr_jax.runs import loading
 
     shifts = Shifts(
         arguments.shifts or Shifts.shifts,
@@ -164,7 +218,7 @@ def _describe_shifts(result: Json) -> str:
         if r["nan_outputs"]
     ]
     title = f"{first['split']}{_label(first)}: {first['examples']:,} images"
-    return "\n".join([title, *describe_seen(first), _table(headers, rows), *warnings])
+    return "\n".join([title, *describe_images(first), _table(headers, rows), *warnings])
 
 
 def _label(result: Json) -> str:
@@ -181,22 +235,37 @@ def _table(headers: list[str], rows: list[list[str]]) -> str:
 def _predict_flags(parser: ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--top", type=count, metavar="K", help="give the K likeliest classes")
+    parser.add_argument(
+        "--predictions", metavar="FILE.csv", help="write each image's prediction and probabilities"
+    )
+
+
+def model_for_files(arguments: Namespace) -> Any:
+    """The run's model. `data.pixel_max` may say what white is in the files that it is given."""
+    from sr_jax import loading
+
+    changes = dict(arguments.changes)
+    if "data.pixel_max" not in changes:
+        return loading.open_model(arguments.run, changes)
+    white = FIELDS["data.pixel_max"].read("data.pixel_max", changes.pop("data.pixel_max"))
+    return dataclasses.replace(loading.open_model(arguments.run, changes), pixel_max=white)
 
 
 def predict(arguments: Namespace) -> Output:
-    from sr_jax.evaluation import accuracy
-    from sr_jax.runs import loading
+    from sr_jax.evaluation import predictions
 
-    model = loading.open_model(arguments.run, arguments.changes)
-    result = {"predictions": accuracy.predict(model, arguments.images, arguments.top)}
-    return result, _describe_predictions(result)
-
-
-def _describe_predictions(result: Json) -> str:
-    return "\n".join(
-        p["file"] + "".join(f"\t{c['label']}\t{c['probability']:.4f}" for c in p.get("top", [p]))
-        for p in result["predictions"]
+    result = predictions.predict(
+        model_for_files(arguments), arguments.images, arguments.top, arguments.predictions
     )
+    if arguments.predictions:
+        return result, f"Classified {len(result['predictions']):,} image(s)."
+    lines = []
+    for prediction in result["predictions"]:
+        cells = [prediction["file"]]
+        for likely in prediction.get("top", [prediction]):
+            cells += [likely["label"], f"{likely['probability']:.4f}"]
+        lines.append("\t".join(map(console.cell, cells)))
+    return result, "\n".join(lines)
 
 
 def _report_flags(parser: ArgumentParser) -> None:
@@ -232,7 +301,7 @@ COMMANDS = (
         _shift_flags,
         _shift,
     ),
-    Command("predict", "classify image files", "run", _predict_flags, predict),
+    Command("predict", "classify image files", "model", _predict_flags, predict),
     Command(
         "report",
         "write DIR/report/index.html, with its tables and plots",

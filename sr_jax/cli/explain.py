@@ -12,11 +12,17 @@ def _flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", default="explanation.png", metavar="FILE.png", help="default: explanation.png"
     )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace a picture that is not an earlier explanation",
+    )
 
 
 def _explain(arguments: Namespace) -> Output:
+    from sr_jax.cli.evaluate import model_for_files
     from sr_jax.evaluation.explain import explain
-    from sr_jax.runs import loading
+    from sr_jax.evaluation.pictures import is_explanation
     from sr_jax.runtime import console, storage
 
     file, out = Path(arguments.image).expanduser(), storage.locate(arguments.out)
@@ -26,7 +32,13 @@ def _explain(arguments: Namespace) -> Output:
         raise UserError(f"The picture is a PNG, so --out must end in .png, not {arguments.out}.")
     if Path(str(out)).exists() and file.samefile(str(out)):
         raise UserError(f"--out would replace the image {file}. Choose another name.")
-    model = loading.open_model(arguments.run, arguments.changes)
+    if storage.exists(out) and not arguments.overwrite and not is_explanation(storage.read(out)):
+        raise UserError(
+            f"{arguments.out} already exists. Choose another name, or add --overwrite to replace "
+            "it."
+        )
+
+    model = model_for_files(arguments)
     found = explain(model, model.read(file)[0])
     if found.routing.size == 1:
         console.warn(
@@ -46,6 +58,10 @@ def _explain(arguments: Namespace) -> Output:
 
 COMMANDS = (
     Command(
-        "explain", "draw where the evidence for an image's class came from", "run", _flags, _explain
+        "explain",
+        "draw where the evidence for an image's class came from",
+        "model",
+        _flags,
+        _explain,
     ),
 )

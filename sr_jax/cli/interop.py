@@ -27,8 +27,8 @@ def _convert_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         required=True,
-        choices=("safetensors", "stablehlo"),
-        help="the weights alone, or the whole function",
+        choices=("onnx", "safetensors", "stablehlo"),
+        help="safetensors has the weights alone, and the others the whole function",
     )
     parser.add_argument(
         "--platforms", help="for stablehlo: where it is to run (default: cpu,cuda,rocm,tpu)"
@@ -41,7 +41,7 @@ def convert(arguments: Namespace) -> Output:
 
     if arguments.platforms and arguments.to != "stablehlo":
         raise UserError(
-            "--platforms goes with --to=stablehlo. Weights alone belong to no platform."
+            "--platforms goes with --to=stablehlo. The other formats belong to no platform."
         )
     options = {"platforms": arguments.platforms.split(",")} if arguments.platforms else {}
     result = interop.convert(
@@ -63,5 +63,11 @@ COMMANDS = (
         _import_flags,
         import_,
     ),
-    Command("convert", "write a model as safetensors or StableHLO", "run", _convert_flags, convert),
+    Command(
+        "convert",
+        "write a model as ONNX, safetensors or StableHLO",
+        "model",
+        _convert_flags,
+        convert,
+    ),
 )

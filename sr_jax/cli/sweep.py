@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from sr_jax.cli.command import Command, Json, Output, count, typed, workdir_of
 from sr_jax.errors import UserError
+from sr_jax.runtime import console
 
 _shard = typed(
     "I/N with I from 0 to N − 1",
@@ -46,9 +47,9 @@ def _sweep_flags(parser: ArgumentParser) -> None:
 
 
 def sweep(arguments: Namespace) -> Output:
-    from sr_jax.sweep.definition import SweepFlags, load_sweep
     from sr_jax.sweep.dry_run import dry_run
     from sr_jax.sweep.runner import run_sweep
+    from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
 
     if arguments.measure and not arguments.dry_run:
         raise UserError("--measure goes with --dry-run.")
@@ -64,9 +65,9 @@ def sweep(arguments: Namespace) -> Output:
 
 
 def _describe_dry_run(result: Json) -> str:
-    width = max((len(run["name"]) for run in result["runs"]), default=0)
+    width = max((len(_named(run)) for run in result["runs"]), default=0)
     lines = [
-        f"{run['name']:{width}}  {run['state']:10} {run['parameters']:>10,} parameters  "
+        f"{_named(run):{width}}  {run['state']:10} {run['parameters']:>10,} parameters  "
         f"{run['train_flops']:8.2g} FLOP  {run['evaluations']} evaluation(s)"
         + (f"  {_duration(run['seconds_left'])} left" if run.get("seconds_left") else "")
         + _warning(run)
@@ -90,14 +91,20 @@ def _duration(seconds: float | None) -> str:
 
 
 def _describe_sweep(result: Json) -> str:
-    lines = [f"{run['name']}: {_outcome(run)}{_warning(run)}" for run in result["runs"]]
+    lines = [f"{_named(run)}: {_outcome(run)}" for run in result["runs"]]
+    for search in result["searches"]:
+        picked = ", ".join(f"{field}={value}" for field, value in search["picked"].items())
+        lines.append(" ".join([f"{_named(search)}: validation picked {picked}.", *search["edges"]]))
     finished = sum(run["state"] == "finished" for run in result["runs"])
-    return "\n".join(
-        [
-            *lines,
-            f"{finished} of {len(lines)} runs finished. Next: sr-jax report {result['workdir']}",
-        ]
+    lines.append(
+        f"{finished} of {len(result['runs'])} runs finished. Next: sr-jax report "
+        f"{result['workdir']}"
     )
+    return "\n".join(lines)
+
+
+def _named(run: Json) -> str:
+    return console.cell(f"{run['model_name']}: {run['name']}" if run["model_name"] else run["name"])
 
 
 def _outcome(run: Json) -> str:
@@ -117,26 +124,27 @@ def status(arguments: Namespace) -> Output:
     return result, _describe_status(result)
 
 
-def _describe_status(result: Json) -> str:
-    from tabulate import tabulate
-
+def _status_row(run: Json) -> list[str]:
     def figure(value: object, style: str) -> str:
         return format(value, style) if isinstance(value, int | float) else ""
 
-    runs = result["runs"]
-    rows = [
-        [
-            run["name"],
-            run["state"],
-            f"{run['epoch']}/{run['epochs']}" if run["epochs"] else "",
-            figure(latest.get("train_loss"), ".4f"),
-            figure(latest.get("validation_accuracy"), ".2%"),
-            figure(run["accuracy"], ".2%"),
-            _duration(run["seconds_left"]) + "?" * run["is_guessed"],
-        ]
-        for run in runs
-        for latest in [run["latest"] or {}]
+    latest = run["latest"] or {}
+    return [
+        _named(run),
+        run["state"],
+        f"{run['epoch']}/{run['epochs']}" if run["epochs"] else "",
+        figure(latest.get("train_loss"), ".4f"),
+        figure(latest.get("validation_accuracy"), ".2%"),
+        figure(run["accuracy"], ".2%"),
+        _duration(run["seconds_left"]) + ("?" if run["is_guessed"] else ""),
     ]
+
+
+def _describe_status(result: Json) -> str:
+    from tabulate import tabulate
+
+    runs = result["runs"]
+    rows = [_status_row(run) for run in runs]
     headers = ["run", "state", "epoch", "loss", "validation", "test", "time left"]
     lines = [
         tabulate(

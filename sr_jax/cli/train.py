@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from sr_jax import config as configs
-from sr_jax.cli import hosts
+from sr_jax.cli import host_flags
 from sr_jax.cli.command import Command, Json, Output, workdir_of
 from sr_jax.cli.evaluate import describe_accuracies
 from sr_jax.errors import UserError
@@ -41,7 +41,7 @@ def _train_flags(parser: ArgumentParser) -> None:
         "--profile", action="store_true", help="write a profiler trace of the second epoch"
     )
     _add_devices_flag(parser)
-    hosts.add_flags(parser)
+    host_flags.add_flags(parser)
 
 
 def train(arguments: Namespace) -> Output:
@@ -54,7 +54,7 @@ def train(arguments: Namespace) -> Output:
     )
     if config.train.deterministic:  # Joining starts JAX's back end.
         process.make_deterministic()
-    hosts.join(arguments)
+    host_flags.join(arguments)
     result = loop.train(config, workdir_of(arguments, arguments.config), _devices(arguments))
     return (
         result,

@@ -2,17 +2,21 @@
 
 `builtin/` has a module for each built-in set, `custom/` reads the user's own images, and `tfds/` is
 all that touches TensorFlow Datasets. Each gives a `Source`, from which `splits` makes a run's
-splits. `cache` decodes large sets once, and `disk_images` reads them from there. `augment` works on
-the device.
+splits. `image_cache` decodes large sets once, and `disk_images` reads them from there. `augment`
+works on the device.
 """
+
+from typing import TYPE_CHECKING, Any
 
 from sr_jax.data.affine import affine_matrix, warp
 from sr_jax.data.augment import Augmentation
-from sr_jax.data.custom.pictures import read_pictures
-from sr_jax.data.custom.reading import load_test_set
-from sr_jax.data.data_checks import summary
-from sr_jax.data.loading import load, open_source
+from sr_jax.data.custom.decoding import read_pictures
+from sr_jax.data.custom.own_images import load_test_set
+from sr_jax.data.summaries import summary
 from sr_jax.data.types import DataInfo, Dataset, Examples
+
+if TYPE_CHECKING:
+    from sr_jax.building.dataset import load, open_source
 
 __all__ = [
     "Augmentation",
@@ -27,3 +31,15 @@ __all__ = [
     "summary",
     "warp",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`load` and `open_source` take a config, which this package knows nothing of.
+
+    Users look for them here.
+    """
+    if name not in ("load", "open_source"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from sr_jax.building import dataset  # noqa: PLC0415
+
+    return getattr(dataset, name)

@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sr_jax.config import Config
-from sr_jax.data import builtin, images
+from sr_jax.data import resizing
 from sr_jax.data.affine import affine_matrix, warp
-from sr_jax.data.types import DataInfo
 from sr_jax.kernels import platforms
 from sr_jax.types import Array
 
@@ -33,7 +31,8 @@ class Augmentation:
 
     Example:
       >>> image = jnp.full((4, 4, 1), 255, jnp.uint8)
-      >>> Augmentation((8, 8), pad=2)(jax.random.key(0), image).sum().item()  # It is anywhere, but whole.
+      >>> moved = Augmentation((8, 8), pad=2)(jax.random.key(0), image)
+      >>> moved.sum().item()  # It is anywhere, but whole.
       16.0
     """
 
@@ -48,33 +47,19 @@ class Augmentation:
     reflect: bool = False
     alternate_flips: bool = False
 
-    @classmethod
-    def of(cls, config: Config, info: DataInfo) -> "Augmentation":
-        """What a run with this config does to each training image.
-
-        Unset fields are the data set's defaults.
-        """
-        given = {field.name: config.data[field.name] for field in dataclasses.fields(cls)[1:]}
-        values = builtin.augmentation(config.data.name) | {
-            k: v for k, v in given.items() if v is not None
-        }
-        return cls(info.shape[:2], **values)
-
     def __call__(self, key: Array, image: Array, epoch: Array | int = 0) -> Array:
         """uint8 [H, W, C] -> float32 [size[0], size[1], C] in [0, 1]."""
         row, column, flip, bright, contrast, order = jax.random.uniform(key, (6,), jnp.float32)
         if self.alternate_flips:  # The pixels' sum tells which half of the images goes first.
             flip = (image.sum(dtype=jnp.int32) + epoch) % 2
-        image = jnp.pad(image, [*images.margins(image.shape, self.size), (0, 0)])
-        image = jnp.pad(
-            image, [(self.pad, self.pad)] * 2 + [(0, 0)], "reflect" if self.reflect else "constant"
-        )
+        image = jnp.pad(image, [*resizing.margins(image.shape, self.size), (0, 0)])
+        border = [(self.pad, self.pad), (self.pad, self.pad), (0, 0)]
+        image = jnp.pad(image, border, "reflect" if self.reflect else "constant")
         if self.rotate or self.scale or self.shear:
             # These have their own key, so that the other draws are the same with and without a
             # warp.
-            turn, zoom, lean = jax.random.uniform(
-                jax.random.fold_in(key, 1 << 16), (3,), jnp.float32, -1, 1
-            )
+            warp_key = jax.random.fold_in(key, 1 << 16)
+            turn, zoom, lean = jax.random.uniform(warp_key, (3,), jnp.float32, -1, 1)
             matrix = affine_matrix(self.rotate * turn, 1 + self.scale * zoom, self.shear * lean)
             image = jnp.minimum(warp(image, matrix), 255)
         for axis, draw in enumerate((row, column)):
@@ -105,9 +90,8 @@ def _crop(image: Array, start: Array, size: int, axis: int) -> Array:
         return lax.dynamic_slice_in_dim(image, start, size, axis)
     # Over a batch, that slice becomes a gather, which is slow on a TPU. A product with zeros and
     # ones is exact too.
-    chosen = jax.nn.one_hot(
-        jnp.minimum(start, image.shape[axis] - size) + jnp.arange(size), image.shape[axis]
-    )
+    positions = jnp.minimum(start, image.shape[axis] - size) + jnp.arange(size)
+    chosen = jax.nn.one_hot(positions, image.shape[axis])
     formula = ("sh,hwc->swc", "sw,hwc->hsc")[axis]
     return jnp.einsum(
         formula, chosen.astype(jnp.float32), image.astype(jnp.float32), precision="highest"

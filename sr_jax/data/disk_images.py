@@ -5,7 +5,6 @@ The functions here take these and NumPy arrays alike.
 
 import contextlib
 import hashlib
-import io
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from sr_jax.errors import UserError
-from sr_jax.runtime import console, parallel, storage
+from sr_jax.runtime import batches, console, storage
 
 MOST_IN_MEMORY = 128 << 20
 """Images of up to so many bytes are a plain array."""
+
+
+_BLOCK_BYTES = 4 << 20
 
 
 class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
@@ -38,7 +40,9 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(
         self, read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, notes: Path
     ) -> None:
-        self.read, self.rows, self.notes = read, rows, notes
+        self.read = read
+        self.rows = rows
+        self.notes = notes
         self.shape = (len(rows), *read(rows[:0]).shape[1:])
         self.size = self.nbytes = math.prod(self.shape)
 
@@ -55,6 +59,8 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
         rows = self.rows[first]
         if not rest:
             return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+        # NumPy places the axes of a slice and of an array of indices differently, so the kind is
+        # kept.
         places = (
             slice(None) if isinstance(first, slice) else np.arange(rows.size).reshape(rows.shape)
         )
@@ -68,9 +74,8 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
             raise ValueError(
                 "Images on disk are read-only. Change a copy of them, np.asarray(images)."
             )
-        return getattr(ufunc, method)(
-            *(np.asarray(x) if isinstance(x, DiskImages) else x for x in inputs), **options
-        )
+        arrays = [np.asarray(x) if isinstance(x, DiskImages) else x for x in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -85,10 +90,10 @@ def select(images: Any, rows: Any) -> Any:
 
     `rows` is a slice, indices or a mask.
     """
-    if isinstance(images, DiskImages) and (chosen := images.rows[rows]).ndim == 1:
-        view = DiskImages(images.read, chosen, images.notes)
-        return view if view.nbytes > MOST_IN_MEMORY else np.asarray(view)
-    return images[rows]
+    if not isinstance(images, DiskImages) or images.rows[rows].ndim != 1:
+        return images[rows]
+    view = DiskImages(images.read, images.rows[rows], images.notes)
+    return view if view.nbytes > MOST_IN_MEMORY else np.asarray(view)
 
 
 def blocks(images: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
@@ -96,11 +101,10 @@ def blocks(images: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.nd
     copied at once.
     """
     rows = np.arange(len(images)) if rows is None else rows
-    parts = np.array_split(
-        rows, max(1, min(len(rows), len(rows) * math.prod(images.shape[1:]) >> 22))
-    )
+    total_bytes = len(rows) * math.prod(images.shape[1:])
+    parts = np.array_split(rows, max(1, min(len(rows), total_bytes // _BLOCK_BYTES)))
     with console.progress(len(rows), "checking images", "image") as bar:
-        for block in parallel.prefetched(lambda part: images[part], parts, threads=1):
+        for block in batches.prefetched(lambda part: images[part], parts, threads=1):
             yield block
             bar.update(len(block))
 
@@ -114,14 +118,14 @@ def remembered(
     """
     if not isinstance(images, DiskImages):
         return compute()
-    digest = hashlib.sha256(
-        b"".join(np.asarray(x, "<i8").tobytes() for x in (images.shape, images.rows, *inputs))
-    )
-    file = Path(f"{images.notes}-{name}-{digest.hexdigest()[:32]}.npy")
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return np.load(file, allow_pickle=False)
-    np.save(buffer := io.BytesIO(), result := compute())
+    digest = hashlib.sha256()
+    for numbers in (images.shape, images.rows, *inputs):
+        digest.update(np.asarray(numbers, "<i8").tobytes())
+    file = storage.locate(f"{images.notes}-{name}-{digest.hexdigest()[:32]}.npz")
+    with contextlib.suppress(UserError, KeyError):  # It is missing or damaged.
+        return storage.read_arrays(file)["result"]
+    result = compute()
     # A cache that is read-only or full still serves its images.
     with contextlib.suppress(UserError):
-        storage.write(storage.locate(file), buffer.getvalue())
+        storage.write_arrays(file, {"result": result})
     return result

@@ -1,9 +1,5 @@
-"""Downloads published files with pooch, which checks their SHA-256.
+"""Downloads published files with pooch, which checks their SHA-256."""
 
-An interrupted download is resumed.
-"""
-
-import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,21 +7,13 @@ from typing import NamedTuple
 
 import pooch
 import requests
-import urllib3
 
 from sr_jax.errors import UserError
 from sr_jax.runtime import console
 
-_RETRY = urllib3.Retry(
-    total=5,
-    connect=2,  # With no network at all, the user should hear so at once.
-    other=0,  # A bad certificate is not transient.
-    status_forcelist=(408, 425, 429, 500, 502, 503, 504),
-    backoff_factor=0.25,
-    retry_after_max=60,
-    raise_on_status=False,
-)
-_CONNECT_SECONDS, _READ_SECONDS = 4, 30
+RETRIES = 2
+_TIMEOUT_SECONDS = (4, 30)
+"""To connect, and to wait for more bytes."""
 
 
 class Download(NamedTuple):
@@ -51,88 +39,49 @@ def fetch(
         is used only if it is already in `folder`, or if the mirror has it in place of the first.
       folder: where the files go. A file gets its name only once its checksum is right.
       mirror: the address of a folder with the same files, to use in place of the official
-        addresses.
+          addresses.
     """
     present = [files for files in choices if all((folder / file.name).is_file() for file in files)]
+    candidates = present[:1] or (choices if mirror else choices[:1])
     failures = []
-    for files in present[:1] or (choices if mirror else choices[:1]):
+    for files in candidates:
         try:
             for file in files:
                 url = f"{mirror.rstrip('/')}/{file.name}" if mirror else file.url
                 _retrieve(url, file, folder)
             return [folder / file.name for file in files]
-        except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
+        except (requests.RequestException, ValueError) as error:
             failures.append(f"Cannot download {url}: {_cause(error)}.\n")
-    other = (
+
+    remedy = (
         f"check data.mirror={mirror}"
         if mirror
         else "set data.mirror to a server that has the files"
     )
+    addresses = "".join(f"  {file.url}\n" for file in choices[0])
     raise UserError(
-        f"{''.join(failures)}Try again, which resumes the download, or {other}. Or get these "
-        "files another way:\n  "
-        + "\n  ".join(file.url for file in choices[0])
-        + "\nand give their folder as --config.data.path=FOLDER."
+        f"{''.join(failures)}Try again, or {remedy}. Or get these files another way:\n{addresses}"
+        "and give their folder as --config.data.path=FOLDER."
     )
 
 
 def _retrieve(url: str, file: Download, folder: Path) -> None:
-    partial = folder / f".{file.name}.partial"
-
-    def downloader(url: str, target: str, _: object) -> None:
+    if not (folder / file.name).is_file():
         console.say(f"Downloading {url} ({console.size(file.size)})")
-        _complete(url, file, partial)
-        partial.replace(target)
-
     pooch.get_logger().setLevel(logging.WARNING)
-    if partial.exists():
-        # The bytes of the earlier try may be the wrong ones. Then start again.
-        with contextlib.suppress(ValueError):
-            pooch.retrieve(url, file.sha256, file.name, folder, downloader=downloader)
-            return
-    pooch.retrieve(url, file.sha256, file.name, folder, downloader=downloader)
-
-
-def _complete(url: str, file: Download, partial: Path) -> None:
-    """Fills `partial`. pooch's own downloader cannot resume, and unpacks a `.gz` file that is sent
-    as gzip-encoded.
-    """
-    partial.touch()
-    with requests.Session() as session:
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRY))
-        while (start := partial.stat().st_size) < file.size:
-            headers = {
-                "Accept-Encoding": "identity",
-                **({"Range": f"bytes={start}-"} if start else {}),
-            }
-            with session.get(
-                url, headers=headers, stream=True, timeout=(_CONNECT_SECONDS, _READ_SECONDS)
-            ) as response:
-                # The server's file is too short, which the checksum will show.
-                if response.status_code == 416:
-                    return
-                response.raise_for_status()
-                with contextlib.suppress(
-                    urllib3.exceptions.ProtocolError, urllib3.exceptions.ReadTimeoutError
-                ):
-                    _save(response, file, partial, start if response.status_code == 206 else 0)
-            if partial.stat().st_size <= start:
-                raise urllib3.exceptions.ProtocolError(
-                    f"the connection was cut after {start:,} of {file.size:,} bytes"
-                )
-
-
-def _save(response: requests.Response, file: Download, partial: Path, start: int) -> None:
-    is_packed = file.name.endswith(".gz")  # Its checksum is of the packed bytes.
-    with (
-        partial.open("ab" if start else "wb") as stream,
-        console.progress(file.size, file.name, "B", unit_scale=True, initial=start) as bar,
-    ):
-        while stream.tell() <= file.size and (
-            chunk := response.raw.read1(1 << 18, decode_content=not is_packed)
-        ):
-            bar.update(stream.write(chunk))
+    registry = pooch.create(
+        folder,
+        "",
+        registry={file.name: file.sha256},
+        urls={file.name: url},
+        retry_if_failed=RETRIES,
+    )
+    # Without this header a server may send a `.gz` file as gzip-encoded, and it would arrive
+    # unpacked.
+    downloader = pooch.HTTPDownloader(
+        progressbar=True, timeout=_TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}
+    )
+    registry.fetch(file.name, downloader=downloader)
 
 
 def _cause(error: Exception) -> str:

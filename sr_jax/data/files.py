@@ -91,8 +91,8 @@ _FORMATS = (
         "tfrecord tfrecords",
     ),
     _Format("a spreadsheet", _AS_CSV, "xlsx xls ods numbers", holds_images=False),
-    _Format("a JSON file", _AS_CSV, "json jsonl", holds_images=False),
-    _Format("a CSV table", _USE_CSV, "csv tsv", holds_images=False),
+    _Format("a JSON file", _AS_CSV, "json", holds_images=False),
+    _Format("a table", _USE_CSV, "csv tsv jsonl", holds_images=False),
     _Format(
         "an archive",
         "Unpack it first",
@@ -140,9 +140,12 @@ def visible(folder: Path) -> list[Path]:
     servers add.
     """
     with parsing(folder):
-        return sorted(
-            p for p in folder.iterdir() if p.name[0] != "." and p.name not in ("__MACOSX", "@eaDir")
-        )
+        entries = sorted(folder.iterdir())
+    return [
+        entry
+        for entry in entries
+        if entry.name[0] != "." and entry.name not in ("__MACOSX", "@eaDir")
+    ]
 
 
 @contextlib.contextmanager
@@ -163,9 +166,8 @@ def parsing(name: object) -> Iterator[None]:
 
 def read_bytes(path: Path) -> bytes:
     """A file's content, unpacked if it is gzipped, whatever its name says."""
-    size, data = path.stat().st_size, bytearray()
+    size = path.stat().st_size
     with limits.unpacked(path) as stream:
-        while len(data) <= limits.most_bytes(size) and (block := stream.read(1 << 24)):
-            data += block
+        data = b"".join(limits.chunks(stream, limits.most_bytes(size)))
     limits.require_plausible(path, len(data), size)
-    return bytes(data)
+    return data

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from sr_jax.errors import UserError
-from sr_jax.runtime import console, parallel
+from sr_jax.runtime import console, memory
 
 MOST_EXAMPLES = 100_000_000
 MOST_EXPANSION = 500
@@ -55,7 +55,8 @@ def require_plausible(
             f"{MOST_EXPANSION} times a file's size. If the file is damaged, get it again; if it "
             "is right, save it uncompressed."
         )
-    if (promised if held is None else held) > (free := parallel.host_memory()):
+    free = memory.on_host()
+    if (promised if held is None else held) > free:
         raise UserError(
             f"{name} promises {console.size(promised)}, and the limit is the free memory, "
             f"{console.size(free)}. Save fewer or smaller images."
@@ -67,6 +68,19 @@ def unpacked(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         is_gzipped = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if is_gzipped else path.open("rb")
+
+
+def chunks(stream: IO[bytes], most_bytes: int) -> Iterator[bytes]:
+    """A stream's content, some megabytes at a time.
+
+    It stops once more than `most_bytes` have come.
+    """
+    while most_bytes >= 0:
+        chunk = stream.read(1 << 22)
+        if not chunk:
+            return
+        most_bytes -= len(chunk)
+        yield chunk
 
 
 def read_array(path: Path, stream: IO[bytes], header: ArrayHeader) -> np.ndarray:
@@ -82,16 +96,15 @@ def read_blocks(
     stream: IO[bytes], header: ArrayHeader, block_bytes: int = 16 << 20
 ) -> Iterator[np.ndarray]:
     """`read_array` in blocks of rows, for an array that need not fit in memory."""
-    count, size = header.shape[0], header.row_bytes
-    step = max(1, block_bytes // size if size else count)
-    for start in range(0, max(1, count), step):
-        rows = min(step, count - start)
-        data = stream.read(rows * size)
-        if (is_short := len(data) < rows * size) or (start + rows == count and stream.read(1)):
-            found = (
-                f"{(start * size + len(data)) // header.dtype.itemsize:,}" if is_short else "more"
-            )
-            raise ValueError(
-                f"its header promises {math.prod(header.shape):,} values, and it has {found}"
-            )
+    count, row_bytes = header.shape[0], header.row_bytes
+    promise = f"its header promises {math.prod(header.shape):,} values"
+    rows_at_once = max(1, block_bytes // row_bytes if row_bytes else count)
+    for start in range(0, max(1, count), rows_at_once):
+        rows = min(rows_at_once, count - start)
+        data = stream.read(rows * row_bytes)
+        if len(data) < rows * row_bytes:
+            values = (start * row_bytes + len(data)) // header.dtype.itemsize
+            raise ValueError(f"{promise}, and it has {values:,}")
+        if start + rows == count and stream.read(1):
+            raise ValueError(f"{promise}, and it has more")
         yield np.frombuffer(data, header.dtype).reshape(rows, *header.shape[1:])

@@ -6,13 +6,14 @@ import collections
 import math
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
 from sr_jax.runtime import console
 
 TEST, VALIDATION, ORDER, SAMPLE = range(4)
 """Each use of the seed has a stream of random numbers of its own."""
+
+_Counts = collections.Counter[int]
+"""The number of images of each class."""
 
 
 def permutation(count: int, *seed: int) -> np.ndarray:
@@ -23,23 +24,14 @@ def permutation(count: int, *seed: int) -> np.ndarray:
     return np.random.RandomState(seed).permutation(count)
 
 
-def clusters_of(keys: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """A number for each image, [N].
+def epoch_order(examples: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
+    """The rows of each step of an epoch, [steps, batch_size].
 
-    Images have the same number if a chain of copies and shared groups joins them.
-
-    Args:
-      keys: [N, K]. Two images that share any key are copies.
-      groups: [N], or None.
+    A partial last batch is dropped. A set smaller than one batch is repeated to fill it.
     """
-    links: np.ndarray = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
-    if groups is not None:
-        links = np.column_stack([links, keys.size + np.unique(groups, return_inverse=True)[1]])
-    edges = (np.repeat(links[:, 0], links.shape[1]), links.ravel())
-    graph = scipy.sparse.coo_array(
-        (np.ones(links.size, bool), edges), shape=(keys.size + len(keys),) * 2
-    )
-    return scipy.sparse.csgraph.connected_components(graph, directed=False)[1][links[:, 0]]
+    order = permutation(examples, seed, ORDER, epoch)
+    steps = max(1, examples // batch_size)
+    return np.resize(order, (steps, batch_size)).astype(np.int32)
 
 
 def hold_out(
@@ -53,7 +45,7 @@ def hold_out(
 
     Args:
       labels, clusters: [N], of the images that may be held out. Clusters are considered in this
-        order.
+          order.
       wanted: [classes], the number of images to hold out.
       spare: [classes], the largest number of clusters that each class can give away.
 
@@ -61,26 +53,30 @@ def hold_out(
       bool [N].
     """
     contents = _contents(labels, clusters)
-    targets, held, left, taken = wanted.tolist(), [0] * len(wanted), spare.tolist(), set()
+    targets = wanted.tolist()
+    clusters_left = spare.tolist()
+    held = [0] * len(targets)
+    taken = set()
 
     def take(cluster: int) -> None:
-        if all(left[label] > 0 for label in contents[cluster]):
+        if all(clusters_left[label] > 0 for label in contents[cluster]):
             taken.add(cluster)
             for label, count in contents[cluster].items():
                 held[label] += count
-                left[label] -= 1
+                clusters_left[label] -= 1
+
+    def change_of_error(label: int, count: int) -> float:
+        """How much further from its target a class is with `count` more images, relative to that
+        target.
+        """
+        error = held[label] - targets[label]
+        return (abs(error + count) - abs(error)) / targets[label]
 
     # Take each cluster that brings the classes nearer to their targets.
     for cluster, counts in contents.items():
-        if (
-            sum(
-                (abs(held[c] + n - targets[c]) - abs(held[c] - targets[c])) / targets[c]
-                for c, n in counts.items()
-            )
-            < 0
-        ):
+        if sum(change_of_error(label, count) for label, count in counts.items()) < 0:
             take(cluster)
-    # Then fill the empty classes.
+    # Then give each class that has nothing its smallest cluster.
     for cluster in sorted(contents, key=lambda cluster: contents[cluster].total()):
         if not all(held[label] for label in contents[cluster]):
             take(cluster)
@@ -88,40 +84,44 @@ def hold_out(
 
 
 def folds_of(labels: np.ndarray, clusters: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """Each image's fold, [N], from 0 to `count` − 1.
-
-    A cluster stays whole, and each class is spread evenly.
+    """Each image's fold, [N], from 0 to `count` − 1. A cluster stays whole, and each class is
+    spread evenly.
 
     The cluster with the largest shares of its classes goes first, to the fold that has least of
     those classes. The images' `keys` [N] break ties, so the folds depend neither on a seed nor on
     the order of the files. Those of scikit-learn's `StratifiedGroupKFold` depend on the order, and
     may change with its version.
     """
-    order, sizes = np.argsort(keys, kind="stable"), np.bincount(labels).tolist()
-    contents, fold_of = _contents(labels[order], clusters[order]), np.zeros(clusters.max() + 1, int)
-    held, totals = [[0] * len(sizes) for _ in range(count)], [0] * count
+    order = np.argsort(keys, kind="stable")
+    contents = _contents(labels[order], clusters[order])
+    class_sizes = np.bincount(labels).tolist()
 
-    def overlap(
-        counts: collections.Counter[int], others: collections.Counter[int] | list[int]
-    ) -> float:
-        return math.fsum(n * others[label] / sizes[label] ** 2 for label, n in counts.items())
+    def overlap(counts: _Counts, others: _Counts) -> float:
+        """Σ over the classes of the product of the two shares of that class."""
+        return math.fsum(n * others[label] / class_sizes[label] ** 2 for label, n in counts.items())
 
-    for cluster, counts in sorted(contents.items(), key=lambda item: -overlap(item[1], item[1])):
-        fold_of[cluster] = fold = min(
-            (overlap(counts, held[f]), totals[f], f) for f in range(count)
-        )[2]
-        totals[fold] += counts.total()
-        for label, n in counts.items():
-            held[fold][label] += n
-    return fold_of[clusters]
+    in_fold: list[_Counts] = [collections.Counter() for _ in range(count)]
+    fold_sizes = [0] * count
+    fold_of_cluster = np.zeros(clusters.max() + 1, int)
+    for cluster in sorted(
+        contents, key=lambda cluster: -overlap(contents[cluster], contents[cluster])
+    ):
+        counts = contents[cluster]
+        _, _, fold = min(
+            (overlap(counts, in_fold[fold]), fold_sizes[fold], fold) for fold in range(count)
+        )
+        fold_of_cluster[cluster] = fold
+        in_fold[fold].update(counts)
+        fold_sizes[fold] += counts.total()
+    return fold_of_cluster[clusters]
 
 
-def _contents(labels: np.ndarray, clusters: np.ndarray) -> dict[int, collections.Counter[int]]:
+def _contents(labels: np.ndarray, clusters: np.ndarray) -> dict[int, _Counts]:
     """The number of images of each class in each cluster.
 
     The clusters are in the order of their first images.
     """
-    contents: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    contents: dict[int, _Counts] = collections.defaultdict(collections.Counter)
     for cluster, label in zip(clusters.tolist(), labels.tolist(), strict=True):
         contents[cluster][label] += 1
     return contents
@@ -134,7 +134,9 @@ def fair_order(labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
     The images' `keys` [N] shuffle each class, so the order depends neither on the seed nor on the
     order of the files.
     """
-    by_class, sizes = np.lexsort((keys, labels)), np.unique(labels, return_counts=True)[1]
+    by_class = np.lexsort((keys, labels))
+    _, sizes = np.unique(labels, return_counts=True)
+    # Each class is spread evenly from 0 to 1, and then all are merged.
     position = (_place_in_class(sizes) + 0.5) / np.repeat(sizes, sizes)
     return by_class[np.lexsort((keys[by_class], position))]
 
@@ -163,8 +165,9 @@ def choose_rows(
         return _stratified(labels, sample, seed)
     rows = np.arange(len(labels))[:limit]
     kept, classes = len(np.unique(labels[rows])), len(np.unique(labels))
-    # Runs of earlier releases keep their splits, and those can be sorted by class.
-    if kept < min(classes, len(rows)) and (np.diff(labels) >= 0).all():
+    # Only splits that keep the order of their files can be.
+    is_sorted = (np.diff(labels) >= 0).all()
+    if is_sorted and kept < min(classes, len(rows)):
         console.warn(
             f"{prefix}limit={limit} leaves only {kept} of the {classes} classes in {what}, which "
             f"are sorted by class. Use {prefix}sample={limit}, which keeps the classes' "
@@ -179,13 +182,17 @@ def _stratified(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     """
     random = np.random.RandomState((seed, SAMPLE))
     shuffled = random.permutation(len(labels))
-    sizes = np.unique(labels, return_counts=True)[1]
+    _, sizes = np.unique(labels, return_counts=True)
     shares, remainders = np.divmod(sizes * count, len(labels))
-    shares[np.lexsort((random.permutation(len(sizes)), -remainders))[: count - shares.sum()]] += 1
+    by_remainder = np.lexsort((random.permutation(len(sizes)), -remainders))
+    shares[by_remainder[: count - shares.sum()]] += 1
+
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    return np.sort(by_class[_place_in_class(sizes) < np.repeat(shares, sizes)])
+    is_chosen = _place_in_class(sizes) < np.repeat(shares, sizes)
+    return np.sort(by_class[is_chosen])
 
 
 def _place_in_class(sizes: np.ndarray) -> np.ndarray:
     """0, 1, 2, ... within each class, for rows that are sorted by class."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    class_starts = np.cumsum(sizes) - sizes
+    return np.arange(sizes.sum()) - np.repeat(class_starts, sizes)

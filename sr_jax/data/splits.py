@@ -1,244 +1,322 @@
-"""Decides which rows of a table a run trains on, and which it holds out. docs/splits.md gives the
+"""Decides which rows of a table a run trains on, and which it holds out. docs/data.md gives the
 rule.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-from sr_jax.config import Config
-from sr_jax.config.fields import FIELDS
-from sr_jax.data import builtin, sampling, seen
-from sr_jax.data.types import DataInfo, Table
+from sr_jax.data import identity, sampling
+from sr_jax.data.rules import CURRENT, Rules
+from sr_jax.data.trained_images import Known
+from sr_jax.data.types import SPLITS, DataInfo, Table
 from sr_jax.errors import UserError
 from sr_jax.runtime import console
 
-RULE = 2
-"""The version of the rule.
-
-Runs that were made under rule 1, which knew no copies or groups, keep their splits.
-"""
 FAMILIAR = {"elevation": (0, 1, 2), "azimuth": (30, 32, 34, 0, 2, 4)}
 """smallNORB's familiar views, in the units of its files: azimuths are in tens of degrees."""
+_USUAL_VALIDATION_FRACTION = 0.1
 
 Rows = dict[str, np.ndarray]
 """The rows of the table that are in each split, in order."""
 
 
+class Division(NamedTuple):
+    """How a table was split.
+
+    Attributes:
+      rows: of each split.
+      before_validation: the training rows, before validation was held out of them.
+      left_out: for each of the table's own held-out splits, the number of images that the initial
+          weights had trained on.
+      clusters: [N]. Images with the same number are copies, variants, or of one group.
+    """
+
+    rows: Rows
+    before_validation: np.ndarray
+    left_out: dict[str, int]
+    clusters: np.ndarray
+
+
+class _Columns(NamedTuple):
+    """What splitting needs to know of each row, [N].
+
+    Attributes:
+      clusters: a cluster stays in one split.
+      keys: of the pixels. They give an order that depends on no seed and no file name.
+      is_free: whether the row may be held out, because the initial weights have not trained on its
+          cluster.
+    """
+
+    labels: np.ndarray
+    clusters: np.ndarray
+    keys: np.ndarray
+    is_free: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "_Columns":
+        return _Columns(*(column[rows] for column in self))
+
+
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """The config's settings for splitting.
-
-    Each attribute is the `data.` field of its name, except these three.
+    """The settings for splitting. Each attribute is the `data.` field of its name, except these
+    three.
 
     Attributes:
       seed: the run's.
-      is_built_in: whether the data is a built-in set. Those keep the order and the test set that
-        they are known by.
-      rule: see `RULE`.
+      is_published: whether the set keeps the order and the test images that it is known by, as the
+          built-in ones do.
+      rules: those that the run began with.
     """
 
-    seed: int
-    is_built_in: bool
-    rule: int
-    test_fraction: float
-    validation_fraction: float
-    limit: int | None
-    sample: int | None
-    viewpoints: str
-    folds: int | None
-    fold: int | None
+    seed: int = 0
+    is_published: bool = False
+    rules: Rules = CURRENT
+    test_fraction: float = 0.2
+    validation_fraction: float = _USUAL_VALIDATION_FRACTION
+    limit: int | None = None
+    sample: int | None = None
+    viewpoints: str = "all"
+    folds: int | None = None
+    fold: int | None = None
 
-    @classmethod
-    def of(cls, config: Config, rule: int = RULE) -> "Splitter":
-        """The splitter of a run with this config."""
-        data = config.data
-        settings = (
-            data.test_fraction,
-            data.validation_fraction,
-            data.limit,
-            data.sample,
-            data.viewpoints,
-        )
-        return cls(config.seed, data.name in builtin.SETS, rule, *settings, data.folds, data.fold)
+    @property
+    def test_splits(self) -> tuple[str, ...]:
+        """The splits that a finished run is tested on."""
+        return ("test",) if self.viewpoints == "all" else ("test_familiar", "test_novel")
 
-    def split(
-        self, table: Table, keys: np.ndarray, inherited: np.ndarray
-    ) -> tuple[Rows, np.ndarray, dict[str, int]]:
-        """Splits a table.
-
-        Args:
-          table: the whole data set.
-          keys: [N, 2], from `seen.keys_of`.
-          inherited: the keys of the images that the run's initial weights were trained on.
-
-        Returns:
-          The rows of each split; the training rows before validation was held out of them; and for
-          each of the table's own held-out splits, the number of images that were left out because
-          they are `inherited`.
+    def training_examples(self, info: DataInfo) -> int:
+        """About how many examples will be left for training, from a source that has not been read
+        yet.
         """
-        is_fair = bool(self.folds) or (self.rule > 1 and not self.is_built_in)
-        if is_fair:
-            clusters = sampling.clusters_of(keys, table.groups)
+        given = info.examples
+        if self.folds:
+            count: float = round(sum(given.values()) * (1 - 1 / self.folds))
+        elif "test" in given:
+            count = given["train"]
         else:
-            clusters = (
-                np.arange(len(keys)) if self.rule == 1 or table.groups is None else table.groups
-            )
-        is_seen = seen.is_among(keys, inherited) & (self.rule > 1)
-        is_free = ~np.isin(clusters, clusters[is_seen])
+            count = given["train"] * (1 - self.test_fraction)
+        count = min(count, self.limit or self.sample or count)
+        if self.viewpoints != "all":
+            count /= 3
+        if self.folds or "validation" not in given:
+            count *= 1 - self.validation_fraction
+        return round(count)
 
-        splits = self._by_fold(table, clusters, keys, self.folds) if self.folds else table.splits
-        given = {name: np.flatnonzero(splits == name) for name in ("train", "validation", "test")}
-        rows = {
-            name: some if name == "train" else some[is_free[some]]
-            for name, some in given.items()
-            if len(some)
-        }
-        left_out = {
-            name: len(given[name]) - len(rows[name])
-            for name in rows
-            if len(rows[name]) < len(given[name])
-        }
+    def split(self, table: Table, identities: np.ndarray, inherited: Known) -> Division:
+        """Splits a table, whose rows have these `identities`.
+
+        No image that is `inherited` is held out.
+        """
+        if not self.rules.keeps_copies_together:
+            table, inherited = table._replace(groups=None), Known()
+        is_fair = bool(self.folds) or (self.rules.keeps_copies_together and not self.is_published)
+        columns = self._columns(table, identities, inherited, is_fair)
+
+        splits = self._by_fold(table, columns, self.folds) if self.folds else table.splits
+        rows, left_out = _given_splits(splits, columns.is_free)
+        draws_validation = "validation" not in rows and self.validation_fraction > 0
         if is_fair:
-            rows = _without_overlap(rows, clusters)
-        wants_validation = "validation" not in rows and self.validation_fraction > 0
-
-        def hold_out(name: str, is_held: np.ndarray) -> None:
-            rows["train"], rows[name] = rows["train"][~is_held], rows["train"][is_held]
-
-        def columns() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            return table.labels[rows["train"]], clusters[rows["train"]], is_free[rows["train"]]
-
-        def put_in_fair_order(name: str) -> None:
-            rows[name] = rows[name][
-                sampling.fair_order(table.labels[rows[name]], keys[rows[name], 1])
-            ]
-
-        if "test" not in rows:
-            later = (
-                self.validation_fraction * (1 - self.test_fraction)
-                if wants_validation and self.rule > 1
-                else 0
-            )
-            hold_out("test", self._stratified(*columns(), sampling.TEST, self.test_fraction, later))
-        for name in rows:
-            if is_fair and (name != "train" or self.limit):
-                put_in_fair_order(name)
-            rows[name] = rows[name][self._limited(name, table.labels[rows[name]])]
+            rows = self._fair_splits(rows, columns, draws_validation)
+        else:
+            rows = self._splits_in_order(rows, columns)
         if self.viewpoints != "all" and table.views is not None:
             rows = _by_viewpoint(rows, table.views, self.viewpoints)
-        before_validation = rows["train"]
-        if wants_validation and (is_fair or (self.rule > 1 and table.groups is not None)):
-            hold_out(
-                "validation",
-                self._stratified(*columns(), sampling.VALIDATION, self.validation_fraction),
-            )
-            put_in_fair_order("validation")
-        elif wants_validation:
-            hold_out("validation", self._at_random(is_free[rows["train"]]))
-        if empty := next((name for name in rows if not len(rows[name])), None):
-            if is_seen.any() and empty != "train":
-                cause = (
-                    "The weights of train.init_from were trained on "
-                    "all the images that it could have."
-                )
-            else:
-                cause = (
-                    "Too few different "
-                    f"images{'' if table.groups is None else ' or groups'} are left."
-                )
-            is_default = self.validation_fraction == FIELDS["data.validation_fraction"].default
-            if not (
-                empty == "validation" and wants_validation and is_default and len(rows["test"])
-            ):
-                raise UserError(
-                    f"The {empty} split has no examples. {cause} {self._advice(wants_validation)}"
-                )
-            console.warn(f"there is no validation split, so the last epoch is reported. {cause}")
-            del rows["validation"]
-        return rows, before_validation, left_out
 
-    def _by_fold(
-        self, table: Table, clusters: np.ndarray, keys: np.ndarray, folds: int
-    ) -> np.ndarray:
+        before_validation = rows["train"]
+        if draws_validation:
+            rows |= self._validation(
+                rows["train"], columns, is_stratified=is_fair or table.groups is not None
+            )
+        rows = self._without_empty_splits(
+            rows, columns, draws_validation, has_groups=table.groups is not None
+        )
+        return Division(rows, before_validation, left_out, columns.clusters)
+
+    def _columns(
+        self, table: Table, identities: np.ndarray, inherited: Known, is_fair: bool
+    ) -> _Columns:
+        # Published figures count an image that resembles a training image, so ours do too.
+        rules = (
+            self.rules._replace(keeps_variants_together=False) if self.is_published else self.rules
+        )
+        if is_fair:
+            clusters = identity.clusters_of(identities, table, rules)
+        elif table.groups is not None:
+            clusters = table.groups
+        else:
+            clusters = np.arange(len(identities))
+        is_known = (
+            inherited.has_relative_of if rules.keeps_variants_together else inherited.has_copy_of
+        )
+        is_free = ~np.isin(clusters, clusters[is_known(identities)])
+        return _Columns(table.labels, clusters, identities["original"], is_free)
+
+    def _by_fold(self, table: Table, columns: _Columns, folds: int) -> np.ndarray:
         """Each row's split, [N]: `test` for this run's fold, and `train` for the other folds."""
-        if (count := len(np.unique(clusters))) < folds:
+        count = len(np.unique(columns.clusters))
+        if count < folds:
             what = "different images" if table.groups is None else "groups"
             raise UserError(
                 f"data.folds={folds} needs at least {folds} {what}, and the data has {count}."
             )
-        if len(own := np.unique(table.splits)) > 1:
+        own_splits = np.unique(table.splits)
+        if len(own_splits) > 1:
             console.say(
-                f"data.folds pools the data's own splits ({', '.join(own)}), and divides all "
-                "their images."
+                f"data.folds pools the data's own splits ({', '.join(own_splits)}), and divides "
+                "all their images."
             )
-        return np.where(
-            sampling.folds_of(table.labels, clusters, keys[:, 1], folds) == self.fold,
-            "test",
-            "train",
+        fold_of_row = sampling.folds_of(columns.labels, columns.clusters, columns.keys, folds)
+        return np.where(fold_of_row == self.fold, "test", "train")
+
+    def _fair_splits(self, rows: Rows, columns: _Columns, draws_validation: bool) -> Rows:
+        """Splits that share no cluster, in an order whose first rows are a fair sample."""
+        rows = _without_overlap(rows, columns.clusters)
+        if "test" not in rows:
+            later_share = (
+                self.validation_fraction * (1 - self.test_fraction) if draws_validation else 0
+            )
+            rows |= self._test_split(rows["train"], columns, later_share)
+        for name in rows:
+            if name != "train" or self.limit:  # Each epoch shuffles the training images anyway.
+                rows[name] = _in_fair_order(rows[name], columns)
+        return self._limited(rows, columns.labels)
+
+    def _splits_in_order(self, rows: Rows, columns: _Columns) -> Rows:
+        """The table's own splits, in the order of its files."""
+        if "test" not in rows:
+            rows = rows | self._test_split(rows["train"], columns, later_share=0)
+        return self._limited(rows, columns.labels)
+
+    def _test_split(self, train: np.ndarray, columns: _Columns, later_share: float) -> Rows:
+        is_held = self._stratified(
+            columns.take(train), sampling.TEST, self.test_fraction, later_share
         )
+        return {"train": train[~is_held], "test": train[is_held]}
+
+    def _validation(self, train: np.ndarray, columns: _Columns, is_stratified: bool) -> Rows:
+        if is_stratified:
+            is_held = self._stratified(
+                columns.take(train), sampling.VALIDATION, self.validation_fraction
+            )
+            return {"train": train[~is_held], "validation": _in_fair_order(train[is_held], columns)}
+        order = sampling.permutation(len(train), self.seed, sampling.VALIDATION)
+        free = order[columns.is_free[train][order]]
+        count = max(1, round(self.validation_fraction * len(train)))
+        is_held = np.isin(np.arange(len(train)), free[:count])
+        return {"train": train[~is_held], "validation": train[is_held]}
 
     def _stratified(
-        self,
-        labels: np.ndarray,
-        clusters: np.ndarray,
-        is_free: np.ndarray,
-        stream: int,
-        share: float,
-        later: float = 0,
+        self, columns: _Columns, stream: int, share: float, later_share: float = 0
     ) -> np.ndarray:
-        """bool [N]: `share` of each class, from the free images, leaving some for training and a
-        `later` share.
+        """bool [N]: `share` of each class, from the free images.
+
+        It leaves some for training and for a later split.
         """
-        classes = int(labels.max(initial=0)) + 1
-        sizes, free_sizes = (
-            np.bincount(labels[some], minlength=classes) for some in (slice(None), is_free)
+        classes = int(columns.labels.max(initial=0)) + 1
+        free = columns.take(columns.is_free)
+
+        # Where few images are free, this split and the later one divide them.
+        wanted = np.rint(share * np.bincount(columns.labels, minlength=classes))
+        affordable = np.rint(
+            np.bincount(free.labels, minlength=classes) * share / (share + later_share)
         )
-        wanted = np.minimum(
-            np.rint(share * sizes), np.rint(free_sizes * share / (share + later))
-        ).clip(1)
-        count, free_count = (
-            np.bincount(
-                np.unique(np.stack([labels[some], clusters[some]]), axis=1)[0], minlength=classes
-            )
-            for some in (slice(None), is_free)
+        wanted = np.minimum(wanted, affordable).clip(1)
+
+        # Training keeps a cluster of each class, and so does the later split, if the class has
+        # enough.
+        spare = np.minimum(
+            _clusters_per_class(free, classes), _clusters_per_class(columns, classes) - 1
         )
-        spare = np.minimum(free_count, count - 1)  # Training keeps a cluster of each class,
-        spare -= (spare > 1) & (later > 0)  # and so does the later split, if the class has enough.
-        order = sampling.permutation(len(labels), self.seed, stream)
-        order, is_held = order[is_free[order]], np.zeros(len(labels), bool)
-        is_held[order] = sampling.hold_out(labels[order], clusters[order], wanted, spare)
+        if later_share:
+            spare -= spare > 1
+
+        order = sampling.permutation(len(columns.labels), self.seed, stream)
+        order = order[columns.is_free[order]]
+        is_held = np.zeros(len(columns.labels), bool)
+        is_held[order] = sampling.hold_out(
+            columns.labels[order], columns.clusters[order], wanted, spare
+        )
         return is_held
 
-    def _at_random(self, is_free: np.ndarray) -> np.ndarray:
-        """bool [N]: the validation share of the images, whatever their classes, from the free ones."""
-        order = sampling.permutation(len(is_free), self.seed, sampling.VALIDATION)
-        count = max(1, round(self.validation_fraction * len(is_free)))
-        return np.isin(np.arange(len(is_free)), order[is_free[order]][:count])
+    def _limited(self, rows: Rows, labels: np.ndarray) -> Rows:
+        """What `limit` or `sample` leaves of each split."""
+        limited = {}
+        for name, some in rows.items():
+            seed = self.seed if name == "train" else 0  # Every seed is tested on the same sample.
+            chosen = sampling.choose_rows(
+                labels[some],
+                self.limit,
+                self.sample,
+                seed,
+                prefix="data.",
+                what=f"the {name} split",
+            )
+            limited[name] = some[chosen]
+        return limited
 
-    def _limited(self, name: str, labels: np.ndarray) -> np.ndarray:
-        """The rows that `limit` or `sample` leaves of a split.
+    def _without_empty_splits(
+        self, rows: Rows, columns: _Columns, draws_validation: bool, has_groups: bool
+    ) -> Rows:
+        """Refuses an empty split.
 
-        Every seed is tested on the same sample.
+        Only a validation split that the user did not ask for may be dropped.
         """
-        seed = self.seed if name == "train" else 0
-        return sampling.choose_rows(
-            labels, self.limit, self.sample, seed, prefix="data.", what=f"the {name} split"
-        )
+        empty = [name for name in rows if not len(rows[name])]
+        if not empty:
+            return rows
+        if empty[0] != "train" and not columns.is_free.all():
+            cause = (
+                "The weights of train.init_from were trained on all the images that it could have."
+            )
+        else:
+            cause = f"Too few different {'images or groups' if has_groups else 'images'} are left."
+        is_default = draws_validation and self.validation_fraction == _USUAL_VALIDATION_FRACTION
+        if empty != ["validation"] or not is_default:
+            raise UserError(
+                f"The {empty[0]} split has no examples. {cause} {self._advice(draws_validation)}"
+            )
+        console.warn(f"there is no validation split, so the last epoch is reported. {cause}")
+        return {name: some for name, some in rows.items() if name != "validation"}
 
     def _advice(self, draws_validation: bool) -> str:
-        fields = {
+        is_set = {
             "limit": self.limit,
             "sample": self.sample,
             "viewpoints": self.viewpoints != "all",
         }
-        changes = [f"change data.{field}" for field, is_set in fields.items() if is_set]
-        return (
-            ", or ".join(
-                ["Give more data", *changes, *["set data.validation_fraction=0"] * draws_validation]
-            )
-            + "."
-        )
+        remedies = [
+            "Give more data",
+            *(f"change data.{field}" for field in is_set if is_set[field]),
+        ]
+        if draws_validation:
+            remedies.append("set data.validation_fraction=0")
+        return ", or ".join(remedies) + "."
+
+
+def _given_splits(splits: np.ndarray, is_free: np.ndarray) -> tuple[Rows, dict[str, int]]:
+    """The rows of the table's own splits, and the number that each held-out one loses because they
+    are not free.
+    """
+    rows, left_out = {}, {}
+    for name in SPLITS:
+        given = np.flatnonzero(splits == name)
+        if not len(given):
+            continue
+        rows[name] = given if name == "train" else given[is_free[given]]
+        if len(rows[name]) < len(given):
+            left_out[name] = len(given) - len(rows[name])
+    return rows, left_out
+
+
+def _clusters_per_class(columns: _Columns, classes: int) -> np.ndarray:
+    labels, _ = np.unique(np.stack([columns.labels, columns.clusters]), axis=1)
+    return np.bincount(labels, minlength=classes)
+
+
+def _in_fair_order(rows: np.ndarray, columns: _Columns) -> np.ndarray:
+    return rows[sampling.fair_order(columns.labels[rows], columns.keys[rows])]
 
 
 def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
@@ -246,20 +324,22 @@ def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
     validation.
     """
     rows = dict(rows)
-    for held, other in (("test", "train"), ("test", "validation"), ("validation", "train")):
-        if held in rows and other in rows:
-            is_shared = np.isin(clusters[rows[other]], clusters[rows[held]])
-            rows[other] = rows[other][~is_shared]
-            if is_shared.any():
-                console.say(
-                    f"Leaving {is_shared.sum():,} image(s) out of the {other} split, because the "
-                    f"{held} split has a copy of each, or another image of its group."
-                )
+    for keeper, loser in (("test", "train"), ("test", "validation"), ("validation", "train")):
+        if keeper not in rows or loser not in rows:
+            continue
+        is_shared = np.isin(clusters[rows[loser]], clusters[rows[keeper]])
+        rows[loser] = rows[loser][~is_shared]
+        if is_shared.any():
+            console.say(
+                f"Leaving {is_shared.sum():,} image(s) out of the {loser} split, because the "
+                f"{keeper} split has a copy of each, or another image of its group."
+            )
     return rows
 
 
 def _by_viewpoint(rows: Rows, views: np.ndarray, experiment: str) -> Rows:
-    is_familiar = np.isin(views[:, list(FAMILIAR).index(experiment)], FAMILIAR[experiment])
+    column = list(FAMILIAR).index(experiment)
+    is_familiar = np.isin(views[:, column], FAMILIAR[experiment])
     train, test = rows["train"], rows["test"]
     return {
         "train": train[is_familiar[train]],
@@ -267,27 +347,3 @@ def _by_viewpoint(rows: Rows, views: np.ndarray, experiment: str) -> Rows:
         "test_familiar": test[is_familiar[test]],
         "test_novel": test[~is_familiar[test]],
     }
-
-
-def training_examples(info: DataInfo, config: Config) -> int:
-    """About how many examples will be left for training, from a source that has not been read yet."""
-    data, given = config.data, info.examples
-    if data.folds:
-        given = {"train": round(sum(given.values()) * (1 - 1 / data.folds)), "test": 0}
-    count: float = given["train"] * (1 if "test" in given else 1 - data.test_fraction)
-    count = min(count, data.limit or data.sample or count) / (1 if data.viewpoints == "all" else 3)
-    return round(count * (1 if "validation" in given else 1 - data.validation_fraction))
-
-
-def test_splits(config: Config) -> tuple[str, ...]:
-    """The splits that a finished run is tested on."""
-    return ("test",) if config.data.viewpoints == "all" else ("test_familiar", "test_novel")
-
-
-def epoch_order(examples: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """The rows of each step of an epoch, [steps, batch_size].
-
-    A partial last batch is dropped. A set smaller than one batch is repeated to fill it.
-    """
-    order = sampling.permutation(examples, seed, sampling.ORDER, epoch)
-    return np.resize(order, (max(1, examples // batch_size), batch_size)).astype(np.int32)

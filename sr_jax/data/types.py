@@ -1,13 +1,16 @@
 """What every data source produces."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sr_jax.data import rules
 from sr_jax.data.disk_images import select
+
+SPLITS = ("train", "validation", "test")
+LARGEST_SIDE = 1024
 
 
 class Examples(NamedTuple):
@@ -34,17 +37,18 @@ class DataInfo:
       classes: their names, by label.
       mean, std: of each channel, in [0, 1] units. Empty until the images have been read.
       stored_size: (H, W) to which a picture is resized, if it is then cropped to `shape` or put on
-        a canvas.
+          a canvas.
       official: whether the files were the published ones. None where there is no such thing, or no
-        telling.
+          telling.
       examples: the number in each split.
       fingerprints: a digest of each split's images and labels.
       pixel_max: the value of white in the user's files, if `data.pixel_max` gave one.
-      digest: of all the source's images and labels, before a seed or a limit picks any. None in
-        older runs.
-      split_rule: the version of the rule that made the splits; see `splits.RULE`.
+      digest: of all the source's images and labels, before a seed or a limit picks any, if it is
+          known.
+      split_rule: the version of the rules that made the splits.
       seen: for each held-out split, the number of images that were left out because the weights had
         trained on them. None where that cannot be known.
+      resize: how a picture of another aspect ratio is fitted: `stretch`, `crop` or `pad`.
     """
 
     shape: tuple[int, ...]
@@ -57,42 +61,47 @@ class DataInfo:
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     pixel_max: float | None = dataclasses.field(default=None, compare=False)
     digest: str | None = dataclasses.field(default=None, compare=False)
-    split_rule: int = dataclasses.field(default=1, compare=False)
+    split_rule: int = dataclasses.field(default=rules.CURRENT.version, compare=False)
     seen: dict[str, int | None] = dataclasses.field(default_factory=dict, compare=False)
+    resize: str = "stretch"
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "DataInfo":
         """Undoes `dataclasses.asdict` and JSON."""
         fields: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in values.items()
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in values.items()
         }
         return cls(**fields)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
         """(H, W, C) of a training image before augmentation."""
-        return (*(self.stored_size or self.shape[:2]), self.shape[2])
+        height, width, channels = self.shape
+        return (*(self.stored_size or (height, width)), channels)
 
 
 class Table(NamedTuple):
-    """What every reader gives: one row for each image.
-
-    Within a split, the rows are in the order of the files.
+    """What every reader gives: one row for each image. Within a split, the rows are in the order of
+    the files.
 
     Attributes:
       images: uint8 [N, H, W, C].
       labels: int32 [N].
       splits: [N], the split that the source gives each image: `train`, `validation` or `test`.
-        Unsplit data is `train`.
-      groups: integers [N]. Images with the same number must stay in one split. None if there are no
-        groups.
-      keys: uint64 [N], the `image_key` of each image before it was resized. None if no image was
-        resized.
+          Unsplit data is `train`.
+      groups: [N], names or numbers. Images of one group must stay in one split. None if there are
+          no groups.
+      keys: uint64 [N], each image's `identity.image_key` before it was resized. None if no image
+          was resized.
+      signatures: int8 [N, S], each image's `near_copies.signatures` before it was resized, or None
+          likewise.
       views: for smallNORB, [N, 2]: each image's elevation and azimuth, in the units of the original
-        files.
+          files.
       official: whether the files are the published ones. None if that is unknown, or if there are
-        no such files.
-      files: [N], each image's path below `data.path`. None if the images are not files.
+          no such files.
+      places: [N], each image's path below `data.path`, or its row in the user's one table. None if
+          it has neither.
     """
 
     images: np.ndarray
@@ -100,42 +109,24 @@ class Table(NamedTuple):
     splits: np.ndarray
     groups: np.ndarray | None = None
     keys: np.ndarray | None = None
+    signatures: np.ndarray | None = None
     views: np.ndarray | None = None
     official: bool | None = None
-    files: np.ndarray | None = None
+    places: np.ndarray | None = None
 
     def names(self, is_pooled: bool = False) -> np.ndarray:
-        """[N]: each image's file, or else its index in its split.
+        """[N]: each image's place, or else its index in its split.
 
         If the splits are pooled, its index in the table.
         """
-        if self.files is not None:
-            return self.files
+        if self.places is not None:
+            return self.places
         indices = np.arange(len(self.labels))
-        for split in () if is_pooled else np.unique(self.splits):
-            indices[self.splits == split] = np.arange(np.sum(self.splits == split))
+        if not is_pooled:
+            for split in np.unique(self.splits):
+                is_in_split = self.splits == split
+                indices[is_in_split] = np.arange(is_in_split.sum())
         return indices
-
-
-def is_grey(pixels: np.ndarray) -> bool:
-    """Whether all channels of an image, [H, W, C], are the same.
-
-    One row settles it for most colour images.
-    """
-    parts = (pixels[len(pixels) // 2], pixels)
-    return pixels.shape[2] == 1 or all((part[..., 1:] == part[..., :-1]).all() for part in parts)
-
-
-def image_key(pixels: np.ndarray) -> int:
-    """A 64-bit hash of an image, uint8 [H, W, C], that its copies share.
-
-    Grey is the same in one channel or three.
-    """
-    if pixels[0, 0, 0] == pixels[0, 0, -1] and is_grey(pixels):
-        pixels = pixels[..., :1]
-    digest = hashlib.sha256(np.array(pixels.shape, "<i4").data)
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8], "little")
 
 
 class Source(NamedTuple):

@@ -1,6 +1,5 @@
-"""What is measured of a trained run.
-
-Every evaluation follows one protocol, which sweeps and reports use.
+"""What is measured of a trained run. Every evaluation follows one protocol, which sweeps and
+reports use.
 
 A new evaluation is a file in this package, and its class in `EVALUATIONS`.
 """
@@ -11,19 +10,22 @@ from sr_jax.evaluation.accuracy import Accuracy
 from sr_jax.evaluation.audit_run import Audit
 from sr_jax.evaluation.minimum import Minimum
 from sr_jax.evaluation.paper_attacks import Attacks
-from sr_jax.evaluation.protocol import Curve, Evaluation, Summary
+from sr_jax.evaluation.protocol import Evaluation
 from sr_jax.evaluation.shifts import Shifts
+from sr_jax.evaluation.summary import Curve, Summary
 
 EVALUATIONS = (Accuracy, Attacks, Audit, Minimum, Shifts)
-"""The built-in evaluations, in the order of a report's chapters.
-
-`sr_jax.sweep` exports each of them too.
-"""
+"""The built-in evaluations, in the order of a report's chapters."""
 
 __all__ = [
     "EVALUATIONS",
+    "Accuracy",
+    "Attacks",
+    "Audit",
     "Curve",
     "Evaluation",
+    "Minimum",
+    "Shifts",
     "Summary",
     "accuracy",
     "audit",
@@ -31,6 +33,5 @@ __all__ = [
     "pictures",
     "shifts",
 ]
-__all__ += [evaluation.__name__ for evaluation in EVALUATIONS]
 # Matplotlib is slow to import.
 __getattr__, _, _ = lazy_loader.attach(__name__, ["explain", "pictures"])

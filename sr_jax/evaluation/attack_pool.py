@@ -1,6 +1,5 @@
-"""Attacks many images on all devices.
-
-Every few steps, the images that are left are packed into full batches again.
+"""Attacks many images on all devices. Every few steps, the images that are left are packed into
+full batches again.
 
 So an image that has fooled the model costs no more work, and only two sizes of batch are ever
 compiled.
@@ -22,11 +21,12 @@ from sr_jax.attacks.tracing import predict, with_present_weights
 from sr_jax.data.disk_images import DiskImages, select
 from sr_jax.kernels import platforms
 from sr_jax.numerics import to_unit, widen
-from sr_jax.runtime.parallel import Devices, in_batches
+from sr_jax.runtime.batches import in_batches
+from sr_jax.runtime.devices import Devices
 from sr_jax.types import Array, LogProbFn, PyTree
 
-# This does not depend on the number of devices, so that they change no result.
 _BATCHES_AT_ONCE = 16
+"""This does not depend on the number of devices, so that they change no result."""
 
 
 class Pending(NamedTuple):
@@ -51,41 +51,48 @@ class Pending(NamedTuple):
         state = [arrays[key] for key in sorted(arrays) if key.startswith(f"{prefix}state")]
         return cls(arrays[f"{prefix}numbers"], int(arrays[f"{prefix}step"]), state)
 
+    def is_part_of(self, numbers: np.ndarray, shapes: Sequence[Any]) -> bool:
+        """Whether this belongs to a search on the images `numbers`, whose state for a batch has
+        these `shapes`.
+        """
+        wanted = [(len(self.numbers), *x.shape[1:]) for x in shapes]
+        return (
+            bool(np.isin(self.numbers, numbers).all()) and [x.shape for x in self.state] == wanted
+        )
+
 
 class Pool:
-    """A model with its present weights, and the images to attack it with.
-
-    The model and the labels are checked.
+    """A model with its present weights, and the images to attack it with. The model and the labels
+    are checked.
 
     Attributes:
       images: uint8, or float in [0, 1].
       labels: int32 [N].
       classes: the number of the model's classes.
       correct: bool [N], whether each clean image is classified correctly. An output with a NaN is
-        not.
+          not.
       size, small: the two sizes of batch.
     """
 
     def __init__(self, model: LogProbFn, images: Any, labels: Any, devices: Devices = None) -> None:
         if not isinstance(images, DiskImages):
             images = np.asarray(images if images.dtype == np.uint8 else widen(images))
-        self.images, self.devices = images, devices
+        self.images = images
+        self.devices = devices
         batch = getattr(model, "batch_size", None) or platforms.tuning().inference_batch
-        self.size, self.small = max(1, batch // 2), max(1, batch // 8)
+        self.size = max(1, batch // 2)
+        self.small = max(1, batch // 8)
+
         first = jnp.asarray(to_unit(self.images[np.arange(self.size) % len(images)]))
         self._batches = first, first[: self.small]
         self.model = with_present_weights(model, *self._batches)
         self.classes = checks.count_classes(self.model, first)
-        labels = np.asarray(labels)
-        if (
-            labels.dtype.kind in "bf"
-            and np.array_equal(labels, np.rint(labels))
-            and np.isfinite(labels).all()
-        ):
-            labels = labels.astype(np.int64)
+        labels = _as_integers(np.asarray(labels))
         checks.check_labels(labels, len(images), self.classes)
         checks.check_behaviour(model, self.model, first)
-        self.labels, scores = labels.astype(np.int32), self._scores(self.images)
+        self.labels = labels.astype(np.int32)
+
+        scores = self._scores(self.images)
         self.correct = (scores.argmax(axis=1) == self.labels) & ~np.isnan(scores).any(axis=1)
 
     def surrogate(self, function: LogProbFn) -> LogProbFn:
@@ -149,20 +156,18 @@ class Pool:
         zeros = jnp.zeros(self.small, jnp.int32)
         example = _for_batch(shared, self._batches[1], zeros, zeros)
         shapes, structure = jax.tree.flatten(jax.eval_shape(search.start, example))
-        if pending is not None and (
-            not np.isin(pending.numbers, numbers).all()
-            or [x.shape for x in pending.state]
-            != [(len(pending.numbers), *x.shape[1:]) for x in shapes]
-        ):
-            pending = None
-        if pending is not None:
+        if pending is not None and pending.is_part_of(numbers, shapes):
             numbers = np.setdiff1d(numbers, pending.numbers)
             on_steps(pending.step * len(pending.numbers))
             yield from self._finish(search, shared, structure, pending, on_steps)
-        for start in range(0, len(numbers), _BATCHES_AT_ONCE * self.size):
-            part = numbers[start : start + _BATCHES_AT_ONCE * self.size]
-            begun = Pending(part, 0, jax.tree.leaves(self.apply(search.start, shared, part)))
-            yield from self._finish(search, shared, structure, begun, on_steps)
+
+        at_once = _BATCHES_AT_ONCE * self.size
+        for start in range(0, len(numbers), at_once):
+            some = numbers[start : start + at_once]
+            state = self.apply(search.start, shared, some)
+            yield from self._finish(
+                search, shared, structure, Pending(some, 0, jax.tree.leaves(state)), on_steps
+            )
 
     def _finish(
         self,
@@ -172,18 +177,20 @@ class Pool:
         pending: Pending,
         on_steps: Callable[[int], object],
     ) -> Iterator[tuple[np.ndarray, Outcome, Pending]]:
+        longest_stretch = max(10, search.steps // 50)
         while len(pending.numbers):
             # Most successes come early, so the first stretches are short.
-            stop = min(
-                pending.step + min(max(pending.step, 2), max(10, search.steps // 50)), search.steps
-            )
+            stretch = min(max(pending.step, 2), longest_stretch)
+            stop = min(pending.step + stretch, search.steps)
             advance = functools.partial(_advance, search, structure, range(pending.step, stop))
             state = self.apply(advance, shared, pending.numbers, pending.state)
+
             is_done = state.found.succeeded | (stop == search.steps)
-            on_steps(
-                (stop - pending.step) * len(is_done) + (search.steps - stop) * int(is_done.sum())
-            )
-            done, outcome = pending.numbers[is_done], Outcome(*(x[is_done] for x in state.found))
+            taken = (stop - pending.step) * len(is_done)
+            skipped = (search.steps - stop) * int(is_done.sum())
+            on_steps(taken + skipped)
+            done = pending.numbers[is_done]
+            outcome = Outcome(*(x[is_done] for x in state.found))
             pending = Pending(
                 pending.numbers[~is_done], stop, [x[~is_done] for x in jax.tree.leaves(state)]
             )
@@ -193,6 +200,16 @@ class Pool:
         return np.asarray(
             in_batches(predict, self.model, [images], self.size, self.devices, small=self.small)
         )
+
+
+def _as_integers(labels: np.ndarray) -> np.ndarray:
+    """Labels from a table are often floats or booleans."""
+    are_whole = (
+        labels.dtype.kind in "bf"
+        and np.isfinite(labels).all()
+        and np.array_equal(labels, np.rint(labels))
+    )
+    return labels.astype(np.int64) if are_whole else labels
 
 
 def _advance(

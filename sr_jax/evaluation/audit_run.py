@@ -3,23 +3,30 @@ reports.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import ClassVar
-
-import numpy as np
 
 from sr_jax.attacks import norms
 from sr_jax.attacks.checks import checked_radii
 from sr_jax.attacks.table import AUTOATTACK, Settings
-from sr_jax.evaluation.audit import Auditor, keeping_images
-from sr_jax.evaluation.protocol import Curve, ImageOutcomes, Selection, Summary, Trial, as_tuple
-from sr_jax.evaluation.transfer import load_source
-from sr_jax.runs import code_digest, loading
-from sr_jax.runs.result_files import ResultFiles
-from sr_jax.runtime import storage
-from sr_jax.runtime.parallel import Devices
-from sr_jax.runtime.wording import targeting
+from sr_jax.evaluation.audit import Auditor
+from sr_jax.evaluation.chosen_images import Selection
+from sr_jax.evaluation.ledgers import keeping_images
+from sr_jax.evaluation.protocol import as_tuple
+from sr_jax.evaluation.summary import (
+    Arrays,
+    AttackSetting,
+    Curve,
+    ImageOutcomes,
+    Summary,
+    interval_in_percent,
+)
+from sr_jax.evaluation.transferred_attacks import load_source
+from sr_jax.loading import LoadedRun
+from sr_jax.runs import ResultFiles
+from sr_jax.runtime import digests, phrases, storage
+from sr_jax.runtime.devices import Devices
 from sr_jax.types import Json
 
 
@@ -30,17 +37,20 @@ def result_name(
 
     `source` is the digest of a second model.
     """
-    is_plain = settings == Settings(norm=settings.norm) and not source
-    variant = "" if is_plain else "_" + code_digest.digest([settings.to_json(), source])[:6]
-    if settings.norm == "linf":
-        radius = "plot" if eps is None else f"eps{eps * 255:.8g}of255"
+    if eps is None:
+        radius = "plot"
     else:
-        radius = f"{settings.norm}_{'plot' if eps is None else f'eps{eps:.8g}'}"
-    return f"audit_{radius}_{selection.name}{variant}"
+        radius = f"eps{eps * 255:.8g}of255" if settings.norm == "linf" else f"eps{eps:.8g}"
+    if settings.norm != "linf":
+        radius = f"{settings.norm}_{radius}"
+    name = f"audit_{radius}_{selection.name}"
+    if source or settings != Settings(norm=settings.norm):
+        name += "_" + digests.of_json([settings.to_json(), source])[:6]
+    return name
 
 
 def audit(
-    opened: loading.LoadedRun,
+    opened: LoadedRun,
     radii: Sequence[float],
     settings: Settings,
     selection: Selection,
@@ -56,66 +66,69 @@ def audit(
     from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
 
     opened = opened.with_full_precision()
-    images, labels = selection.take(opened)
-    radii = checked_radii(radii, norms.named(settings.norm), images.shape)
-    source, rests_on = (
-        load_source(transfer_from, opened.model)
-        if transfer_from
-        else (None, {"transfer_weights": None})
-    )
+    chosen = selection.take(opened)
+    radii = checked_radii(radii, norms.named(settings.norm), chosen.images.shape)
+    asked = {"settings": settings.to_json(), **chosen.description}
+    source, rests_on = None, {"transfer_weights": None}
+    if transfer_from:
+        source, rests_on = load_source(transfer_from, opened.model)
+        asked["transfer_from"] = PurePath(str(transfer_from)).name
     auditor = Auditor(
-        opened.model, images, labels, settings, source, devices, opened.config.log.progress
+        opened.model,
+        chosen.images,
+        chosen.labels,
+        settings,
+        source,
+        devices,
+        opened.config.log.progress,
+        chosen.clusters,
     )
 
-    def name(eps: float | None) -> str:
+    def name_of(eps: float | None) -> str:
         return result_name(eps, settings, selection, rests_on["transfer_weights"])
 
     def files_of(eps: float | None) -> ResultFiles:
-        return opened.result_files(name(eps), selection.split, **rests_on)
+        return opened.result_files(name_of(eps), selection.split, **rests_on)
 
-    stored = [
-        result["eps"]
-        for found, result in opened.run.results("audit_").items()
-        if isinstance(result.get("eps"), float) and found.startswith(name(result["eps"]))
-    ]
-    by_name = {
-        name(eps): eps
-        for eps in [*(eps for eps in stored if files_of(eps).read(with_arrays=True)), *radii]
-    }
-    files = {eps: files_of(eps) for eps in by_name.values()}
+    # Two radii that differ only in their last digits have one name, and count as one.
+    eps_by_name = {}
+    for name, result in opened.run.results("audit_").items():
+        eps = result.get("eps")
+        if (
+            isinstance(eps, float)
+            and name.startswith(name_of(eps))
+            and files_of(eps).read(with_arrays=True)
+        ):
+            eps_by_name[name_of(eps)] = eps
+    eps_by_name |= {name_of(eps): eps for eps in radii}
+    radii = list(dict.fromkeys(eps_by_name[name_of(eps)] for eps in radii))
+    files = {eps: files_of(eps) for eps in eps_by_name.values()}
     ledgers = {eps: files[eps].read_arrays() or {} for eps in files}
+
     # A ledger that keeps images gets some of them from the smaller radii, so those must keep images
     # too.
-    keeping = [
+    with_images = [
         eps
         for eps, ledger in ledgers.items()
         if "images" in ledger or (save_images and eps in radii)
     ]
-    ledgers |= {
-        eps: keeping_images(ledgers[eps], images)
-        for eps in ledgers
-        if eps <= max(keeping, default=-1)
-    }
+    for eps in [eps for eps in ledgers if eps <= max(with_images, default=-1)]:
+        ledgers[eps] = keeping_images(ledgers[eps], chosen.images)
 
-    measured = auditor.run(ledgers, lambda eps, ledger: files[eps].write_arrays(ledger))
-    general = auditor.general_warnings()
-    asked = {"settings": settings.to_json(), **selection.to_json(opened)}
-    asked |= {"transfer_from": PurePath(str(transfer_from)).name} if transfer_from else {}
-    results = {
-        eps: files[eps].write({**asked, **result.to_json(), "warnings": result.warnings + general})
-        for eps, result in reversed(measured.items())
-    }
+    measured = auditor.run(ledgers, save=lambda eps, ledger: files[eps].write_arrays(ledger))
+    general_warnings = auditor.general_warnings()
+    results = {}
+    # If this is interrupted, accuracy still never rises with ε.
+    for eps, robustness in reversed(measured.items()):
+        figures = robustness.to_json() | {"warnings": robustness.warnings + general_warnings}
+        results[eps] = files[eps].write(asked | figures)
     plot = files_of(None).write_picture(pictures.accuracy_against_eps(list(results.values())))
-    radii = list(dict.fromkeys(by_name[name(eps)] for eps in radii))
     return {
         "results": [results[eps] for eps in radii],
-        "warnings": [warning for eps in radii for warning in measured[eps].warnings] + general,
+        "warnings": [warning for eps in radii for warning in measured[eps].warnings]
+        + general_warnings,
         "plot": plot and str(plot),
     }
-
-
-def _norm(result: Json) -> norms.Norm:
-    return norms.NORMS[result.get("norm", "linf")]
 
 
 def _attacks(result: Json) -> str:
@@ -132,7 +145,8 @@ def _attacks(result: Json) -> str:
 
 
 def _rows(result: Json) -> Iterator[Json]:
-    norm, rounded = _norm(result), result.get("adversarial_after_rounding")
+    norm, settings = norms.NORMS[result["norm"]], result["settings"]
+    found, after_rounding = result["adversarial"], result["adversarial_after_rounding"]
     yield {
         "norm": norm.symbol,
         "unit": norm.unit,
@@ -140,15 +154,15 @@ def _rows(result: Json) -> Iterator[Json]:
         "eps": norm.describe(result["eps"]),
         "attacks": _attacks(result),
         "transfer_from": (result["transfer_weights"] or "")[:6],
-        "attack_seed": result["settings"]["seed"],
-        "fool_in_8_bits_percent": 100 * rounded / result["adversarial"]
-        if result.get("adversarial") and rounded is not None
+        "attack_seed": settings["seed"],
+        "fool_in_8_bits_percent": 100 * after_rounding / found
+        if found and after_rounding is not None
         else None,
-        "restarts": result["settings"]["restarts"],
-        "queries": result["settings"]["queries"],
+        "restarts": settings["restarts"],
+        "queries": settings["queries"],
         "clean_percent": 100 * result["clean_accuracy"],
         "robust_percent": 100 * result["robust_accuracy"],
-        "interval": tuple(100 * end for end in result["interval"]),
+        "interval": interval_in_percent(result["interval"]),
         "note": " ".join(result["warnings"]),
     }
 
@@ -159,21 +173,34 @@ def _points(result: Json) -> Iterator[Json]:
         yield row
 
 
-def _outcomes(result: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Trial, ImageOutcomes]:
-    trial = Trial(
-        result["split"],
-        "audit",
-        targeting(False),
-        ", ".join(result["settings"]["attacks"] or ()),
-        result["eps"],
-        result["examples"],
-        result["fingerprint"],
+def _outcomes(result: Json, arrays: Arrays) -> tuple[AttackSetting, ImageOutcomes]:
+    setting = AttackSetting(
+        split=result["split"],
+        attack="audit",
+        aim=phrases.targeting(False),
+        protocol=", ".join(result["settings"]["attacks"] or ()),
+        eps=result["eps"],
+        images=result["examples"],
+        fingerprint=result["fingerprint"],
         effort=repr(
             (sorted(result["settings"].items()), result["transfer_weights"], result.get("sample"))
         ),
-        eps_label=_norm(result).describe(result["eps"]),
+        eps_label=norms.NORMS[result["norm"]].describe(result["eps"]),
     )
-    return trial, ImageOutcomes(arrays["correct"], arrays["correct"] & ~arrays["robust"])
+    return setting, ImageOutcomes(arrays["correct"], arrays["correct"] & ~arrays["robust"])
+
+
+_CURVE = Curve(
+    name="robust_accuracy",
+    caption="accuracy under every attack of the audit, in {norm}.",
+    x="eps_levels",
+    y="robust_percent",
+    x_label="ε, {unit}",
+    y_label="robust accuracy, %",
+    split_by=("norm", "unit"),
+    points=_points,
+    lines=("attacks",),
+)
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -184,7 +211,7 @@ class Audit:
       eps: in pixel units. The default is 8/255 in L∞ and 0.5 in L2.
       attacks, queries, norm, restarts: as for `sr-jax audit`.
       transfer_from: the folder of a trained run, or the name of a pretrained model. It adds the
-        transfer attack.
+          transfer attack.
     """
 
     eps: tuple[float, ...] | None = None
@@ -200,9 +227,11 @@ class Audit:
         kind="audit",
         name="audits",
         title="Audits",
-        introduction="The share of all images that stay correct under every attack listed. ε is in pixel units. "
-        "The table also gives the share of adversarial images that still fool the model after "
-        "rounding to 8 bits.",
+        introduction=(
+            "The share of all images that stay correct under every attack listed. ε is in pixel "
+            "units. The table also gives the share of adversarial images that still fool the "
+            "model after rounding to 8 bits."
+        ),
         rows=_rows,
         figures=("robust_percent", "clean_percent", "fool_in_8_bits_percent"),
         columns=(
@@ -213,19 +242,7 @@ class Audit:
             "fool_in_8_bits_percent",
             "attacks",
         ),
-        curves=(
-            Curve(
-                "robust_accuracy",
-                "accuracy under every attack of the audit, in {norm}.",
-                "eps_levels",
-                "robust_percent",
-                "ε, {unit}",
-                "robust accuracy, %",
-                split_by=("norm", "unit"),
-                points=_points,
-                lines=("attacks",),
-            ),
-        ),
+        curves=(_CURVE,),
         outcomes=_outcomes,
     )
 
@@ -250,7 +267,7 @@ class Audit:
         """
         return [result_name(eps, self._settings(), self._selection()) for eps in as_tuple(self.eps)]
 
-    def run(self, opened: loading.LoadedRun, devices: Devices) -> None:
+    def run(self, opened: LoadedRun, devices: Devices) -> None:
         """Measures what is missing."""
         audit(
             opened,

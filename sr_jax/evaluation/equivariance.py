@@ -12,8 +12,11 @@ _KEPT = np.linspace(0, 1, 5)
 
 def rows_to_use(labels: np.ndarray) -> np.ndarray:
     """The rows that the measure is taken on, in ascending order."""
-    by_class = (np.flatnonzero(labels == label)[:MOST] for label in np.unique(labels))
-    return np.sort(np.concatenate([rows[: len(rows) * (len(rows) >= FEWEST)] for rows in by_class]))
+    is_used = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        rows = np.flatnonzero(labels == label)[:MOST]
+        is_used[rows] = len(rows) >= FEWEST
+    return np.flatnonzero(is_used)
 
 
 def equivariance(
@@ -64,11 +67,8 @@ def _leave_one_out(kernel: np.ndarray) -> Iterator[np.ndarray]:
     strengths, directions = np.linalg.eigh(_centred(_centred(kernel).T))
     strengths = strengths.clip(0)
     for ridge in _RIDGES:
-        residual = (
-            np.eye(len(kernel))
-            - 1 / len(kernel)
-            - (directions * strengths / (strengths + ridge)) @ directions.T
-        )
+        hat = 1 / len(kernel) + (directions * strengths / (strengths + ridge)) @ directions.T
+        residual = np.eye(len(kernel)) - hat
         yield residual / residual.diagonal()[:, None]
 
 
@@ -76,9 +76,8 @@ def change(before: np.ndarray, after: np.ndarray) -> float | None:
     """How far the vectors move, relative to their length: sqrt(Σ |f(T x) − f(x)|² / Σ |f(x)|²). 0
     is invariance.
     """
-    moved, length = (
-        float(np.linalg.norm(values.astype(np.float64))) for values in (after - before, before)
-    )
+    moved = float(np.linalg.norm((after - before).astype(np.float64)))
+    length = float(np.linalg.norm(before.astype(np.float64)))
     return moved / length if length and np.isfinite([moved, length]).all() else None
 
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sr_jax.config import parts
+from sr_jax import parts
 from sr_jax.errors import UserError
 from sr_jax.layers.capsules import windows
+from sr_jax.loading import Model
 from sr_jax.models.layer_plan import CLASS_LAYER
-from sr_jax.runs.model import Model
 from sr_jax.types import Array
 
 
@@ -67,7 +67,8 @@ def explain(model: Model, image: Any) -> Explanation:
             f"explain takes one image of shape {list(model.image_shape)}, not "
             f"{list(np.shape(image))}."
         )
-    head, images = parts.name_of(model.network.head), np.asarray(image)[None]
+    head = parts.name_of(model.network.head)
+    images = np.asarray(image)[None]
     if not (model.has_capsules or head == "avgpool"):
         raise UserError(
             f"The {head} head does not route, so it cannot be explained. Use a capsule head or "
@@ -75,20 +76,23 @@ def explain(model: Model, image: Any) -> Explanation:
         )
     log_probs = np.asarray(model(images)[0])
     label = int(log_probs.argmax())
-    evidence = (_routed if model.has_capsules else _class_activation)(model, images, label)
+    if model.has_capsules:
+        method, evidence = "routing", _routed(model, images, label)
+    else:
+        method, evidence = "class activation map", _class_activation(model, images, label)
     if np.isnan(log_probs).any() or not 0 < evidence.sum() < np.inf:
         raise UserError(
             "No position of this image has a share in the model's answer, or the model gives NaN "
             "for it."
         )
     return Explanation(
-        images[0],
-        model.classes[label],
-        float(np.exp(log_probs[label])),
-        evidence / evidence.sum(),
-        "routing" if model.has_capsules else "class activation map",
-        np.asarray(_gradient(model, images, label)[0]),
-        model.classes,
+        image=images[0],
+        label=model.classes[label],
+        probability=float(np.exp(log_probs[label])),
+        routing=evidence / evidence.sum(),
+        method=method,
+        gradient=np.asarray(_gradient(model, images, label)[0]),
+        classes=model.classes,
     )
 
 
@@ -112,12 +116,13 @@ def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
         coefficients = np.asarray(layers[name]["coefficients"], np.float64).clip(0)
         coefficients = coefficients.reshape(-1, *coefficients.shape[-2:])
         children = children.reshape(coefficients.shape[:2])
+
+        # Each parent hands its share to its children, and a child adds up what all windows hand it.
         weights = coefficients * np.append(0, activation)[children][..., None]
         weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
         handed = np.einsum("wnm,wm->wn", weights, shares.reshape(len(weights), -1))
-        shares = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)[1:].reshape(
-            activation.shape
-        )
+        by_number = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)
+        shares = by_number[1:].reshape(activation.shape)
     return np.asarray(shares[0].sum(axis=-1))
 
 

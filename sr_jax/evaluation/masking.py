@@ -14,6 +14,11 @@ PROBED = 128
 MASKED = "Gradients may be masked"
 
 
+def first_to_probe(rows: np.ndarray) -> np.ndarray:
+    """bool [N]: the first `PROBED` of the `rows` that are true."""
+    return np.asarray(rows & (np.cumsum(rows) <= PROBED))
+
+
 def between_attacks(
     attacks: Mapping[str, Attack],
     correct: np.ndarray,
@@ -29,11 +34,13 @@ def between_attacks(
     def of_kind(*kinds: str) -> list[str]:
         return [name for name, attack in attacks.items() if attack.kind in kinds]
 
-    if not (iterated := of_kind("iterated")):
+    iterated = of_kind("iterated")
+    if not iterated:
         return
     for name in of_kind("one step"):
         rows = correct & (np.arange(len(correct)) < probed)
-        one, many = (int(fooled(attack, rows).sum()) for attack in (name, iterated[0]))
+        one = int(fooled(name, rows).sum())
+        many = int(fooled(iterated[0], rows).sum())
         if _exceeds(one, many, int(rows.sum())):
             yield (
                 f"one step beats many: {name} succeeded on "
@@ -61,7 +68,5 @@ def _exceeds(more: int, fewer: int, total: int) -> bool:
     """Whether `more` of `total` is above `fewer` of `total` by more than sampling error: Fisher's
     test at 2.5%.
     """
-    return bool(
-        scipy.stats.fisher_exact([[more, total - more], [fewer, total - fewer]], "greater").pvalue
-        < 0.025
-    )
+    table = [[more, total - more], [fewer, total - fewer]]
+    return bool(scipy.stats.fisher_exact(table, "greater").pvalue < 0.025)

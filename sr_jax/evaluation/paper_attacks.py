@@ -1,149 +1,39 @@
-"""The paper's evaluation: how often FGSM or BIM succeeds on a correctly classified image.
-
-Its ε is in standardised units: a pixel may move by ε times the standard deviation of its channel.
-"""
+"""The paper's evaluation of a run: how often FGSM or BIM succeeds on a correctly classified image."""
 
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sr_jax.attacks import checks, gradient_sign
-from sr_jax.attacks.core import Goal, Outcome, Problem, log_odds
-from sr_jax.attacks.norms import NORMS
-from sr_jax.attacks.projected_gradient import written_cross_entropy
+from sr_jax import intervals
+from sr_jax.attacks import checks
 from sr_jax.attacks.tracing import predict
-from sr_jax.data.disk_images import select
-from sr_jax.errors import UserError
-from sr_jax.evaluation.protocol import (
+from sr_jax.evaluation.chosen_images import Chosen, Selection
+from sr_jax.evaluation.paper_protocols import RELEASED_IMAGES, PaperAttack, checked_radii, perturb
+from sr_jax.evaluation.protocol import as_tuple
+from sr_jax.evaluation.summary import (
+    Arrays,
+    AttackSetting,
     ImageOutcomes,
-    Selection,
     Summary,
-    Trial,
-    as_tuple,
-    wilson_percent,
+    interval_in_percent,
 )
+from sr_jax.loading import LoadedRun, Model
 from sr_jax.numerics import to_unit
-from sr_jax.runs.loading import LoadedRun
-from sr_jax.runs.model import Model
-from sr_jax.runs.result_files import ResultFiles
-from sr_jax.runtime import console
-from sr_jax.runtime.parallel import Devices, in_batches
-from sr_jax.runtime.wording import targeting
-from sr_jax.types import Array, Json
+from sr_jax.runs import ResultFiles
+from sr_jax.runtime import console, phrases
+from sr_jax.runtime.batches import in_batches
+from sr_jax.runtime.devices import Devices
+from sr_jax.types import Json
 
-_STEPS = {"fgsm": 1, "bim": 10}
-_PROTOCOLS = ("corrected", "released")
-_RELEASED_IMAGES = 1344
 _SHOWN = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class PaperAttack:
-    """One of the paper's attacks, under one protocol, on a selection of images."""
-
-    attack: str = "fgsm"
-    protocol: str = "corrected"
-    targeted: bool = False
-    selection: Selection = dataclasses.field(default_factory=Selection)
-
-    def __post_init__(self) -> None:
-        for kind, name, names in (
-            ("attack", self.attack, _STEPS),
-            ("protocol", self.protocol, _PROTOCOLS),
-        ):
-            if name not in names:
-                raise UserError(
-                    f"The paper's evaluation has no {kind} {name!r}. Choose from: "
-                    f"{', '.join(names)}."
-                )
-
-    def result_name(self, eps: float) -> str:
-        """The name of its files in a run's folder."""
-        return f"attack_{self.attack}_{self.protocol}_{targeting(self.targeted)}_eps{eps:.8g}_{self.selection.name}"
-
-    def radii_run(self, radii: Sequence[float]) -> list[float]:
-        """Every ε that gets a result.
-
-        The released protocol adds 0, to show what its clamp does alone.
-        """
-        return list(dict.fromkeys([*radii, *([0.0] if self.protocol == "released" else [])]))
-
-
-class Successes(NamedTuple):
-    """The figures at one ε. `attacked` counts the images that are classified correctly."""
-
-    eps: float
-    eps_pixel_levels: list[float]
-    examples: int
-    attacked: int
-    succeeded: int
-    success_rate: float | None
-    nan_gradients: int
-    has_images: bool
-
-
-def checked_radii(eps: Sequence[float]) -> list[float]:
-    """Refuses an ε such as 8 / 255, which is meant in pixel levels but would be read in
-    standardised units.
-    """
-    radii = checks.checked_radii(eps, NORMS["linf"], (1, 1), math.inf)
-    for radius in radii:
-        levels = round(255 * radius, 2)
-        if math.isclose(255 * radius, levels, rel_tol=1e-7) and not math.isclose(
-            radius, round(radius, 5), rel_tol=1e-7
-        ):
-            raise UserError(
-                "The paper's attacks count ε in standard deviations of the data, so "
-                f"{levels:g}/255 would not be {levels:g} pixel levels. Give an ε such as 0.1. For "
-                f"pixel levels, use the audit: sr-jax audit RUN --eps={levels:g}/255."
-            )
-    return radii
-
-
-def perturb(
-    model: Model, images: Array, labels: Array, eps: float, spec: PaperAttack
-) -> tuple[Outcome, Array]:
-    """Attacks a batch under the protocol.
-
-    Returns the outcome, and the label that each attacked image is given.
-    """
-    mean, std = (
-        jnp.asarray(x, images.dtype).reshape(1, 1, 1, -1)
-        for x in (model.network.mean, model.network.std)
-    )
-    is_released = spec.protocol == "released"
-    problem = Problem(
-        jax.tree_util.Partial(_normalised_once, model)
-        if is_released and not model.has_capsules
-        else model,
-        images,
-        jnp.asarray((labels + 1) % len(model.classes) if spec.targeted else labels, jnp.int32),
-        jnp.broadcast_to(eps * std, images.shape),
-        jax.random.key(0),  # FGSM and BIM use no random numbers.
-        Goal(spec.targeted, NORMS["linf"], written_cross_entropy if is_released else log_odds),
-    )
-    found = problem.untouched()
-    if eps:
-        found = gradient_sign.iterate(problem, _STEPS[spec.attack], valid_pixels=not is_released)
-    x = found.images.clip(mean - std, mean + std) if is_released else found.images
-    log_probs = predict(model, x)
-    return problem.visit(found, x, log_probs), log_probs.argmax(axis=1)
-
-
-def _normalised_once(model: Model, images: Array) -> Array:
-    """A CNN head's own output, as the authors' code differentiates it.
-
-    Where a probability rounds to 1 in float32, that class's term of the gradient is lost.
-    `model(images)` has the same values, and a second log-softmax that restores the term.
-    """
-    return jnp.asarray(model.network.apply(model.variables, images, method="log_scores"))
+_BATCHES_AT_ONCE = 4
+"""For each device. Only so many adversarial images are held, unless they are to be saved."""
 
 
 def attack(
@@ -157,42 +47,55 @@ def attack(
 
     The released protocol adds ε = 0 as `at_zero`.
     """
-    opened, radii, selection = opened.with_full_precision(), checked_radii(radii), spec.selection
-    if spec.protocol == "released" and not selection.sample:
-        selection = dataclasses.replace(
-            selection, limit=min(selection.limit or _RELEASED_IMAGES, _RELEASED_IMAGES)
-        )
-    model, (images, labels) = opened.model, selection.take(opened)
+    opened, radii = opened.with_full_precision(), checked_radii(radii)
+    chosen = spec.images_attacked().take(opened)
     asked = {"attack": spec.attack, "protocol": spec.protocol, "targeted": spec.targeted}
-    asked |= spec.selection.to_json(opened)
-
-    @functools.cache
-    def predictions() -> np.ndarray:
-        size = min(model.batch_size, len(labels))
-        checks.check_behaviour(model, model, jnp.asarray(to_unit(images[:size])))
-        return np.asarray(in_batches(predict, model, [images], size, devices).argmax(axis=1))
+    asked |= {**chosen.description, "limit": spec.selection.limit}
+    clean_predictions = functools.cache(
+        lambda: _clean_predictions(opened.model, chosen.images, devices)
+    )
 
     results, is_stored = {}, True
     for eps in spec.radii_run(radii):
-        files = opened.result_files(spec.result_name(eps), selection.split)
-        stored = files.read("has_images", "nan_gradients", "success_rate", with_arrays=True)
-        if not stored or (save_images and not stored["has_images"]):
-            successes = _measure(
-                opened, files, spec, eps, images, labels, predictions(), save_images, devices
-            )
-            stored = files.write({**asked, **successes._asdict()})
-        results[eps], is_stored = {**asked, **stored}, is_stored and files.is_stored
-    return {
+        files = opened.result_files(spec.result_name(eps), spec.selection.split)
+        result = files.read("has_images", "nan_gradients", "success_rate", with_arrays=True)
+        if not result or (save_images and not result["has_images"]):
+            label = f"{spec.attack} at ε = {eps:g}"
+            with console.progress(
+                len(chosen.labels), label, "image", opened.config.log.progress
+            ) as bar:
+                arrays = _attack_all(
+                    opened.model,
+                    spec,
+                    eps,
+                    chosen,
+                    clean_predictions(),
+                    save_images,
+                    devices,
+                    bar.update,
+                )
+            result = _store(files, opened.model, spec, eps, arrays, asked)
+        results[eps] = asked | result
+        is_stored &= files.is_stored
+
+    outcome: Json = {
         "results": [results[eps] for eps in dict.fromkeys(radii)],
-        **({"at_zero": results[0.0]} if spec.protocol == "released" else {}),
         "warnings": [
-            f"at ε = {eps:g} the gradient was NaN for {result['nan_gradients']} image(s). They "
-            "count as successes."
+            f"at ε = {eps:g} {warning}"
             for eps, result in results.items()
-            if result["nan_gradients"]
+            for warning in _warnings(result)
         ],
         "folder": str(opened.run.result_file("").parent) if is_stored else None,
     }
+    if spec.protocol == "released":
+        outcome["at_zero"] = results[0.0]
+    return outcome
+
+
+def _clean_predictions(model: Model, images: np.ndarray, devices: Devices) -> np.ndarray:
+    size = min(model.batch_size, len(images))
+    checks.check_behaviour(model, model, jnp.asarray(to_unit(images[:size])))
+    return np.asarray(in_batches(predict, model, [images], size, devices).argmax(axis=1))
 
 
 def _shown(labels: np.ndarray) -> np.ndarray:
@@ -200,113 +103,140 @@ def _shown(labels: np.ndarray) -> np.ndarray:
 
     Every model's picture has the same ones.
     """
-    firsts = np.sort(np.unique(labels, return_index=True)[1])
-    return np.concatenate([firsts, np.setdiff1d(np.arange(len(labels)), firsts)])[:_SHOWN]
+    _, firsts = np.unique(labels, return_index=True)
+    others = np.setdiff1d(np.arange(len(labels)), firsts)
+    return np.concatenate([np.sort(firsts), others])[:_SHOWN]
 
 
-def _measure(
-    opened: LoadedRun,
-    files: ResultFiles,
+def _attack_all(
+    model: Model,
     spec: PaperAttack,
     eps: float,
-    images: np.ndarray,
-    labels: np.ndarray,
+    chosen: Chosen,
     clean: np.ndarray,
     save_images: bool,
     devices: Devices,
-) -> Successes:
-    """Attacks the images whose `clean` prediction is right, and stores each outcome and the
-    picture.
+    on_rows: Callable[[int], object],
+) -> dict[str, np.ndarray]:
+    """Attacks the images whose `clean` prediction is right, and those in the picture.
+
+    Returns the arrays to store.
     """
-    from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
-
-    model, attacked = opened.model, clean == labels
-    shown = _shown(labels)
-    rows = np.union1d(np.flatnonzero(attacked), shown)
-    with console.progress(
-        len(rows), f"{spec.attack} at ε = {eps:g}", "image", opened.config.log.progress
-    ) as bar:
-        found, given = in_batches(
-            functools.partial(perturb, eps=eps, spec=spec),
-            model,
-            [select(images, rows), labels[rows]],
-            min(model.batch_size, len(labels)),
-            devices,
-            bar.update,
-        )
-
-    def for_all(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-        others = others.copy()
-        others[rows] = values
-        return others
-
-    met_nan = attacked & for_all(found.met_nan, np.zeros_like(attacked))
-    succeeded = met_nan | (attacked & for_all(found.succeeded, np.zeros_like(attacked)))
+    images, labels = chosen.images, chosen.labels
+    attacked, shown = clean == labels, _shown(labels)
     arrays = {
         "labels": labels,
+        "clusters": chosen.clusters,
         "clean_predictions": clean,
-        "adversarial_predictions": for_all(given, clean),
+        "adversarial_predictions": clean.copy(),
         "attacked": attacked,
-        "succeeded": succeeded,
-        "nan_gradient": met_nan,
+        **{
+            name: np.zeros_like(attacked) for name in ("succeeded", "nan_gradient", "zero_gradient")
+        },
         "shown": shown,
         "shown_clean": to_unit(images[shown]),
-        "shown_adversarial": found.images[np.searchsorted(rows, shown)],
+        "shown_adversarial": to_unit(images[shown]).copy(),
     }
-    files.write_arrays(
-        {**arrays, **({"images": for_all(found.images, to_unit(images))} if save_images else {})}
-    )
+    if save_images:
+        arrays["images"] = to_unit(images).copy()
+
+    to_do = np.union1d(np.flatnonzero(attacked), shown)
+    on_rows(len(labels) - len(to_do))
+    size = min(model.batch_size, len(labels))
+    at_once = _BATCHES_AT_ONCE * size * len(devices or jax.local_devices())
+    perturb_batch = functools.partial(perturb, eps=eps, spec=spec)
+    for start in range(0, len(to_do), at_once):
+        rows = to_do[start : start + at_once]
+        outcome, predictions, is_stuck = in_batches(
+            perturb_batch, model, [images[rows], labels[rows]], size, devices, on_rows
+        )
+        arrays["adversarial_predictions"][rows] = predictions
+        arrays["succeeded"][rows] = attacked[rows] & (outcome.succeeded | outcome.met_nan)
+        arrays["nan_gradient"][rows] = attacked[rows] & outcome.met_nan
+        arrays["zero_gradient"][rows] = attacked[rows] & is_stuck & ~outcome.met_nan
+        is_here = np.isin(shown, rows)
+        arrays["shown_adversarial"][is_here] = outcome.images[np.searchsorted(rows, shown[is_here])]
+        if save_images:
+            arrays["images"][rows] = outcome.images
+    return arrays
+
+
+def _store(
+    files: ResultFiles, model: Model, spec: PaperAttack, eps: float, arrays: Arrays, asked: Json
+) -> Json:
+    from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
+
+    attacked = arrays["attacked"]
+    successes = arrays["succeeded"][attacked]
     title = (
-        f"{targeting(spec.targeted).capitalize()} {spec.attack.upper()}, ε "
-        f"= {eps:g}, {spec.protocol} protocol"
+        f"{phrases.targeting(spec.targeted).capitalize()} {spec.attack.upper()}, ε = {eps:g}, "
+        f"{spec.protocol} protocol"
     )
+    files.write_arrays(arrays)
     files.write_picture(pictures.perturbations(arrays, model.classes, title))
-    console.say(f"{title}: succeeded on {succeeded.sum():,} of {attacked.sum():,} images")
-    return Successes(
-        eps=eps,
-        eps_pixel_levels=[eps * deviation * 255 for deviation in model.network.std],
-        examples=len(labels),
-        attacked=int(attacked.sum()),
-        succeeded=int(succeeded.sum()),
-        success_rate=float(succeeded.sum() / attacked.sum()) if attacked.any() else None,
-        nan_gradients=int(met_nan.sum()),
-        has_images=save_images,
-    )
+    console.say(f"{title}: succeeded on {successes.sum():,} of {len(successes):,} images")
+    figures = {
+        "eps": eps,
+        "eps_pixel_levels": [eps * deviation * 255 for deviation in model.network.std],
+        "examples": len(attacked),
+        "attacked": len(successes),
+        "succeeded": int(successes.sum()),
+        "success_rate": float(successes.mean()) if len(successes) else None,
+        "interval": intervals.of_share(successes, arrays["clusters"][attacked])
+        if len(successes)
+        else None,
+        "nan_gradients": int(arrays["nan_gradient"].sum()),
+        "zero_gradients": int(arrays["zero_gradient"].sum()),
+        "has_images": "images" in arrays,
+    }
+    return files.write(asked | figures)
+
+
+def _warnings(result: Json) -> Iterator[str]:
+    if result["nan_gradients"]:
+        yield (
+            f"the gradient was NaN for {result['nan_gradients']} image(s). They count as successes."
+        )
+    if result["zero_gradients"]:
+        yield (
+            f"the gradient was exactly 0 for {result['zero_gradients']} image(s), so the attack "
+            "could not move them."
+        )
 
 
 def _rows(result: Json) -> Iterator[Json]:
     if result["success_rate"] is None:
         return
-    most = _RELEASED_IMAGES
-    is_partial = result["protocol"] == "released" and (
-        (result["limit"] or most) < most or result.get("sample")
+    has_fewer_images = (result["limit"] or RELEASED_IMAGES) < RELEASED_IMAGES or result.get(
+        "sample"
     )
+    departs_from_paper = result["protocol"] == "released" and has_fewer_images
     yield {
         "attack": result["attack"],
-        "aim": targeting(result["targeted"]),
+        "aim": phrases.targeting(result["targeted"]),
         "protocol": result["protocol"],
         "eps": result["eps"],
         "clean_percent": 100 * result["attacked"] / result["examples"],
         "success_percent": 100 * result["success_rate"],
-        "interval": wilson_percent(result["success_rate"], result["attacked"]),
-        # From the paper's method.
-        "departure": f"only {result['examples']} images" if is_partial else "",
+        "interval": interval_in_percent(result["interval"]),
+        "departure": f"only {result['examples']} images" if departs_from_paper else "",
+        "note": " ".join(warning.replace("the", "The", 1) for warning in _warnings(result)),
     }
 
 
-def _outcomes(result: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Trial, ImageOutcomes]:
-    trial = Trial(
-        result["split"],
-        result["attack"],
-        targeting(result["targeted"]),
-        result["protocol"],
-        result["eps"],
-        result["examples"],
-        result["fingerprint"],
-        "a sample" if result.get("sample") else "",
+def _outcomes(result: Json, arrays: Arrays) -> tuple[AttackSetting, ImageOutcomes]:
+    setting = AttackSetting(
+        split=result["split"],
+        attack=result["attack"],
+        aim=phrases.targeting(result["targeted"]),
+        protocol=result["protocol"],
+        eps=result["eps"],
+        images=result["examples"],
+        fingerprint=result["fingerprint"],
+        effort="a sample" if result.get("sample") else "",
         has_many_sizes=True,
     )
-    return trial, ImageOutcomes(arrays["attacked"], arrays["succeeded"])
+    return setting, ImageOutcomes(arrays["attacked"], arrays["succeeded"])
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -327,10 +257,11 @@ class Attacks:
     summary: ClassVar[Summary] = Summary(
         kind="attack",
         name="attacks",
-        title="The paper's attacks",
-        introduction="The share of correctly classified images on which the attack succeeds; lower is more robust. "
-        "ε is in standardised units. The paper's figures stand beside the released protocol "
-        "only, since they were presumably made with it.",
+        title="FGSM and BIM",
+        introduction=(
+            "The share of correctly classified images on which the attack succeeds; lower is "
+            "more robust. ε is in standardised units."
+        ),
         rows=_rows,
         figures=("success_percent", "clean_percent"),
         columns=("eps", "images", "clean_percent", "success_percent"),
@@ -339,19 +270,17 @@ class Attacks:
     )
 
     def __post_init__(self) -> None:
-        self.attacks, self.protocols, self.targeted = map(
-            as_tuple, (self.attacks, self.protocols, self.targeted)
-        )
+        self.attacks = as_tuple(self.attacks)
+        self.protocols = as_tuple(self.protocols)
+        self.targeted = as_tuple(self.targeted)
         self.eps = tuple(checked_radii(self.eps))
         self.specs()  # A mistake is refused before anything is trained.
 
     def specs(self) -> list[PaperAttack]:
         """The combinations."""
+        selection = Selection("test", self.limit, self.sample)
         combinations = itertools.product(self.attacks, self.protocols, self.targeted)
-        return [
-            PaperAttack(*combination, Selection("test", self.limit, self.sample))
-            for combination in combinations
-        ]
+        return [PaperAttack(*combination, selection) for combination in combinations]
 
     def result_names(self) -> list[str]:
         """The names of its results in a run's folder."""

@@ -8,7 +8,9 @@ import io
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
@@ -19,18 +21,27 @@ from sr_jax.types import Json
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#777777")
 MARKERS = "osD^vP*X<>h"
+_NO_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_SETTINGS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "sr_jax"}
+"""Conferences refuse Type 3 fonts, so PDFs get TrueType. The salt fixes the ids in an SVG."""
+_EXPLANATION_TITLE = "An explanation by sr_jax"
 _drawing = threading.Lock()  # Matplotlib's font cache is not safe to share.
 
 
-def render(figure: Figure, kind: str = "png") -> bytes:
-    """A figure as `png` or `svg`."""
+def render(figure: Figure, kind: str = "png", title: str | None = None) -> bytes:
+    """A figure as `png`, `svg` or `pdf`, with a `title` in its metadata.
+
+    The same figure gives the same bytes.
+    """
     buffer = io.BytesIO()
-    with _drawing, warnings.catch_warnings():
+    metadata: dict[str, Any] = dict(_NO_DATE.get(kind, {}))
+    if title:
+        metadata["Title"] = title
+    with _drawing, matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         # Such as in the name of a user's folder.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(
-            buffer, format=kind, dpi=110, metadata={"Date": None} if kind == "svg" else None
-        )
+        warnings.filterwarnings("ignore", "constrained_layout not applied")
+        figure.savefig(buffer, format=kind, dpi=110, metadata=metadata)
     return buffer.getvalue()
 
 
@@ -103,6 +114,11 @@ def perturbations(arrays: Mapping[str, np.ndarray], classes: Sequence[str], titl
     return render(figure)
 
 
+def is_explanation(png: bytes) -> bool:
+    """Whether a file's content is a picture that `explanation` drew."""
+    return _EXPLANATION_TITLE.encode() in png[:1000]
+
+
 def explanation(
     image: np.ndarray,
     caption: str,
@@ -146,17 +162,15 @@ def explanation(
     plain.set_title(f"{caption}, p = {probability:.2f}", parse_math=False)
     routed.set_title(method)
     steep.set_title("input gradient")
-    return render(figure)
+    return render(figure, title=_EXPLANATION_TITLE)
 
 
 def accuracy_against_eps(results: Sequence[Json]) -> bytes:
     """An audit's accuracy after each attack, as a PNG."""
     results = sorted(results, key=lambda result: result["eps"])
-    norm = NORMS[results[0].get("norm", "linf")]
-    sizes, start = (
-        [0, *(norm.scale * result["eps"] for result in results)],
-        100 * results[0]["clean_accuracy"],
-    )
+    norm = NORMS[results[0]["norm"]]
+    sizes = [0, *(norm.scale * result["eps"] for result in results)]
+    start = 100 * results[0]["clean_accuracy"]
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     *earlier, last = results[0]["attacks"]
@@ -168,14 +182,8 @@ def accuracy_against_eps(results: Sequence[Json]) -> bytes:
         )
     robust = np.array([100 * result["robust_accuracy"] for result in results])
     axes.plot(sizes, [start, *robust], "k-o", label=f"after {last}: robust accuracy")
-    axes.errorbar(
-        sizes[1:],
-        robust,
-        np.abs(100 * np.array([r["interval"] for r in results]).T - robust),
-        fmt="none",
-        ecolor="k",
-        capsize=3,
-    )
+    ends = 100 * np.array([result["interval"] for result in results]).T
+    axes.errorbar(sizes[1:], robust, np.abs(ends - robust), fmt="none", ecolor="k", capsize=3)
     axes.set(xlabel=f"ε, {norm.unit}", ylabel="accuracy, %", ylim=(-2, 102))
     axes.set_title(f"Audit of {results[0]['examples']:,} images, with 95% intervals", fontsize=10)
     axes.legend(fontsize=8, frameon=False)

@@ -1,75 +1,138 @@
-"""Writes each image's probabilities as a CSV file that is safe to open in a spreadsheet."""
+"""Predictions for image files, and for the held-out images of many runs."""
 
-import csv
-import io
-import re
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from etils import epath
 
+from sr_jax.building.dataset import splitter_of
+from sr_jax.data.custom.decoding import read_usable
+from sr_jax.data.custom.folder_tree import list_images
 from sr_jax.errors import UserError
+from sr_jax.evaluation import accuracy, prediction_files
+from sr_jax.evaluation.chosen_images import Selection
+from sr_jax.evaluation.prediction_files import Predictions
+from sr_jax.loading import Model, open_run
+from sr_jax.runs import Run
 from sr_jax.runtime import console, storage
+from sr_jax.runtime.batches import in_batches, prefetched
+from sr_jax.types import Json
 
-_BYTE_ORDER_MARK = "\ufeff"
-# In many countries a spreadsheet starts a new cell at a semicolon.
-_BEFORE_FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@])""")
-_OUR_HEADER = re.compile(rb'(\xef\xbb\xbf)?(split,)?(file|index),label,prediction,"?probability_|$')
+_BYTES_AT_ONCE = 16 << 20
+"""About so many bytes of pictures are decoded at a time, however many there are."""
 
 
-class Predictions(NamedTuple):
-    """For N images: their files or indices [N], their labels [N], and their probabilities [N,
-    classes].
+def predict(
+    model: Model,
+    paths: Sequence[storage.PathLike],
+    top: int | None = None,
+    predictions: storage.PathLike | None = None,
+) -> Json:
+    """The likeliest class of each image file, and of each image in each folder.
+
+    Args:
+      model: from `sr_jax.load`.
+      paths: files and folders.
+      top: also give so many of the likeliest classes, or all if there are fewer.
+      predictions: a CSV file to write, with each image's prediction and probabilities.
+
+    Returns:
+      `predictions`, with each image's `file`, `label` and `probability`, and with `top` a list of
+      that name. `refused` has a message for each file that could not be read, or that training
+      would refuse.
     """
-
-    names: np.ndarray
-    labels: np.ndarray
-    probabilities: np.ndarray
-
-
-def spreadsheet_text(text: str) -> str:
-    """`text` for a CSV file: control characters are written out, and an apostrophe precedes what
-    may be a formula.
-    """
-    return _BEFORE_FORMULA.sub(r"\1'", console.printable(text))
-
-
-def checked_file(path: storage.PathLike) -> epath.Path:
-    """Where the predictions go.
-
-    They replace only earlier predictions, and so never a table of labels.
-    """
-    file = storage.locate(path)
-    if file.suffix.lower() != ".csv":
-        raise UserError(
-            f"The predictions are written as CSV, so the file's name must end in .csv, not {path}."
+    if top is not None and top < 1:
+        raise UserError(f"top must be 1 or more, not {top}.")
+    csv_file = None if predictions is None else prediction_files.checked(predictions)
+    files = _image_files(paths)
+    log_probs, refused = _outputs(model, files)
+    usable = [row for row in range(len(files)) if row not in refused]
+    names, log_probs = np.array([str(files[row]) for row in usable], object), log_probs[usable]
+    if csv_file:
+        prediction_files.write(
+            csv_file, [Predictions(names, None, log_probs, context={})], model.classes
         )
-    if storage.exists(file) and not _OUR_HEADER.match(storage.read(file)):
-        raise UserError(f"{path} exists, and it is not a file of predictions. Choose another name.")
-    return file
+
+    listed = []
+    for name, outputs in zip(names, log_probs, strict=True):
+        likeliest = np.argsort(-outputs, kind="stable")[: top or 1]
+        leading = [
+            {"label": model.classes[label], "probability": float(np.exp(outputs[label]))}
+            for label in likeliest
+        ]
+        listed.append({"file": name, **leading[0], **({"top": leading} if top else {})})
+    return {"predictions": listed, "refused": [refused[row] for row in sorted(refused)]}
 
 
-def write_csv(file: epath.Path, splits: Mapping[str, Predictions], classes: Sequence[str]) -> None:
-    """One row for each image, with probabilities that are not rounded.
+def _image_files(paths: Sequence[storage.PathLike]) -> list[Path]:
+    files = []
+    for path in (Path(path).expanduser() for path in paths):
+        if not path.exists():
+            raise UserError(f"There is no file or folder {path}.")
+        found = list_images(path) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"There are no images in {path}.")
+        files += found
+    return files
 
-    Several splits add a column, `split`.
+
+def _outputs(model: Model, files: list[Path]) -> tuple[np.ndarray, dict[int, str]]:
+    """The log-probabilities [N, classes], and a message for each row that means nothing."""
+    info, batch_size = model.data_info, min(model.batch_size, len(files))
+    at_once = batch_size * max(1, _BYTES_AT_ONCE // (batch_size * math.prod(info.stored_shape)))
+    starts = range(0, len(files), at_once)
+    decoded = prefetched(
+        lambda start: read_usable(files[start : start + at_once], info), starts, threads=1
+    )
+
+    log_probs = np.empty((len(files), len(model.classes)), np.float32)
+    refused: dict[int, str] = {}
+    with console.progress(len(files), "classifying", "image") as bar:
+        for start, (images, broken) in zip(starts, decoded, strict=True):
+            log_probs[start : start + at_once] = in_batches(
+                Model.__call__, model, [images], batch_size, on_rows=bar.update
+            )
+            refused |= {start + row: message for row, message in broken.items()}
+    for row in np.flatnonzero(np.isnan(log_probs).any(axis=1)).tolist():
+        if row not in refused:
+            raise UserError(f"The model gives NaN for {files[row]}, so its weights are unusable.")
+    return log_probs, refused
+
+
+def of_held_out(
+    models: Mapping[str, Sequence[Run]], predictions: storage.PathLike, changes: Mapping[str, Any]
+) -> Json:
+    """Writes each test image's prediction by each run. After cross-validation, those are all images
+    for each seed.
+
+    Args:
+      models: the finished runs of each model, by the model's name.
+      predictions: the CSV file.
+      changes: as for `open_run`.
+
+    Returns:
+      The `file`, and the numbers of `runs` and of `rows`.
     """
-    out, shown = io.StringIO(), [spreadsheet_text(name) for name in classes]
-    writer, several = csv.writer(out, lineterminator="\n"), len(splits) > 1
-    kind = "index" if all(split.names.dtype.kind in "iu" for split in splits.values()) else "file"
-    scores = [spreadsheet_text(f"probability_{name}") for name in classes]
-    writer.writerow([*["split"] * several, kind, "label", "prediction", *scores])
-    for split, (names, labels, probabilities) in splits.items():
-        for index in np.argsort(names, kind="stable"):
-            row = probabilities[index]
-            cells = [
-                spreadsheet_text(str(names[index])),
-                shown[labels[index]],
-                shown[row.argmax()],
-                *row.tolist(),
-            ]
-            writer.writerow([*[split] * several, *cells])
-    text = out.getvalue()
-    # Without it, Excel does not read UTF-8.
-    storage.write(file, text if text.isascii() else _BYTE_ORDER_MARK + text)
+    file = prediction_files.checked(predictions)
+    runs = [(name, run) for name, some in models.items() for run in some]
+    classes = {run.data_info().classes for _, run in runs}
+    if len(classes) != 1:
+        cause = (
+            "have different classes, so one file cannot hold them" if runs else "have not finished"
+        )
+        raise UserError(f"These runs {cause}. Give a folder of finished runs on one data set.")
+    has_several_splits = any(len(splitter_of(run.config()).test_splits) > 1 for _, run in runs)
+
+    blocks = []
+    for name, run in runs:
+        opened = open_run(run.path, changes)
+        for split in splitter_of(opened.config).test_splits:
+            context = {"model": name, "seed": opened.config.seed, "fold": opened.config.data.fold}
+            if has_several_splits:
+                context["split"] = split
+            _, predicted = accuracy.measure(opened, Selection(split))
+            blocks.append(predicted._replace(context=context))
+    prediction_files.write(file, blocks, classes.pop())
+    return {"file": str(file), "runs": len(runs), "rows": sum(len(block.names) for block in blocks)}

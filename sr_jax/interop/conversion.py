@@ -15,12 +15,11 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict
 from jax import lax
 
-from sr_jax import __version__
-from sr_jax.config import parts
+from sr_jax import __version__, loading, parts
 from sr_jax.errors import UserError
+from sr_jax.interop.onnx_file import to_onnx
 from sr_jax.kernels import platforms as tunings
-from sr_jax.runs import loading
-from sr_jax.runs.model import Model
+from sr_jax.loading import Model
 from sr_jax.runtime import console, storage
 from sr_jax.types import Array, Json, PyTree
 
@@ -162,7 +161,11 @@ def _without_source_paths() -> Iterator[None]:
         jax.config.update(option, before)
 
 
-_FORMATS: dict[str, Any] = {"safetensors": to_safetensors, "stablehlo": to_stablehlo}
+_FORMATS: dict[str, Any] = {
+    "onnx": to_onnx,
+    "safetensors": to_safetensors,
+    "stablehlo": to_stablehlo,
+}
 
 
 def convert(
@@ -179,7 +182,7 @@ def convert(
     Args:
       run: its folder, or the name of a pretrained model.
       out: the file to write.
-      to: `safetensors` or `stablehlo`.
+      to: `onnx`, `safetensors` or `stablehlo`.
       overwrite: replace `out` if it exists.
       changes: config fields that say how to compute, such as `{"model.dtype": "bfloat16"}`.
       **options: for `to_stablehlo`.

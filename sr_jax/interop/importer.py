@@ -5,18 +5,22 @@ from pathlib import Path
 import numpy as np
 
 from sr_jax import config as configs
-from sr_jax import data
-from sr_jax.config import Config, parts
-from sr_jax.config.fields import POOLING_HEADS
+from sr_jax import parts
+from sr_jax.building import dataset, unused_fields
+from sr_jax.building.defaults import resolve
+from sr_jax.building.network import network_of
+from sr_jax.config import Config
+from sr_jax.config.model_names import POOLING_HEADS
+from sr_jax.data import DataInfo
 from sr_jax.data.builtin import SETS
 from sr_jax.errors import UserError
 from sr_jax.interop import torch_file, weights
-from sr_jax.models.classifier import count
-from sr_jax.runs import checkpoints
-from sr_jax.runs.folder import Run, environment_of
-from sr_jax.runs.model import Model
-from sr_jax.runs.resolve import network_of, resolve, with_given_statistics
-from sr_jax.runtime import console, parallel, storage
+from sr_jax.planning import cost
+from sr_jax.runs import Run, best_weights, checkpoints
+from sr_jax.runs.environment import environment_of
+from sr_jax.runs.same_config import require_same_config
+from sr_jax.runtime import console, storage
+from sr_jax.runtime.devices import DeviceGroup
 from sr_jax.types import Json
 
 
@@ -26,6 +30,7 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     For the paper's data sets, it needs no data.
     """
     config, run = resolve(config), Run(workdir)
+    unused_fields.check(config)
     if parts.is_timm(config.model.backbone):
         raise UserError(
             "`import` reads checkpoints of the authors' code, and that has none of timm's "
@@ -38,12 +43,13 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     state = {
         name: value.astype(np.float32) for name, value in torch_file.read_state(Path(file)).items()
     }
-    if broken := [name for name, value in state.items() if not np.isfinite(value).all()]:
+    broken = [name for name, value in state.items() if not np.isfinite(value).all()]
+    if broken:
         raise UserError(
             f"{file} has values that are not finite in {broken[0]}: that training had diverged."
         )
-    known = data.open_source(config).info if config.data.name in SETS else None
-    info = with_given_statistics(config, known if known and known.mean else data.load(config).info)
+
+    info = dataset.with_given_statistics(config, _data_info(config))
     stride = weights.first_stride(state, network_of(config, info), info.shape)
     if stride != config.model.first_stride:
         console.say(
@@ -56,16 +62,26 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
         console.say(
             f"AvgPool and MaxPool checkpoints look alike; this one is taken as {config.model.head}."
         )
-    fingerprint = Model.of(config, info, variables).fingerprint()
+
+    fingerprint = best_weights.fingerprint(variables)
+    parameters, multiply_adds = cost.size(network_of(config, info), info.shape)
+    size = {"parameters": parameters, "flops_per_image": 2 * multiply_adds}
     with run.lock():
         if run.exists() and (
             run.status()["state"] != "imported" or checkpoints.epochs(run.checkpoints)
         ):
-            run.require_same(config)
+            require_same_config(run, config)
             if run.status().get("weights") != fingerprint:
                 raise UserError(f"{run.path} already holds another run. Choose another --workdir.")
         else:
             run.set_status("imported", source=Path(file).name, weights=fingerprint)
-            run.create(config, info, environment_of(parallel.DeviceGroup.of()))
+            run.create(config, info, {**environment_of(DeviceGroup.of()), "size": size})
             checkpoints.save(run.checkpoints, 0, variables)
-    return {"workdir": str(run.path), "parameters": count(variables["params"])}
+    return {"workdir": str(run.path), "parameters": parameters}
+
+
+def _data_info(config: Config) -> DataInfo:
+    """The paper's data sets come with their statistics, so they need not be read."""
+    if config.data.name in SETS and SETS[config.data.name].info.mean:
+        return dataset.open_source(config).info
+    return dataset.load(config).info

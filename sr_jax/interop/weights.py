@@ -69,7 +69,8 @@ def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]
 def guess_fields(state: State) -> dict[str, str | int]:
     """The `model` fields that the names and shapes give away."""
     fields: dict[str, str | int] = {}
-    if blocks := sum(bool(re.fullmatch(r"layer1\.\d+\.conv1\.weight", name)) for name in state):
+    blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.conv1\.weight", name)) for name in state)
+    if blocks:
         fields["backbone"] = f"resnet{6 * blocks + 2}"
     elif "layers.0.weight" in state:
         fields["backbone"] = "convnet"
@@ -88,8 +89,9 @@ def guess_fields(state: State) -> dict[str, str | int]:
         "conv_.weight": "conv",
         "fc.weight": "avgpool",
     }
-    if head := next((head for name, head in marks.items() if name in state), None):
-        fields["head"] = head
+    heads = [head for name, head in marks.items() if name in state]
+    if heads:
+        fields["head"] = heads[0]
     if "conv_pose.weight" in state:
         fields["depth"] = 1 + len(
             {name.split(".")[1] for name in state if name.startswith("conv_layers.")}
@@ -104,9 +106,8 @@ def first_stride(state: State, network: Classifier, image_shape: tuple[int, ...]
     """
     weights = state.get("fc.W2", state.get("fc.W"))
     for stride in (network.first_stride, 1, 2):
-        if weights is not None and weights.shape[:1] == (
-            class_layer_children(network.clone(first_stride=stride), image_shape),
-        ):
+        children = class_layer_children(network.clone(first_stride=stride), image_shape)
+        if weights is not None and weights.shape[:1] == (children,):
             return stride
     return network.first_stride
 
@@ -115,17 +116,25 @@ def _their_name(path: str) -> str:
     module, _, leaf = path.rpartition("/")
     if module.startswith("head/classes"):
         return "fc." + {"kernel": "weight"}.get(leaf, leaf)
-    if match := re.fullmatch(r"head/conv_caps(\d+)/(routing|norm)", module):
+    in_conv_caps = re.fullmatch(r"head/conv_caps(\d+)/(routing|norm)", module)
+    if in_conv_caps:
+        layer, part = in_conv_caps.groups()
         return (
-            f"conv_layers.{match[1]}.{leaf}"
-            if match[2] == "routing"
-            else f"norm_layers.{match[1]}.{_BN_NAMES.get(leaf)}"
+            f"conv_layers.{layer}.{leaf}"
+            if part == "routing"
+            else f"norm_layers.{layer}.{_BN_NAMES.get(leaf)}"
         )
+
     unit = module.removesuffix("/norm")
-    if match := re.fullmatch(r"backbone/stage(\d)_block(\d+)/conv(\d)", unit):
-        conv, norm = (f"layer{match[1]}.{match[2]}.{kind}{match[3]}" for kind in ("conv", "bn"))
-    elif match := re.fullmatch(r"backbone/conv(\d)", unit):
-        conv, norm = (f"layers.{3 * int(match[1]) + offset}" for offset in (0, 1))
+    in_resnet = re.fullmatch(r"backbone/stage(\d)_block(\d+)/conv(\d)", unit)
+    in_convnet = re.fullmatch(r"backbone/conv(\d)", unit)
+    if in_resnet:
+        stage, block, number = in_resnet.groups()
+        conv, norm = f"layer{stage}.{block}.conv{number}", f"layer{stage}.{block}.bn{number}"
+    # Their network is one list, with a convolution, a BN and a ReLU for each of ours.
+    elif in_convnet:
+        place = 3 * int(in_convnet[1])
+        conv, norm = f"layers.{place}", f"layers.{place + 1}"
     else:
         conv, norm = _CONV_NAMES.get(unit, (unit, unit))
     return f"{conv}.weight" if leaf == "kernel" else f"{norm}.{_BN_NAMES.get(leaf)}"

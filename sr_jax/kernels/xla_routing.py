@@ -148,14 +148,17 @@ def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:
 
     It records the precision, because the backward pass may be traced under another one.
     """
-    (rows, children, pose_size), platform = layer.pose.shape, platforms.platform()
+    rows, children, pose_size = layer.pose.shape
+    platform = platforms.platform()
     parents, entries = (
         (layer.router.shape[1], 0) if layer.weights is None else layer.weights.shape[1:3]
     )
     narrow = None if dtype is None or jnp.dtype(dtype) == layer.pose.dtype else jnp.dtype(dtype)
-    exact = jax.config.jax_default_matmul_precision not in _ROUNDING_PRECISIONS
+    precision = jax.config.jax_default_matmul_precision
+    exact = precision not in _ROUNDING_PRECISIONS
+    has_router = layer.router is not None
     whole = WholeBatch(
-        rows, children, parents, entries, pose_size, narrow, exact, layer.router is not None
+        rows, children, parents, entries, pose_size, narrow, exact, has_router, precision
     )
     # A device's kernels have no wider types.
     is_32_bit = jax.dtypes.canonicalize_dtype(float) == jnp.float32

@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from sr_jax.errors import UserError
 from sr_jax.layers.convolution import BatchNorm, ConvNorm, require_window_fits
 from sr_jax.numerics import widen
 from sr_jax.routing.base import LOSSES, RECORDED, Routing, call
@@ -19,11 +20,19 @@ from sr_jax.types import Array, Capsules
 POSE_SIZE = 16
 
 
+class _WithLearnedActivations(Capsules):
+    """What PrimaryCaps gives while it is initialised, if its activations have weights of their own.
+
+    The next layer can then tell whether those weights would ever get a gradient.
+    """
+
+
 class PrimaryCaps(nn.Module):
     """Features [B, H, W, C] -> a map of capsules, with pose = BN(conv(x)).
 
-    If `squashes`, the pose is squashed and the activation is its length. Otherwise
-    activation = sigmoid(BN(a second conv(x))).
+    If `squashes`, the pose is squashed and the activation is its length. Otherwise activation =
+    sigmoid(BN(a second conv(x))). Give `squashes` and `has_activations` the values that the next
+    layer's routing has for them: dynamic routing needs `PrimaryCaps(8, squashes=True)`.
 
     Attributes:
       capsules: K, at each position.
@@ -65,7 +74,8 @@ class PrimaryCaps(nn.Module):
         if not self.has_activations:
             return _record(self, Capsules(pose, jnp.ones_like(pose[..., 0])))
         logit = convolved("activation", self.capsules, self.norm in ("batch", "capsule"))
-        return _record(self, Capsules(pose, nn.sigmoid(logit)))
+        kind = _WithLearnedActivations if self.is_initializing() else Capsules
+        return _record(self, kind(pose, nn.sigmoid(logit)))
 
 
 class ConvCaps(nn.Module):
@@ -97,11 +107,12 @@ class ConvCaps(nn.Module):
     @nn.compact
     def __call__(self, children: Capsules, train: bool = False) -> Capsules:
         require_window_fits(self, children.pose, self.kernel, self.padding)
-        cut = jax.tree.map(lambda x: windows(x, self.kernel, self.stride, self.padding), children)
+        _require_activations_are_used(children, self.routing)
+        cut = Capsules(*(windows(x, self.kernel, self.stride, self.padding) for x in children))
         grid = cut.activation.shape[:3]
-        parents = call(
-            self.routing.__call__, jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut), train
-        )
+
+        one_row_a_window = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), cut)
+        parents = call(self.routing.__call__, one_row_a_window, train)
         pose, activation = (x.reshape(*grid, *x.shape[1:]) for x in parents)
         norm = self.norm or ("batch" if self.routing.wants_batch_norm else "none")
         return _record(self, Capsules(_normalised(pose, norm, self.axis_name, train), activation))
@@ -125,6 +136,7 @@ class ClassCaps(nn.Module):
     def __call__(
         self, children: Capsules, votes_only: bool = False, *, train: bool = False
     ) -> Array:
+        _require_activations_are_used(children, self.routing)
         flat = _flattened(children)
         if votes_only:
             return self.routing.vote_logits(flat)
@@ -172,8 +184,19 @@ def _normalised(pose: Array, norm: str, axis_name: str | None, train: bool) -> A
     )
 
 
+def _require_activations_are_used(children: Capsules, routing: Routing) -> None:
+    if isinstance(children, _WithLearnedActivations) and (
+        routing.squashes or not routing.has_activations
+    ):
+        setting = "squashes=True" if routing.squashes else "has_activations=False"
+        raise UserError(
+            f"{type(routing).__name__} does not use its children's activations, so PrimaryCaps "
+            f"would never learn them. Write PrimaryCaps(..., {setting})."
+        )
+
+
 def _flattened(capsules: Capsules) -> Capsules:
-    return jax.tree.map(lambda x: x.reshape(x.shape[0], -1, *x.shape[4:]), capsules)
+    return Capsules(*(x.reshape(x.shape[0], -1, *x.shape[4:]) for x in capsules))
 
 
 def _record(layer: nn.Module, capsules: Capsules) -> Capsules:

@@ -50,10 +50,8 @@ class ConvNorm(nn.Module):
             if self.bias
             else None
         )
-        dtype, padding = (
-            self.dtype or x.dtype,
-            self.size // 2 if self.padding is None else self.padding,
-        )
+        dtype = self.dtype or x.dtype
+        padding = self.size // 2 if self.padding is None else self.padding
         x, kernel = x.astype(dtype), kernel.astype(dtype)
         require_window_fits(self, x, self.size, padding)
         convolve = kernels.Convolution(self.stride, padding, self.plain)

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from sr_jax.config import parts
+from sr_jax import parts
 from sr_jax.types import Array
 
-NAMES = tuple(parts.BUILT_IN["train.loss"])
 Loss = Callable[[Array, Array, Array | float], Array]
 """(log_scores [B, K], labels [B], the share of the epochs that are finished) -> [B]."""
 
@@ -73,10 +72,8 @@ def margin(scores: Array, labels: Array) -> Array:
     Reference:
       Sabour, Frosst and Hinton, Dynamic Routing Between Capsules, 2017.
     """
-    present, absent = (
-        jnp.square(jax.nn.relu(0.9 - scores)),
-        0.5 * jnp.square(jax.nn.relu(scores - 0.1)),
-    )
+    present = jnp.square(jax.nn.relu(0.9 - scores))
+    absent = 0.5 * jnp.square(jax.nn.relu(scores - 0.1))
     return jnp.where(_is_label(scores, labels), present, absent).sum(axis=1)
 
 
@@ -127,14 +124,20 @@ def smoothed_loss(smoothing: float, scale: float) -> Loss:
     )
 
 
+BUILT_IN: dict[str, Loss] = {
+    "cross_entropy": cross_entropy_loss,
+    "margin": margin_loss,
+    "spread": spread_loss,
+}
+NAMES = tuple(BUILT_IN)
+
+
 def find(name: str) -> Loss:
-    """The function that `train.loss` calls `name`."""
-    loss = parts.find("train.loss", name)
-    return (
-        (lambda log_scores, labels, progress: loss(log_scores, labels))
-        if parts.is_own(name)
-        else loss
-    )
+    """The function that `train.loss` calls `name`. The user's own is not told the progress."""
+    loss = parts.find(name, BUILT_IN, "train.loss")
+    if name in BUILT_IN:
+        return loss
+    return lambda log_scores, labels, progress: loss(log_scores, labels)
 
 
 def by_name(name: str, log_scores: Array, labels: Array, progress: Array | float = 0.0) -> Array:

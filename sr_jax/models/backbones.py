@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import flax.linen as nn
 
-from sr_jax import kernels
-from sr_jax.config import parts
+from sr_jax import kernels, parts
 from sr_jax.layers.convolution import ConvNorm
 from sr_jax.numerics import widen
 from sr_jax.types import Array
@@ -28,7 +27,8 @@ class Block(nn.Module):
     def __call__(self, x: Array, train: bool) -> Array:
         y = self.conv(self.features, self.stride, relu=True, name="conv1")(x, train)
         last = self.conv(self.features, relu=True, name="conv2")
-        return last(y, train, kernels.subsample_and_pad(x, self.stride, self.features, last.plain))
+        shortcut = kernels.subsample_and_pad(x, self.stride, self.features, last.plain)
+        return last(y, train, shortcut)
 
 
 class ResNet(nn.Module):
@@ -44,9 +44,8 @@ class ResNet(nn.Module):
         for stage in range(3):
             for block in range(self.blocks):
                 stride = 2 if stage > 0 and block == 0 else 1
-                x = Block(
-                    self.channels << stage, stride, self.conv, name=f"stage{stage + 1}_block{block}"
-                )(x, train)
+                name = f"stage{stage + 1}_block{block}"
+                x = Block(self.channels * 2**stage, stride, self.conv, name=name)(x, train)
         return x
 
 
@@ -60,9 +59,7 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
-        for index, (width, stride) in enumerate(
-            zip((1, 2, 2, 4, 4, 8), (1, 2, 1, 2, 1, 2), strict=True)
-        ):
+        for index, (width, stride) in enumerate([(1, 1), (2, 2), (2, 1), (4, 2), (4, 1), (8, 2)]):
             x = self.conv(width * self.channels, stride, relu=True, name=f"conv{index}")(x, train)
         return x
 
@@ -117,11 +114,14 @@ class EfficientConvs(nn.Module):
         return x
 
 
-resnet20, resnet32, resnet44, resnet56, resnet110 = (
-    functools.partial(ResNet, n) for n in RESNET_BLOCKS.values()
-)
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    **{name: functools.partial(ResNet, blocks) for name, blocks in RESNET_BLOCKS.items()},
+    "convnet": ConvNet,
+    "one_conv": OneConv,
+    "efficient": EfficientConvs,
+}
 
 
 def find(name: str) -> Callable[..., nn.Module]:
     """The backbone that `model.backbone` calls `name`."""
-    return parts.find("model.backbone", name, nn.Module, "flax.linen.Module")
+    return parts.find(name, BUILT_IN, "model.backbone", nn.Module, "flax.linen.Module")

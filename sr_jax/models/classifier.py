@@ -11,9 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from sr_jax import routing
-from sr_jax.config import parts
-from sr_jax.config.fields import CNN_HEADS
+from sr_jax import parts, routing
 from sr_jax.errors import UserError
 from sr_jax.layers import POSE_SIZE, ConvNorm
 from sr_jax.models import backbones, heads, imagenet, layer_plan
@@ -36,7 +34,7 @@ class Classifier(nn.Module):
         pretrained weights in. The user's head is a `Routing`, or a module with the attribute
         `classes` that maps (features, train) to `log_scores`.
       logit_scale: the log-probabilities are log_softmax(`logit_scale` · `log_scores`). It changes
-        no prediction.
+          no prediction.
 
     The other attributes are the config's `model` fields.
 
@@ -70,38 +68,14 @@ class Classifier(nn.Module):
     layers: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
-        if isinstance(self.backbone, str) and parts.is_own(self.backbone):
-            self.backbone = backbones.find(self.backbone)
+        if parts.is_own(self.backbone):
+            self.backbone = backbones.find(str(self.backbone))
         self.head = find_head(self.head)
-        self.layers = parts.hashable(
-            [_with_own_routing(index, layer) for index, layer in enumerate(self.layers)]
-        )
-        self.backbone_args, self.head_args = (
-            parts.hashable(self.backbone_args),
-            parts.hashable(self.head_args),
-        )
+        layers = [_with_own_routing(index, layer) for index, layer in enumerate(self.layers)]
+        self.layers = parts.hashable(layers)
+        self.backbone_args = parts.hashable(self.backbone_args)
+        self.head_args = parts.hashable(self.head_args)
         super().__post_init__()
-
-    @property
-    def plan(self) -> tuple[layer_plan.Layer, ...]:
-        """The capsule layers, from PrimaryCaps to the class layer.
-
-        There are none if the head does not route.
-        """
-        if (default := routing_of(self.head)) is None:
-            return ()
-        given = [
-            {**layer, "routing": routing_of(layer.get("routing", default))} for layer in self.layers
-        ]
-        return layer_plan.filled(
-            given or [{}] * (self.depth + 1),
-            self.classes,
-            self.first_stride,
-            routing=default,
-            capsules=self.capsules,
-            pose_size=None if self.pose_size == POSE_SIZE else self.pose_size,
-            iterations=self.iterations,
-        )
 
     def __call__(self, images: Array, train: bool = False) -> Array:
         log_scores = self.log_scores(images, train)
@@ -112,7 +86,8 @@ class Classifier(nn.Module):
         """The backbone's map, [B, H', W', C']."""
         chex.assert_rank(images, 4)
         x = widen(images)
-        mean, std = (jnp.asarray(v, x.dtype).reshape(1, 1, 1, -1) for v in (self.mean, self.std))
+        mean = jnp.asarray(self.mean, x.dtype).reshape(1, 1, 1, -1)
+        std = jnp.asarray(self.std, x.dtype).reshape(1, 1, 1, -1)
         with self._at_precision():
             return self._backbone()((x - mean) / std, train)
 
@@ -123,7 +98,8 @@ class Classifier(nn.Module):
 
         With `votes_only`, the logits of the vote attack's surrogate, which only a capsule head has.
         """
-        x, head = self.features(images, train), self._head()
+        x = self.features(images, train)
+        head = self._head()
         with self._at_precision():
             if isinstance(head, heads.CapsuleHead):
                 return head(x, train, votes_only)
@@ -134,7 +110,8 @@ class Classifier(nn.Module):
     @nn.compact
     def log_scores_and_poses(self, images: Array, train: bool = False) -> tuple[Array, Array]:
         """`log_scores`, and the class capsules' poses [B, classes, D]."""
-        x, head = self.features(images, train), self._head()
+        x = self.features(images, train)
+        head = self._head()
         if not isinstance(head, heads.CapsuleHead):
             raise UserError(
                 f"The {parts.name_of(self.head)} head has no capsules, and so no poses."
@@ -161,6 +138,26 @@ class Classifier(nn.Module):
         with self._at_precision():
             return Decoder(self.decoded_shape, name="decoder")(poses, labels)
 
+    @property
+    def plan(self) -> tuple[layer_plan.CapsuleLayer, ...]:
+        """The capsule layers, from PrimaryCaps to the class layer.
+
+        There are none if the head does not route.
+        """
+        of_head = routing_of(self.head)
+        if of_head is None:
+            return ()
+        given = self.layers or [{}] * (self.depth + 1)
+        return layer_plan.filled(
+            [{**layer, "routing": routing_of(layer.get("routing", of_head))} for layer in given],
+            self.classes,
+            self.first_stride,
+            capsules=self.capsules,
+            # The usual size leaves the choice to a routing that has a default of its own.
+            pose_size=None if self.pose_size == POSE_SIZE else self.pose_size,
+            iterations=self.iterations,
+        )
+
     @nn.nowrap
     def _backbone(self) -> nn.Module:
         if parts.is_timm(self.backbone):
@@ -175,10 +172,10 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _head(self) -> nn.Module:
-        if plan := self.plan:
+        if self.plan:
             learns_poses = self.decoded_shape is not None
             return heads.CapsuleHead(
-                plan, self._routing, self._conv(), self.axis_name, learns_poses, name="head"
+                self.plan, self._routing, self._conv(), self.axis_name, learns_poses, name="head"
             )
         if isinstance(self.head, str):
             return heads.CNNHead(
@@ -188,14 +185,14 @@ class Classifier(nn.Module):
         return own(classes=self.classes, **self.head_args, name="head")
 
     @nn.nowrap
-    def _routing(self, algorithm: type[Routing], **sizes: Any) -> Routing:
-        """`head_args` go to the layers whose routing is the head's."""
+    def _routing(self, algorithm: type[Routing], **attributes: Any) -> Routing:
+        if algorithm is routing_of(self.head):  # A layer may have another routing.
+            attributes |= self.head_args
         return algorithm(
             implementation=self.implementation,
             init_scheme=self.init_scheme,
             dtype=self._narrow_dtype(),
-            **sizes,
-            **(self.head_args if algorithm is routing_of(self.head) else {}),
+            **attributes,
         )
 
     @nn.nowrap
@@ -211,33 +208,32 @@ class Classifier(nn.Module):
 
     @nn.nowrap
     def _at_precision(self) -> contextlib.AbstractContextManager[Any]:
-        return (
-            contextlib.nullcontext()
-            if self.precision == "default"
-            else jax.default_matmul_precision(self.precision)
-        )
+        if self.precision == "default":
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.precision)
 
 
 def find_head(head: str | type[nn.Module]) -> str | type[nn.Module]:
     """The user's class for a `package.module:Class`. Anything else stays as it is."""
-    if isinstance(head, str) and parts.is_own(head):
-        return parts.find(
-            "model.head", head, nn.Module, "sr_jax.routing.Routing or flax.linen.Module"
-        )
-    return head
+    if not parts.is_own(head):
+        return head
+    return parts.find(
+        str(head), {}, "model.head", nn.Module, "sr_jax.routing.Routing or flax.linen.Module"
+    )
 
 
 def routing_of(head: str | type[nn.Module]) -> type[Routing] | None:
     """The routing class of a head, or None for a head that does not route."""
-    if isinstance(found := find_head(head), str):
-        return None if found in CNN_HEADS else routing.find(found)
+    found = find_head(head)
+    if isinstance(found, str):
+        return None if found in heads.CNN_HEADS else routing.find(found)
     return found if issubclass(found, Routing) else None
 
 
 def _with_own_routing(index: int, layer: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(name := layer.get("routing"), str) and parts.is_own(name):
-        return {**layer, "routing": routing.find(name, f"model.layers[{index}].routing")}
-    return layer
+    if not parts.is_own(layer.get("routing")):
+        return layer
+    return {**layer, "routing": routing.find(layer["routing"], f"model.layers[{index}].routing")}
 
 
 def initialise(network: Classifier, key: Array, image_shape: tuple[int, ...]) -> PyTree:
@@ -249,7 +245,8 @@ def initialise(network: Classifier, key: Array, image_shape: tuple[int, ...]) ->
     def use_every_layer(network: Classifier, images: Array) -> Array:
         if getattr(network, "decoded_shape", None) is None:
             return network(images)
-        return network.decode(network.log_scores_and_poses(images)[1], jnp.zeros(1, jnp.int32))
+        _, poses = network.log_scores_and_poses(images)
+        return network.decode(poses, jnp.zeros(1, jnp.int32))
 
     variables = network.init(key, jnp.zeros((1, *image_shape), jnp.float32), method=use_every_layer)
     # Partitioning annotations are dropped, since every device holds all the weights.
@@ -261,9 +258,22 @@ def variable_shapes(network: Classifier, image_shape: tuple[int, ...]) -> PyTree
     return jax.eval_shape(lambda: initialise(network, jax.random.key(0), image_shape))
 
 
+def variables_of(state: PyTree) -> PyTree:
+    """The `params` and `batch_stats` of a training state, without the optimiser's part."""
+    return {name: state[name] for name in ("params", "batch_stats")}
+
+
 def count(tree: PyTree) -> int:
     """The number of entries in all of a tree's arrays."""
     return sum(math.prod(x.shape) for x in jax.tree.leaves(tree))
+
+
+def feature_shape(network: Classifier, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """(H', W', C') of the backbone's map, for images of `image_shape`, (H, W, C)."""
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    features = functools.partial(network.init_with_output, method="features")
+    found, _ = jax.eval_shape(features, jax.random.key(0), images)
+    return tuple(found.shape[1:])
 
 
 def class_layer_children(network: Classifier, image_shape: tuple[int, ...]) -> int:
@@ -271,14 +281,10 @@ def class_layer_children(network: Classifier, image_shape: tuple[int, ...]) -> i
 
     The `conv` head counts as capsules.
     """
-    images = jax.ShapeDtypeStruct((1, *image_shape, 1)[:4], jnp.float32)
-    features = functools.partial(
-        network.clone(mean=(0.0,), std=(1.0,)).init_with_output, method="features"
-    )
-    sides, capsules = (
-        jax.eval_shape(features, jax.random.key(0), images)[0].shape[1:3],
-        network.capsules,
-    )
+    height, width, _ = feature_shape(network, image_shape)
+    capsules = network.capsules
     for layer in network.plan[:-1]:
-        sides, capsules = [layer.side(side) for side in sides], layer.capsules
-    return capsules * (1 if network.plan and network.plan[-1].shared else math.prod(sides))
+        height, width = layer.side(height), layer.side(width)
+        capsules = layer.capsules
+    is_shared = network.plan and network.plan[-1].shared
+    return capsules if is_shared else capsules * height * width

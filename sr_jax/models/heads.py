@@ -11,10 +11,12 @@ from sr_jax.errors import UserError
 from sr_jax.initializers import he_kernel
 from sr_jax.layers import POSE_SIZE, ClassCaps, ConvCaps, PrimaryCaps
 from sr_jax.layers.convolution import ConvNorm
-from sr_jax.models.layer_plan import CLASS_LAYER, Layer
+from sr_jax.models.layer_plan import CLASS_LAYER, CapsuleLayer
 from sr_jax.numerics import widen
 from sr_jax.routing import Routing
 from sr_jax.types import Array, Capsules
+
+CNN_HEADS = ("avgpool", "maxpool", "conv")
 
 
 def _max_pool(x: Array) -> Array:
@@ -41,11 +43,12 @@ class CNNHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Array:
         if self.kind == "conv":
-            x = self.conv(self.capsules * self.pose_size, relu=True, name="conv")(x, train).reshape(
-                x.shape[0], -1
-            )
+            x = self.conv(self.capsules * self.pose_size, relu=True, name="conv")(x, train)
+            x = x.reshape(x.shape[0], -1)
+        elif self.kind == "avgpool":
+            x = widen(x).mean(axis=(1, 2))
         else:
-            x = widen(x).mean(axis=(1, 2)) if self.kind == "avgpool" else _max_pool(x)
+            x = _max_pool(x)
         dense = nn.Dense(self.classes, kernel_init=he_kernel, name=CLASS_LAYER)
         return nn.log_softmax(dense(widen(x)))
 
@@ -60,7 +63,7 @@ class CapsuleHead(nn.Module):
         would do without.
     """
 
-    plan: tuple[Layer, ...]
+    plan: tuple[CapsuleLayer, ...]
     route: Callable[..., Routing]
     conv: Callable[..., nn.Module] = ConvNorm
     axis_name: str | None = None
@@ -96,12 +99,11 @@ class CapsuleHead(nn.Module):
             )
         sharing = {"shared_over": capsules.activation.shape[1:3]} if last.shared else {}
         is_class_layer = last.routing.class_layer_has_pose or not self.learns_poses
-        return ClassCaps(
-            self._routing(last, is_class_layer=is_class_layer, **sharing), name=last.name
-        ), capsules
+        routing = self._routing(last, is_class_layer=is_class_layer, **sharing)
+        return ClassCaps(routing, name=last.name), capsules
 
     @nn.nowrap
-    def _routing(self, layer: Layer, **attributes: Any) -> Routing:
+    def _routing(self, layer: CapsuleLayer, **attributes: Any) -> Routing:
         if layer.pose_size:
             attributes["pose_size"] = layer.pose_size
         # With parent=None a routing's weights are filed under the layer that it is given to.
@@ -114,11 +116,10 @@ class CapsuleHead(nn.Module):
         )
 
     @nn.nowrap
-    def _primary(self, layer: Layer, channels: int) -> PrimaryCaps:
+    def _primary(self, layer: CapsuleLayer, channels: int) -> PrimaryCaps:
         routing, pose_size = layer.routing, layer.pose_size or POSE_SIZE
-        fewest = layer.capsules * (
-            pose_size if routing.squashes or not routing.has_activations else 1
-        )
+        convolves_activations = routing.has_activations and not routing.squashes
+        fewest = layer.capsules if convolves_activations else layer.capsules * pose_size
         if layer.depthwise and fewest % channels:
             raise UserError(
                 "model.layers: a depthwise PrimaryCaps needs a multiple of the backbone's "

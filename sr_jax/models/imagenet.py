@@ -37,7 +37,7 @@ SIZES = ("layers", "channels", "cardinality", "base_width")
 """The attributes of `ResNet` that the `model_args` of timm's config.json may change."""
 
 
-class Block(nn.Module):
+class ImageNetBlock(nn.Module):
     """ReLU(shortcut(x) + convolutions(x)).
 
     If the shape changes, the shortcut is a 1×1 convolution with BN.
@@ -95,12 +95,9 @@ class ResNet(nn.Module):
         for stage, (blocks, channels) in enumerate(zip(self.layers, self.channels, strict=True), 1):
             for block in range(blocks):
                 stride = 2 if stage > 1 and block == 0 else 1
-                x = Block(
-                    self._convolutions(channels, stride),
-                    stride,
-                    self.conv,
-                    name=f"layer{stage}_{block}",
-                )(x, train)
+                convolutions = self._convolutions(channels, stride)
+                name = f"layer{stage}_{block}"
+                x = ImageNetBlock(convolutions, stride, self.conv, name=name)(x, train)
         return x
 
     @nn.nowrap

@@ -11,7 +11,7 @@ CLASS_LAYER = "classes"
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class CapsuleLayer:
     """One capsule layer, with every gap filled.
 
     The attributes are the keys of `model.layers`, and these:
@@ -43,7 +43,7 @@ class Layer:
 
 def filled(
     given: Sequence[Mapping[str, Any]], classes: int, first_stride: int, **defaults: Any
-) -> tuple[Layer, ...]:
+) -> tuple[CapsuleLayer, ...]:
     """The layers from PrimaryCaps to the class layer.
 
     `defaults` has the attributes that other fields give.
@@ -51,16 +51,10 @@ def filled(
     names = ["primary", *(f"conv_caps{index}" for index in range(len(given) - 2)), CLASS_LAYER]
     layers = []
     for name, keys in zip(names, given, strict=True):
-        values = {
-            **defaults,
-            "kernel": 3,
-            "stride": first_stride if name == "conv_caps0" else 1,
-            **keys,
-        }
-        layers.append(Layer(name, **{"padding": values["kernel"] // 2, **values}))
-    first, *between, last = layers
-    return (
-        dataclasses.replace(first, routing=layers[1].routing),
-        *between,
-        dataclasses.replace(last, capsules=classes),
-    )
+        stride = first_stride if name == "conv_caps0" else 1
+        values = {**defaults, "kernel": 3, "stride": stride, **keys}
+        values.setdefault("padding", values["kernel"] // 2)
+        layers.append(CapsuleLayer(name, **values))
+    layers[0] = dataclasses.replace(layers[0], routing=layers[1].routing)
+    layers[-1] = dataclasses.replace(layers[-1], capsules=classes)
+    return tuple(layers)

@@ -1,25 +1,26 @@
 """Averages stored results over seeds and folds, as an evaluation's `Summary` describes them."""
 
 import dataclasses
+import functools
 import json
 import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
 
+from sr_jax import intervals
 from sr_jax.evaluation import EVALUATIONS
-from sr_jax.evaluation.protocol import Curve, Summary
+from sr_jax.evaluation.summary import Arrays, Curve, Summary
+from sr_jax.intervals import Interval
 from sr_jax.report.collect import Variant, counts, grouped
 from sr_jax.report.entry import Entry
-from sr_jax.runtime.wording import SELECTED_ON_TEST
+from sr_jax.runs import code_record
+from sr_jax.runtime.phrases import SELECTED_ON_TEST
 from sr_jax.sweep import Transfer
 from sr_jax.types import Json
-
-Interval = tuple[float, float]
 
 PERCENT = (0.0, 100.0)
 SUMMARIES: dict[str, Summary] = {
@@ -30,7 +31,10 @@ _MOST_STEPS = 400
 
 def _numbers(result: Json) -> Iterator[Json]:
     for key, value in result.items():
-        if key not in ("examples", "limit", "sample", "seen") and type(value) in (int, float):
+        if key not in ("examples", "limit", "sample", "seen", "groups") and type(value) in (
+            int,
+            float,
+        ):
             yield {
                 "result": re.sub(r"_other[0-9a-f]{8}$", "", result["result_name"]),
                 "figure": key,
@@ -66,10 +70,8 @@ class Stat(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float], scale: float = 1) -> "Stat":
         """The statistics of one value for each seed, times `scale`."""
-        return cls(
-            scale * statistics.fmean(values),
-            scale * statistics.stdev(values) if len(values) > 1 else None,
-        )
+        deviation = scale * float(np.std(values, ddof=1)) if len(set(values)) > 1 else 0.0
+        return cls(scale * statistics.fmean(values), deviation if len(values) > 1 else None)
 
 
 @dataclasses.dataclass
@@ -80,7 +82,8 @@ class Row:
       settings: what the seeds share: the evaluation's own settings, `split`, `images` and
         `measured_on`.
       figures: a figure is None unless every seed has it.
-      results, entries: the stored result of each run, and that run.
+      results, entries, arrays: the stored result of each run, that run, and a function that reads
+          the result's arrays.
       interval: the 95% interval of the main figure.
     """
 
@@ -89,6 +92,7 @@ class Row:
     figures: dict[str, Stat | None]
     results: list[Json] = dataclasses.field(default_factory=list)
     entries: list[Entry] = dataclasses.field(default_factory=list)
+    arrays: list[Callable[[], Arrays | None]] = dataclasses.field(default_factory=list)
     interval: Interval | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 
@@ -104,35 +108,41 @@ class _Measurement(NamedTuple):
     settings: Json
     values: Json
     result: Json
+    arrays: Callable[[], Arrays | None]
 
 
-def interval_95(
-    stat: Stat, over_images: Sequence[Interval | None], bounds: Interval, entries: Sequence[Entry]
-) -> Interval | None:
-    """Student's interval over seeds, cut to `bounds`.
+def interval_over_runs(stat: Stat, entries: Sequence[Entry]) -> Interval:
+    """Student's interval over seeds. With k of K folds it is over folds, since more seeds bring no
+    new images.
 
-    `over_images` has the interval of each of `entries`, or None.
-
-    With one run, or with runs that agree exactly, it is the interval over images instead. With k of
-    K folds, it is over folds, since more seeds bring no new images. Folds share training images, so
-    the variance of their mean is taken to be (1/k + 1/(K − 1)) times that of one run, and not 1/k
-    times.
+    Folds share training images, so the variance of their mean is taken to be (1/k + 1/(K − 1))
+    times that of one run, and not 1/k times (Nadeau and Bengio, 2003).
     """
-    if stat.deviation:
-        size, overlap = len(entries), 0.0
-        if (folds := counts(entries)["folds"] or 0) > 1:
-            size, overlap = folds, 1 / (entries[0].config.data.folds - 1)
-        half = (
-            float(scipy.special.stdtrit(size - 1, 0.975))
-            * stat.deviation
-            * math.sqrt(1 / size + overlap)
-        )
-        low, high = stat.mean - half, stat.mean + half
-    elif known := [ends for ends in over_images if ends]:
-        low, high = min(ends[0] for ends in known), max(ends[1] for ends in known)
-    else:
-        return None
-    return max(low, bounds[0]), min(high, bounds[1])
+    size, overlap, folds = len(entries), 0.0, counts(entries)["folds"]
+    if folds and folds > 1:
+        size, overlap = folds, 1 / (entries[0].config.data.folds - 1)
+    half = intervals.student(size - 1) * (stat.deviation or 0) * math.sqrt(1 / size + overlap)
+    return stat.mean - half, stat.mean + half
+
+
+def _interval(row: Row, stat: Stat, over_images: Sequence[Interval | None]) -> Interval | None:
+    """The interval over runs.
+
+    With one run, or with runs that agree exactly, it is the one over images.
+    """
+    known = [ends for ends in over_images if ends]
+    if not stat.deviation:
+        return (min(low for low, _ in known), max(high for _, high in known)) if known else None
+    low, high = interval_over_runs(stat, row.entries)
+    # A test set with few groups says little about new groups, however many seeds agree on it.
+    if known and any(result.get("groups") for result in row.results):
+        of_runs = (high - low) / 2
+        below = stat.mean - statistics.fmean(low for low, _ in known)
+        above = statistics.fmean(high for _, high in known) - stat.mean
+        if row.variant.config.data.folds:  # The spread over folds includes that over their groups.
+            return stat.mean - max(of_runs, below), stat.mean + max(of_runs, above)
+        return stat.mean - math.hypot(of_runs, below), stat.mean + math.hypot(of_runs, above)
+    return low, high
 
 
 def bounds_of(summary: Summary, figure: str) -> Interval:
@@ -162,7 +172,8 @@ def rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
             [same[0] for same in by_seed] for by_seed in _by_setting_and_seed(summary, variant)
         ]
         groups.sort(key=lambda seeds: _place(seeds[0].settings))
-        found += [_average(summary, variant, seeds) for seeds in groups]
+        pooled: dict[object, list[Json] | None] = {}
+        found += [_average(summary, variant, seeds, pooled) for seeds in groups]
     return found
 
 
@@ -202,9 +213,10 @@ def _by_setting_and_seed(
 ) -> list[list[list[_Measurement]]]:
     """A variant's measurements, grouped by every setting except `ignoring`, and then by seed."""
     measurements = [m for entry in variant.entries for m in _measurements(summary, entry, ignoring)]
+    by_setting = grouped(measurements, lambda measurement: measurement.key)
     return [
-        list(grouped(same, lambda m: m.entry).values())
-        for same in grouped(measurements, lambda m: m.key).values()
+        list(grouped(same, lambda measurement: measurement.entry).values())
+        for same in by_setting.values()
     ]
 
 
@@ -217,7 +229,8 @@ def _measurements(summary: Summary, entry: Entry, ignoring: str) -> list[_Measur
             common = {"split": result.get("split", ""), "measured_on": source.measured_on(basis)}
             # Each seed or fold may have its own test set, so the key has no fingerprint of the
             # run's own data.
-            size = {"images": count} if (count := source.shared_size(result)) else {}
+            size = {"images": source.shared_size(result)} if source.shared_size(result) else {}
+            arrays = functools.partial(source.arrays, name)
             for values in [
                 _checked(summary, values)
                 for values in summary.rows({**result, "result_name": name})
@@ -227,7 +240,9 @@ def _measurements(summary: Summary, entry: Entry, ignoring: str) -> list[_Measur
                 }
                 settings.setdefault("images", result.get("examples"))
                 shared = {key: value for key, value in (settings | size).items() if key != ignoring}
-                found.append(_Measurement(_key(shared, basis), entry, settings, values, result))
+                found.append(
+                    _Measurement(_key(shared, basis), entry, settings, values, result, arrays)
+                )
     return found
 
 
@@ -251,36 +266,61 @@ def _place(settings: Json) -> list[tuple[int, object]]:
     ]
 
 
-def _average(summary: Summary, variant: Variant, seeds: Sequence[_Measurement]) -> Row:
+def _average(
+    summary: Summary,
+    variant: Variant,
+    runs: Sequence[_Measurement],
+    pooled: dict[object, list[Json] | None],
+) -> Row:
+    """One row from the measurements of several runs.
+
+    `pooled` keeps what `_over_all_folds` has computed.
+    """
     row = Row(
         variant,
-        dict(seeds[0].settings),
+        dict(runs[0].settings),
         {},
-        [seed.result for seed in seeds],
-        [seed.entry for seed in seeds],
+        [run.result for run in runs],
+        [run.entry for run in runs],
+        [run.arrays for run in runs],
     )
-    notes = [_folds_note(row.entries), *(seed.values.get("note") for seed in seeds)]
+    of_seeds = (
+        _over_all_folds(summary, runs, pooled)
+        if summary.pool and variant.config.data.folds
+        else None
+    )
+    counted = of_seeds or [run.values for run in runs]
+    notes = [
+        _folds_note(row.entries, is_pooled=bool(of_seeds)),
+        *(values.get("note") for values in counted),
+    ]
     for figure in summary.figures:
-        values = [value for seed in seeds if (value := seed.values.get(figure)) is not None]
-        row.figures[figure] = Stat.of(values) if len(values) == len(seeds) else None
-        if 0 < len(values) < len(seeds):
+        known = [values[figure] for values in counted if values.get(figure) is not None]
+        row.figures[figure] = Stat.of(known) if len(known) == len(counted) else None
+        if 0 < len(known) < len(counted):
             name = figure.removesuffix("_percent").replace("_", " ")
             notes.append(
-                f"“{name}” has no mean, because {len(seeds) - len(values)} {_unit(variant)}(s) "
+                f"“{name}” has no mean, because {len(counted) - len(known)} {_unit(variant)}(s) "
                 "lack it."
             )
-    if main := row.figures[summary.figures[0]]:
-        over_images = [seed.values.get("interval") for seed in seeds]
-        row.interval = interval_95(
-            main, over_images, bounds_of(summary, summary.figures[0]), row.entries
-        )
-    sizes = [seed.settings["images"] for seed in seeds]
-    if any(size != sizes[0] for size in sizes):
+
+    main = summary.figures[0]
+    stat = row.figures[main]
+    if stat:
+        of_runs = [run.values[main] for run in runs if run.values.get(main) is not None]
+        stat = row.figures[main] = stat._replace(deviation=Stat.of(of_runs).deviation)
+        interval = _interval(row, stat, [values.get("interval") for values in counted])
+        least, most = bounds_of(summary, main)
+        row.interval = interval and (max(interval[0], least), min(interval[1], most))
+
+    sizes = [run.settings["images"] for run in runs]
+    if len(set(sizes)) > 1:
         row.settings["images"] = round(statistics.fmean(sizes))
         notes.append(
             f"The {_unit(variant)}s were tested on {min(sizes):,} to {max(sizes):,} images."
         )
-    if seen := max(result.get("seen", 0) for result in row.results):
+    seen = max(result.get("seen") or 0 for result in row.results)
+    if seen:
         notes.append(
             f"Up to {seen:,} image(s) were left out, because the model had trained on them."
         )
@@ -288,38 +328,71 @@ def _average(summary: Summary, variant: Variant, seeds: Sequence[_Measurement]) 
     return row
 
 
+def _over_all_folds(
+    summary: Summary, runs: Sequence[_Measurement], pooled: dict[object, list[Json] | None]
+) -> list[Json] | None:
+    """For each seed, this row's values on the images of all its folds together.
+
+    None if a run lacks what that needs.
+    """
+    assert summary.pool
+    found = []
+    for folds in grouped(runs, lambda run: run.entry.config.seed).values():
+        key = tuple(id(fold.result) for fold in folds)
+        if key not in pooled:
+            result = summary.pool([(fold.result, fold.arrays()) for fold in folds])
+            pooled[key] = list(summary.rows(result)) if result else None
+        if not pooled[key]:
+            return None
+        # A result's rows are in the same order for each fold, and for all folds together.
+        own_rows = (
+            list(summary.rows(folds[0].result)) if len(pooled[key] or ()) > 1 else [folds[0].values]
+        )
+        found.append((pooled[key] or [])[own_rows.index(folds[0].values)])
+    return found
+
+
 def _unit(variant: Variant) -> str:
     return "run" if variant.config.data.folds else "seed"
 
 
-def _folds_note(entries: Sequence[Entry]) -> str | None:
-    if not (whole := entries[0].config.data.folds):
+def _folds_note(entries: Sequence[Entry], is_pooled: bool) -> str | None:
+    all_folds = entries[0].config.data.folds
+    if not all_folds:
         return None
     seeds, folds = counts(entries).values()
+    how = "the mean ± standard deviation"
+    if is_pooled:
+        how = (
+            "the figures are of all folds' predictions together, and the first has the standard "
+            "deviation"
+        )
     note = (
-        "Cross-validation: the mean ± standard deviation of "
-        f"{len(entries)} run(s), on {folds} of {whole} folds"
+        f"Cross-validation: {how} of {len(entries)} run(s), on {folds} of {all_folds} folds with "
+        f"{seeds} seed(s). “Images” is the number for one run."
     )
-    gap = (
-        " Some runs are missing, so not all images count equally."
-        if len(entries) < seeds * whole
-        else ""
-    )
-    return f"{note} with {seeds} seed(s). “Images” is the number for one run.{gap}"
+    if len(entries) < seeds * all_folds:
+        note += " Some runs are missing, so not all images count equally."
+    return note
 
 
 def _training_notes(variant: Variant) -> Iterator[str]:
     first = variant.entries[0]
-    if unfinished := sum(not entry.is_done for entry in variant.entries):
+    for entry in variant.entries:
+        yield from entry.search_notes
+    if not all(code_record.are_comparable(first.code, entry.code) for entry in variant.entries):
+        yield (
+            "Its runs were trained with different versions of the libraries, so an edit to your "
+            "code would not show."
+        )
+    unfinished = sum(not entry.is_done for entry in variant.entries)
+    if unfinished:
         yield f"{unfinished} more {_unit(variant)}(s) did not finish."
     if (
         first.config.data.name == "custom"
         and len({entry.info.split_rule for entry in variant.entries}) > 1
     ):
-        yield (
-            "Some seeds were split by an earlier release, which "
-            "did not keep copies of an image in one split."
-        )
+        yield "Its seeds were not all split by the same rules. The changelog says how those differ."
     if first.config.train.select_on != "validation":
         yield SELECTED_ON_TEST
     elif first.metrics and first.metrics[-1].get("validation_accuracy") is None:

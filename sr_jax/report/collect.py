@@ -9,15 +9,12 @@ from typing import TypeVar
 
 from sr_jax import config as configs
 from sr_jax.config import Config
-from sr_jax.config.fields import CNN_HEADS
-from sr_jax.config.parts import NETWORK_FIELDS, own_parts
+from sr_jax.config.model_names import CNN_HEADS, HEAD_ORDER, capsule_count, model_name
 from sr_jax.errors import UserError
 from sr_jax.report.entry import Entry
-from sr_jax.runs import SweepFolder
-from sr_jax.runs.code_digest import digest
-from sr_jax.runtime import storage
-from sr_jax.runtime.wording import HEAD_ORDER, capsule_count, model_name
-from sr_jax.training import plan
+from sr_jax.report.same_data import data_names, have_same_data
+from sr_jax.runs import Run, SweepFolder, code_record, searches
+from sr_jax.runtime import digests, storage
 from sr_jax.types import Json
 
 Item = TypeVar("Item")
@@ -26,7 +23,7 @@ Key = TypeVar("Key")
 SIZES = ("parameters", "flops_per_image")
 _OPTIMISER_NAMES = {"sgd": "SGD", "adamw": "AdamW", "sgd_muon": "SGD and Muon"}
 _ALWAYS_SHOWN = ("adversary.eps", "train.init_from")
-"""When one of these fields is set, the model's name alone would mislead."""
+"""When one of these fields is set, the head's name alone would mislead."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,9 +46,19 @@ class Variant:
         return self.entries[0].config
 
     @property
-    def model(self) -> str:
+    def given_name(self) -> str | None:
+        """The name that a sweep gave the model."""
+        return next((entry.model_name for entry in self.entries if entry.model_name), None)
+
+    @property
+    def head(self) -> str:
         """The paper's name for the head."""
         return model_name(self.config.model)
+
+    @property
+    def model(self) -> str:
+        """The name in a table."""
+        return self.given_name or self.head
 
     @property
     def capsules(self) -> int | None:
@@ -75,24 +82,13 @@ class Variant:
     @functools.cached_property
     def label(self) -> str:
         """The name in a plot's legend."""
-        width = "" if self.capsules in (None, 32) else f" ×{self.capsules}"
+        width = "" if self.given_name or self.capsules in (None, 32) else f" ×{self.capsules}"
         return f"{self.model}{width} {self.detail}".strip()
 
-    @functools.cached_property
+    @property
     def size(self) -> Json:
-        """`parameters` and `flops_per_image`.
-
-        If no run stored them they are counted, but never by the user's code.
-        """
-        for entry in self.entries:
-            stored = entry.status.get("result", entry.status)
-            if all(isinstance(stored.get(key), int) for key in SIZES):
-                return {key: stored[key] for key in SIZES}
-        if not own_parts(self.config, NETWORK_FIELDS):
-            with self.entries[0].reading(self.entries[0].run.path):
-                cost = plan.cost(self.config, self.entries[0].info)
-                return {key: cost[key] for key in SIZES}
-        return {}
+        """`parameters` and `flops_per_image`, if a run has stored them."""
+        return next((entry.size for entry in self.entries if entry.size), {})
 
 
 def optimiser(*runs: Config) -> str:
@@ -100,8 +96,11 @@ def optimiser(*runs: Config) -> str:
 
     Each fold may have picked another rate.
     """
-    name, rates = runs[0].train.optimizer, sorted({config.train.learning_rate for config in runs})
-    return f"{_OPTIMISER_NAMES.get(name, name)} {' or '.join(f'{rate:g}' for rate in rates)}"
+    names = dict.fromkeys(
+        _OPTIMISER_NAMES.get(config.train.optimizer, config.train.optimizer) for config in runs
+    )
+    rates = sorted({config.train.learning_rate for config in runs})
+    return " or ".join(names) + " " + " or ".join(f"{rate:g}" for rate in rates)
 
 
 def counts(entries: Sequence[Entry]) -> Json:
@@ -133,11 +132,13 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
         entry.run_names = run_names
     in_sweeps = [entry for entry in entries if entry.run.path != folder.path]
     for parent, siblings in grouped(in_sweeps, lambda entry: entry.run.path.parent).items():
-        _mark_trials(SweepFolder(parent), siblings)
+        _mark_searches(SweepFolder(parent), siblings)
+
     groups = _seeds_together(
         [entry for entry in entries if entry.is_readable and not entry.not_counted]
     )
-    variants = sorted(map(Variant, groups, _data_names([group[0] for group in groups])), key=_place)
+    names = data_names([group[0] for group in groups])
+    variants = sorted(map(Variant, groups, names), key=_place)
     for same_name in grouped(
         variants, lambda variant: (variant.data, variant.model, variant.capsules)
     ).values():
@@ -145,84 +146,128 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
     return entries, variants
 
 
-def _mark_trials(folder: SweepFolder, entries: Sequence[Entry]) -> None:
-    """Leaves out the trials of learning rates.
+def finished_runs(path: storage.PathLike) -> dict[str, list[Run]]:
+    """The finished runs of each model in a folder, by the model's name.
+
+    Trials and copies are left out.
+    """
+    _, variants = collect(SweepFolder(path))
+    has_several_data_sets = len({variant.data for variant in variants}) > 1
+    return {
+        f"{variant.label} on {variant.data}" if has_several_data_sets else variant.label: [
+            entry.run for entry in variant.entries if entry.is_done
+        ]
+        for variant in variants
+    }
+
+
+def _mark_searches(folder: SweepFolder, entries: Sequence[Entry]) -> None:
+    """Leaves out the trials of searches.
 
     A winner that was trained in full stays, as the first seed.
     """
+    by_name = {entry.run.path.name: entry for entry in entries}
     reasons, winners = {}, set()
-    searched: dict[str, tuple[float, ...]] = {}
-    for file in (
-        file for file in storage.entries(folder.path / "searches") if file.match("[!.]*.json")
-    ):
-        with entries[0].reading(file):
-            search = storage.read_json(file)
-            searched |= dict.fromkeys(
-                search.get("runs", ()), tuple(t["learning_rate"] for t in search["trials"])
-            )
+    for name, search in folder.searches().items():
+        with entries[0].reading(folder.path / "searches" / f"{name}.json"):
+            for run_name in by_name.keys() & set(search.get("runs", ())):
+                by_name[run_name].searched = searches.tried_values(search)
             for trial in search["trials"]:
-                if search["picked"] is None:
-                    reasons[trial["name"]] = "a trial; no learning rate is picked yet"
-                elif trial["learning_rate"] != search["picked"]:
-                    reasons[trial["name"]] = "another learning rate was picked"
-                elif search.get("apart"):
-                    reasons[trial["name"]] = "a trial, whose learning rate was picked"
+                if search["picked_values"] is None:
+                    reasons[trial["name"]] = "a trial; its search has not ended yet"
+                elif trial["values"] != search["picked_values"]:
+                    reasons[trial["name"]] = "a trial that lost its search"
+                elif search["apart"]:
+                    reasons[trial["name"]] = "a trial that won its search"
                 else:
                     winners.add(trial["name"])
-    for entry in entries:
-        entry.not_counted = (
-            None if entry.run.path.name in winners else reasons.get(entry.run.path.name)
-        )
-        entry.searched_rates = searched.get(entry.run.path.name, ())
+            for entry in _runs_after(search, by_name):
+                entry.search_notes += searches.edges(search)
+    entries[0].run.damage += folder.damage
+    for name, entry in by_name.items():
+        entry.not_counted = None if name in winners else reasons.get(name)
+
+
+def _runs_after(search: Json, by_name: dict[str, Entry]) -> list[Entry]:
+    """The runs that use a search's winner: they have its data, its network and the values that it
+    picked.
+    """
+    won = [
+        by_name.get(trial["name"])
+        for trial in search["trials"]
+        if trial["values"] == search["picked_values"]
+    ]
+    winner = won[0] if won else None
+    if not (winner and winner.is_readable):
+        return []
+    if not search["apart"]:
+        return [winner]
+
+    def model_of(entry: Entry) -> list[object]:
+        data = entry.config.data
+        return [
+            entry.config.model.to_dict(),
+            data.name,
+            data.viewpoints,
+            data.fold,
+            *(entry.config[field] for field in search["picked_values"]),
+        ]
+
+    return [
+        entry
+        for entry in by_name.values()
+        if entry.is_readable and model_of(entry) == model_of(winner)
+    ]
 
 
 def _settings(entry: Entry) -> Json:
-    """Everything that decides a run's results, except its seed, its fold and the contents of its
-    data.
+    """The fields that decide a run's results, except its seed, its fold, and what its fold's search
+    has picked.
     """
-    fields = {
-        name: value
-        for name, value in configs.essentials(entry.config).items()
-        if name not in ("seed", "data.fold")
-    }
-    fields["train.learning_rate"] = entry.searched_rates or fields["train.learning_rate"]
+    fields = configs.essentials(entry.config)
+    del fields["seed"], fields["data.fold"]
+    for field, tried in entry.searched.items():
+        section, _, keyword = field.rpartition(".")
+        if section in fields:  # As for model.head_args.NAME.
+            fields[section] = {**fields[section], keyword: tried}
+        else:
+            fields[field] = tuple(tried)
+    if "train.optimizer" in entry.searched and "train.learning_rate" not in entry.searched:
+        fields["train.learning_rate"] = None  # Each optimiser has its own default.
     # The source may have moved, or have been replaced.
-    if fields["train.init_from"] and entry.initial_weights:
+    if isinstance(fields["train.init_from"], str) and entry.initial_weights:
         fields["train.init_from"] = (
             f"{PurePath(fields['train.init_from']).name} {entry.initial_weights[:6]}"
         )
-    return {
-        **fields,
-        "code": digest(entry.code)[:6] if entry.code else None,
-        "imported": entry.is_imported,
-    }
+    return {**fields, "imported": entry.is_imported}
 
 
 def _seeds_together(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Groups the runs that differ only in seed and fold.
-
-    A group has at most one run for each seed and fold.
+    """Groups the runs that differ only in seed and fold. A group has at most one run for each seed
+    and fold.
 
     A second run of a seed is a copy if it has the same weights or is unfinished. Otherwise it goes
     to another group.
     """
     by_settings: dict[str, list[list[Entry]]] = {}
     for entry in sorted(entries, key=lambda entry: (not entry.is_done, -len(entry.metrics))):
-        groups = by_settings.setdefault(digest(_settings(entry)), [])
-        alike = [group for group in groups if all(_have_same_data(entry, other) for other in group)]
+        groups = by_settings.setdefault(digests.of_json(_settings(entry)), [])
+        alike = [
+            group for group in groups if all(_have_same_inputs(entry, other) for other in group)
+        ]
         twins = [
             other
             for group in alike
             for other in group
             if other.seed_and_fold == entry.seed_and_fold
         ]
-        if original := next(
-            (twin for twin in twins if not entry.is_done or twin.weights == entry.weights), None
-        ):
-            original.copies.append(entry)
-            entry.not_counted = f"the same run as {original.name}, and counted once"
-        elif free := [group for group in alike if not any(twin in group for twin in twins)]:
-            free[0].append(entry)
+        originals = [twin for twin in twins if not entry.is_done or twin.weights == entry.weights]
+        with_room = [group for group in alike if not any(twin in group for twin in twins)]
+        if originals:
+            originals[0].copies.append(entry)
+            entry.not_counted = f"the same run as {originals[0].name}, and counted once"
+        elif with_room:
+            with_room[0].append(entry)
         else:
             groups.append([entry])
     found = [
@@ -233,81 +278,10 @@ def _seeds_together(entries: Sequence[Entry]) -> list[list[Entry]]:
     return sorted(found, key=lambda group: min(map(entries.index, group)))
 
 
-def _have_same_data(first: Entry, second: Entry) -> bool:
-    """Whether two runs with the same settings were given the same images and labels."""
-    a, b = first.info, second.info
-    if (a.classes, a.shape, a.official) != (b.classes, b.shape, b.official):
-        return False
-    if a.digest and b.digest:
-        return a.digest == b.digest
-    # The first release stored only a digest of each split, and the splits may depend on the seed.
-    if first.config.seed == second.config.seed or a.examples != b.examples:
-        return a.fingerprints == b.fingerprints
-    same = {
-        name: a.fingerprints.get(name) == b.fingerprints.get(name)
-        for name in ("train", "validation", "test")
-    }
-    if same["test"]:  # Two seeds that hold out the same images must also train on the same ones.
-        return (a.mean, a.std) == (b.mean, b.std) and (same["train"] or not same["validation"])
-    return (
-        _path(first) == _path(second)
-        and _may_have_drawn_test_set(first)
-        and _may_have_drawn_test_set(second)
-    )
-
-
-def _may_have_drawn_test_set(entry: Entry) -> bool:
-    """Whether the test set has the size that `data.test_fraction` gives, which is rounded in each
-    class.
-    """
-    data, examples = entry.config.data, entry.info.examples
-    if data.name != "custom" and not data.name.startswith("tfds:"):
-        return False
-    expected = data.test_fraction * sum(examples.values())
-    return bool(data.limit or abs(examples.get("test", 0) - expected) <= len(entry.info.classes))
-
-
-def _path(entry: Entry) -> tuple[str, ...]:
-    """The parts of the path to the user's own data. Other data has none."""
-    return (
-        PurePath(entry.config.data.path or "").parts if entry.config.data.name == "custom" else ()
-    )
-
-
-def _data_names(entries: Sequence[Entry]) -> list[str]:
-    """Names each run's data set.
-
-    The user's own data gets the shortest end of its path that is unique.
-    """
-
-    def first_path(entry: Entry) -> tuple[str, ...]:
-        """A data set that has moved keeps its first name."""
-        same = (other for other in entries if other is entry or _is_same_source(entry, other))
-        return _path(next(same))
-
-    paths, names = [first_path(entry) for entry in entries], []
-    for entry, path in zip(entries, paths, strict=True):
-        name, views = entry.config.data.name, entry.config.data.viewpoints
-        if name == "custom":
-            ends = (path[-length:] for length in range(1, len(path)))
-            end = next(
-                (e for e in ends if all(other[-len(e) :] != e for other in paths if other != path)),
-                path,
-            )
-            name = f"custom:{PurePath(*end).as_posix() if end else ''}"
-        names.append(name if views == "all" else f"{name} {views}")
-    return names
-
-
-def _is_same_source(first: Entry, second: Entry) -> bool:
-    a, b = first.info, second.info
-    if not (_path(first) and _path(second)):
-        return False
-    return (
-        a.digest == b.digest
-        if a.digest and b.digest
-        else bool(a.fingerprints) and a.fingerprints == b.fingerprints
-    )
+def _have_same_inputs(first: Entry, second: Entry) -> bool:
+    # A search may have given two folds other arguments for a part, and so other digests.
+    has_other_code = not first.searched and code_record.edited_fields(first.code, second.code)
+    return have_same_data(first, second) and not has_other_code
 
 
 def _place(variant: Variant) -> tuple[object, ...]:
@@ -319,37 +293,34 @@ def _place(variant: Variant) -> tuple[object, ...]:
 def _add_details(variants: Sequence[Variant]) -> None:
     """Tells variants of one name apart by their settings.
 
-    If that is not enough, by their data, and then by folder.
+    If that is not enough, by their code, their data, and their folder.
     """
     firsts = [variant.entries[0] for variant in variants]
     settings = [_settings(entry) for entry in firsts]
-    differing = [
+    differing = {
         name for name, value in settings[0].items() if any(own[name] != value for own in settings)
-    ]
-    details = [
-        [
+    }
+    has_several_sources = len({entry.info.digest for entry in firsts} - {None}) > 1
+    for variant, entry, own in zip(variants, firsts, settings, strict=True):
+        always = () if variant.given_name else _ALWAYS_SHOWN
+        words = [
             _shown(name, value)
             for name, value in own.items()
-            if name in differing or (name in _ALWAYS_SHOWN and value)
+            if name in differing or (name in always and value)
         ]
-        for own in settings
-    ]
-    has_several_sources = len({entry.info.digest for entry in firsts} - {None}) > 1
-    for variant, entry, detail in zip(variants, firsts, details, strict=True):
-        rivals = [
-            other
-            for other, other_detail in zip(firsts, details, strict=True)
-            if other_detail == detail
-        ]
-        same_data = [rival for rival in rivals if _have_same_data(entry, rival)]
-        parts = list(detail)
-        if has_several_sources or len(same_data) < len(rivals):
-            parts.append(f"data={(entry.info.digest or digest(entry.info.fingerprints))[:6]}")
-        if len(same_data) > 1:
-            parts.append(entry.name)
-        variant.detail = ", ".join(parts)
+        rivals = [other for other, theirs in zip(firsts, settings, strict=True) if theirs == own]
+        if any(code_record.edited_fields(entry.code, rival.code) for rival in rivals):
+            words.append(f"code={digests.of_json(entry.code)[:6]}")
+        if has_several_sources or not all(have_same_data(entry, rival) for rival in rivals):
+            words.append(
+                f"data={(entry.info.digest or digests.of_json(entry.info.fingerprints))[:6]}"
+            )
+        if sum(_have_same_inputs(entry, rival) for rival in rivals) > 1:
+            words.append(entry.name)
+        variant.detail = ", ".join(words)
 
 
 def _shown(name: str, value: object) -> str:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | tuple) else value
-    return f"{name if name.startswith('adversary.') else name.rpartition('.')[2]}={text}"
+    short_name = name if name.startswith("adversary.") else name.rpartition(".")[2]
+    return f"{short_name}={text}"

@@ -3,13 +3,11 @@
 Lines differ in marker and dash as well as colour, to suit print.
 """
 
-import io
 import math
-import warnings
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -23,12 +21,10 @@ from sr_jax.report.averages import PERCENT, Interval, Stat
 Arrays = Mapping[str, np.ndarray]
 Line = list[tuple[float, Stat]]
 
-_NO_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-_SETTINGS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "sr_jax"}
-"""Conferences refuse Type 3 fonts, so PDFs get TrueType.
-
-The salt gives the same plot the same bytes.
+_PANEL_INCHES = (3.3, 2.4)
+"""One panel is as wide as a column of a two-column page, so its text is printed at its true size.
 """
+_MOST_LEGEND_CHARACTERS = 40
 
 
 class Plot(NamedTuple):
@@ -70,56 +66,53 @@ class Confusion(NamedTuple):
 
 def rendered(name: str, caption: str, figure: Figure, kind: str = "svg") -> Plot:
     """Renders a figure as `kind` for the page, and as a PDF for a paper."""
-    files = {kind: io.BytesIO(), "pdf": io.BytesIO()}
-    with mpl.rc_context(_SETTINGS), warnings.catch_warnings():
-        # A path may be in a script that the font lacks.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        warnings.filterwarnings("ignore", "constrained_layout not applied")
-        for suffix, file in files.items():
-            figure.savefig(file, format=suffix, dpi=110, metadata=_NO_DATE.get(suffix))
-            # The layout takes half the time, and is needed only once.
-            figure.set_layout_engine("none")
-    return Plot(name, caption, kind, files[kind].getvalue(), files["pdf"].getvalue())
+    content = pictures.render(figure, kind)
+    figure.set_layout_engine("none")  # The layout takes half the time, and is needed only once.
+    return Plot(name, caption, kind, content, pictures.render(figure, "pdf"))
 
 
 def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
-    """A grid of panels with one legend.
+    """A grid of panels with one legend below it.
 
     A line's place in `order` sets its style; other lines come after those.
     """
-    names = list(
-        dict.fromkeys(name for panel in panels for name, line in panel.lines.items() if line)
-    )
-    order = list(dict.fromkeys([*order, *names]))
+    drawn = {name for panel in panels for name, line in panel.lines.items() if line}
+    order = list(dict.fromkeys([*order, *(name for panel in panels for name in panel.lines)]))
+    names = [name for name in order if name in drawn]
+    captions = [textwrap.fill(name, _MOST_LEGEND_CHARACTERS) for name in names]
+
     columns = min(len(panels), 2 if len(panels) <= 4 else 3)
-    rows, legend_width = (
-        math.ceil(len(panels) / columns),
-        0.8 + 0.075 * max(map(len, names), default=0),
-    )
-    width, height = (4.0, 3.0) if columns < 3 else (2.9, 2.4)
-    figure = Figure(
-        (width * columns + legend_width, max(height * rows, 0.22 * len(names))),
-        layout="constrained",
-    )
+    rows = math.ceil(len(panels) / columns)
+    width = min(columns, 2.2) * _PANEL_INCHES[0]
+    entry_width = 0.6 + 0.065 * min(max(map(len, names), default=0), _MOST_LEGEND_CHARACTERS)
+    legend_columns = max(1, min(len(names), int(width / entry_width)))
+    legend_lines = math.ceil(sum(1 + caption.count("\n") for caption in captions) / legend_columns)
+    figure = Figure((width, rows * _PANEL_INCHES[1] + 0.19 * legend_lines), layout="constrained")
+
     handles: dict[str, Line2D] = {}
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
-        axes.set_title(panel.title, parse_math=False)
-        axes.set_xlabel(panel.x_label, parse_math=False)
-        axes.set_ylabel(panel.y_label, parse_math=False)
+        axes.set_title(panel.title, fontsize=9, parse_math=False)
+        axes.set_xlabel(panel.x_label, fontsize=9, parse_math=False)
+        axes.set_ylabel(panel.y_label, fontsize=9, parse_math=False)
+        axes.tick_params(labelsize=8)
+        axes.grid(alpha=0.25)
         handles |= {
             name: _line(axes, panel, line, order.index(name))
             for name, line in panel.lines.items()
             if line
         }
-        axes.grid(alpha=0.25)
         if all(x == round(x) for line in panel.lines.values() for x, _ in line):
             axes.xaxis.set_major_locator(
                 MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
             )
-    names.sort(key=order.index)
     legend = figure.legend(
-        [handles[n] for n in names], names, loc="outside right upper", frameon=False, fontsize=9
+        [handles[name] for name in names],
+        captions,
+        loc="outside lower center",
+        ncols=legend_columns,
+        frameon=False,
+        fontsize=8,
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -133,11 +126,9 @@ def band(line: Line, bounds: Interval) -> np.ndarray:
 
 
 def _line(axes: Axes, panel: Panel, line: Line, style: int) -> Line2D:
-    x, mean, colour = (
-        [x for x, _ in line],
-        [stat.mean for _, stat in line],
-        COLOURS[style % len(COLOURS)],
-    )
+    x = [x for x, _ in line]
+    mean = [stat.mean for _, stat in line]
+    colour = COLOURS[style % len(COLOURS)]
     low, high = band(line, panel.bounds)
     axes.fill_between(
         x, low, high, color=colour, alpha=0.12, linewidth=0, step="post" if panel.steps else None

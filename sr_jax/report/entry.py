@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 from etils import epath
 
 from sr_jax.config import Config
@@ -21,27 +22,33 @@ _WRONG_CONTENT = (LookupError, TypeError, ValueError, AttributeError, Arithmetic
 class Entry:
     """The contents of one run's folder.
 
-    Attributes:
-      is_readable: whether the run has started and its description is whole. Only then does it have
-        `config`, `info`, `weights` and `code`.
-      copies: other folders with the same run. They may hold results that this one lacks.
-      not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial of a
-        learning rate.
-      run_names: the names of the report's runs by the digest of their weights, to name a transfer
-        attack's source.
-      searched_rates: for a fold whose learning rate was picked by a search, the rates that were
-        tried.
+        Attributes:
+          is_readable: whether the run has started and its description is whole. Only then does it
+            have `config`, `info`, `weights` and `code`.
+          copies: other folders with the same run. They may hold results that this one lacks.
+    not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial in a
+    search.
+          run_names: the names of the report's runs by the digest of their weights, to name a
+              transfer attack's source.
+          searched: for a fold with a search of its own, the values that were tried for each field.
+          search_notes: what the reader should know of the search that picked its values.
+          size: its network's `parameters` and `flops_per_image`, if it stored them.
     """
 
     config: Config
 
     def __init__(self, run: Run, name: str) -> None:
-        self.run, self.name, self.status = run, name, run.status()
+        self.run = run
+        self.name = name
+        self.status = run.status()
+        self.model_name = run.model_name()
         self.is_readable = False
         self.copies: list[Entry] = []
         self.not_counted: str | None = None
         self.run_names: dict[str | None, str] = {}
-        self.searched_rates: tuple[float, ...] = ()
+        self.searched: dict[str, list[object]] = {}
+        self.search_notes: list[str] = []
+        self.size: Json = {}
         self.metrics: list[Json] = []
         self.hardware: str | None = None
         self.initial_weights: str | None = None
@@ -61,6 +68,12 @@ class Entry:
             environment = run.environment()
             self.hardware = "{device_count} × {device_kind}".format(**environment)
             self.initial_weights = environment.get("initial_weights")
+            self.size = environment.get("size", {})
+        final = self.status.get("result", {})
+        if isinstance(final.get("parameters"), int) and isinstance(
+            final.get("flops_per_image"), int
+        ):
+            self.size = {key: final[key] for key in ("parameters", "flops_per_image")}
 
     @contextlib.contextmanager
     def reading(self, file: epath.Path) -> Iterator[None]:
@@ -103,16 +116,30 @@ class Entry:
             return found
         scores = {}
         for split, score in self.status.get("result", {}).get("splits", {}).items():
-            is_repeated = not found.get(f"eval_{split}", {}).get("label")
-            scores[split] = {**found.pop(f"eval_{split}", {}), **score} if is_repeated else score
+            # `eval` may have scored the same images again, and left out more that the weights had
+            # trained on.
+            again = found.get(f"eval_{split}")
+            scores[split] = (
+                score | found.pop(f"eval_{split}") if again and not again.get("label") else score
+            )
         return {**scores, **found}
+
+    def arrays(self, name: str) -> dict[str, np.ndarray] | None:
+        """The arrays of one of its `results`, if it has any that are whole."""
+        stored_name = (
+            f"eval_{name}" if name in self.status.get("result", {}).get("splits", {}) else name
+        )
+        with self.run.skipping_damage():
+            return self.run.arrays(stored_name)
+        return None
 
     def measured_on(self, result: Json) -> str:
         """How a result differs from the usual one: in its images, arithmetic, code, or transfer
         attack's source.
         """
         parts = [result.get("label"), "a sample" if result.get("sample") else None]
-        if source := result.get("transfer_weights"):
+        source = result.get("transfer_weights")
+        if source:
             name = self.run_names.setdefault(source, result.get("transfer_from") or "a model")
             parts.append(f"transfer from {name} (weights {source[:6]})")
         return ", ".join(filter(None, parts))
@@ -130,9 +157,8 @@ class Entry:
         if self.config.data.folds:
             return int(result.get("limit") or result.get("sample") or sys.maxsize)
         size = self.info.examples.get(result.get("split", ""), 0)
-        return (
-            sys.maxsize if result.get("examples") in (size, size - result.get("seen", 0)) else None
-        )
+        is_whole_split = result.get("examples") in (size, size - (result.get("seen") or 0))
+        return sys.maxsize if is_whole_split else None
 
     @functools.cached_property
     def _stored(self) -> dict[str, Json]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jinja2
 from tabulate import simple_separated_format, tabulate
 
-from sr_jax.evaluation.predictions import spreadsheet_text
+from sr_jax.evaluation.prediction_files import spreadsheet_text
 from sr_jax.report.averages import Stat
 from sr_jax.report.collect import SIZES
 from sr_jax.report.tables import Table, decimals, sections
@@ -138,7 +138,7 @@ def to_latex(table: Table) -> str:
     Each section has a heading, and the notes stand below the table.
     """
     parts = _titled_sections(table)
-    printed = _printed(table.columns, [row for _, rows in parts for row in rows])
+    printed = _printed(table, [row for _, rows in parts for row in rows])
 
     def cell(text: str, alignment: str) -> str:
         return latex_escape(re.sub(r"(?<!\w)-", "−", text) if alignment == "right" else text)
@@ -150,7 +150,13 @@ def to_latex(table: Table) -> str:
         colalign=printed.alignments,
         disable_numparse=True,
     )
-    return _render("table.tex", printed=printed, sections=parts, lines=iter(lines.split("\n")))
+    return _render(
+        "table.tex",
+        is_narrow=table.is_narrow,
+        printed=printed,
+        sections=parts,
+        lines=iter(lines.split("\n")),
+    )
 
 
 def latex_document(tables: Sequence[Table], captions: Mapping[str, str]) -> str:
@@ -175,13 +181,18 @@ def latex_escape(text: str) -> str:
     )
 
 
-def page(name: str, chapters: Sequence[Any]) -> str:
+def page(name: str, chapters: Sequence[Any], cites_paper: bool) -> str:
     """The HTML page.
 
     It has no script and loads nothing, so it can be mailed or printed as it is.
     """
     return _render(
-        "page.html", name=name, chapters=chapters, sections=_titled_sections, printed=_printed
+        "page.html",
+        name=name,
+        chapters=chapters,
+        cites_paper=cites_paper,
+        sections=_titled_sections,
+        printed=_printed,
     )
 
 
@@ -240,9 +251,11 @@ def _titled_sections(table: Table) -> list[tuple[str, list[Json]]]:
     ]
 
 
-def _printed(columns: Sequence[str], rows: Sequence[Json]) -> Printed:
+def _printed(table: Table, rows: Sequence[Json]) -> Printed:
     notes = list(dict.fromkeys(filter(None, (_text(row, "note") for row in rows))))
-    shown = [column for column in columns if not rows or any(_text(row, column) for row in rows)]
+    shown = [
+        column for column in table.columns if not rows or any(_text(row, column) for row in rows)
+    ]
 
     def cell(row: Json, column: str) -> str:
         text = _text(row, column)
@@ -259,6 +272,8 @@ def _printed(columns: Sequence[str], rows: Sequence[Json]) -> Printed:
         return "right" if is_number else "left"
 
     cells = [[cell(row, column) for column in shown] for row in rows]
+    if not table.is_narrow:
+        notes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
     return Printed(
         [_heading(column) for column in shown],
         [alignment(column) for column in shown],

@@ -11,13 +11,11 @@ from collections.abc import Iterable, Mapping
 from etils import epath
 
 from sr_jax.errors import UserError
+from sr_jax.runs import upgrade
 from sr_jax.runtime import storage
 
 _RECORD = "sr_jax_files.json"
 """Lists each file of the report, with the digests of what was written to it."""
-_FIRST_RELEASE = re.compile(r"index\.html|(errors|attacks|audits|pairs|runs)\.(md|csv|tex)")
-"""The first release kept no record. Its reports have these files, and this title."""
-_TITLE = b": sr_jax report</title>"
 
 
 def file_names(names: Iterable[str]) -> list[str]:
@@ -41,10 +39,8 @@ def write(folder: epath.Path, files: Mapping[str, bytes | str]) -> None:
         name: content.encode(errors="backslashreplace") if isinstance(content, str) else content
         for name, content in files.items()
     }
-    new, recorded = (
-        {name: _digest(content) for name, content in contents.items()},
-        _recorded(folder),
-    )
+    new = {name: _digest(content) for name, content in contents.items()}
+    recorded = _recorded(folder)
     present = {
         name: _digest_of(folder / name)
         for name in [*new, *recorded]
@@ -55,7 +51,8 @@ def write(folder: epath.Path, files: Mapping[str, bytes | str]) -> None:
         for name, digest in present.items()
         if digest not in (*recorded.get(name, ()), new.get(name))
     ]
-    if in_the_way := [name for name in theirs if name in new]:
+    in_the_way = [name for name in theirs if name in new]
+    if in_the_way:
         raise UserError(
             f"{folder} has files that sr_jax did not write, or that were changed since: "
             f"{', '.join(in_the_way)}. The report would overwrite them. Move or delete them, or "
@@ -90,12 +87,11 @@ def _recorded(folder: epath.Path) -> dict[str, list[str]]:
             for name, digests in record.items()
             if re.fullmatch(r"(plots/)?\w+\.\w+", name)
         }
-    if storage.exists(page) and not storage.is_folder(page) and _TITLE in storage.read(page):
-        return {
-            f.name: [_digest_of(f)]
-            for f in storage.entries(folder)
-            if _FIRST_RELEASE.fullmatch(f.name)
-        }
+    if storage.exists(page) and not storage.is_folder(page):
+        names = upgrade.files_of_report(
+            storage.read(page), [entry.name for entry in storage.entries(folder)]
+        )
+        return {name: [_digest_of(folder / name)] for name in names}
     return {}
 
 

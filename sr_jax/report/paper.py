@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sr_jax import config as configs
+from sr_jax.building.defaults import resolve
 from sr_jax.config import Config
 from sr_jax.config.fields import HEADS
+from sr_jax.config.files import shipped_folder
 from sr_jax.report.averages import Stat
-from sr_jax.runs.resolve import resolve
-from sr_jax.runtime.wording import targeting
+from sr_jax.runtime.phrases import targeting
 from sr_jax.sweep.study import LEARNING_RATES
 from sr_jax.types import Json
 
-_DATA_SETS = ("cifar10", "svhn", "smallnorb")
+DATA_SETS = ("cifar10", "svhn", "smallnorb")
 _VARIED = ("seed", "data.viewpoints", "model.depth", "model.capsules", "model.precision")
 """A run may have any value in these fields, and still follow the paper's method."""
 _FROM_RECIPE = ("model.init_scheme", "train.optimizer", "train.learning_rate")
@@ -73,8 +74,6 @@ def attacks() -> list[Published]:
 
 def departures(config: Config) -> list[str]:
     """The fields in which a resolved config differs from the paper's method, as `name=value`."""
-    if config.data.name not in _DATA_SETS:
-        return ["not a data set of the paper"]
     ours = configs.essentials(config)
     same = {name: ours[name] for name in _VARIED}
     # Never import the user's code.
@@ -82,7 +81,7 @@ def departures(config: Config) -> list[str]:
     same["model.depth"] = max(config.model.depth, 1)
     if config.train.learning_rate in LEARNING_RATES:
         same["train.learning_rate"] = config.train.learning_rate
-    file = configs.shipped_folder("configs") / f"{config.data.name}_sr.py"
+    file = shipped_folder("configs") / f"{config.data.name}_sr.py"
     theirs = configs.essentials(resolve(configs.load(file, same)))
     ignored = (
         "model.head",

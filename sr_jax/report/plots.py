@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sr_jax.evaluation.paper_attacks import PaperAttack
-from sr_jax.evaluation.protocol import Curve, Summary
+from sr_jax.evaluation import metrics, pictures
+from sr_jax.evaluation.accuracy import MOST_CLASSES_DRAWN
+from sr_jax.evaluation.paper_protocols import PaperAttack
+from sr_jax.evaluation.summary import Curve, Summary
 from sr_jax.report import averages, drawing, tables
 from sr_jax.report.averages import PERCENT, Row, Stat
 from sr_jax.report.collect import Variant, grouped
 from sr_jax.report.drawing import Arrays, Bar, Confusion, Line, Panel, Plot, rendered
 from sr_jax.report.tables import Table, sections
-from sr_jax.runtime.wording import RELEASED_CLAMP, targeting
+from sr_jax.runtime.phrases import RELEASED_CLAMP, targeting
 from sr_jax.types import Json
 
 _BANDS = "A line is the mean over a model's runs, and its shade is one standard deviation."
-_MOST_CLASSES = 30
-"""A larger confusion matrix could not be read at this size."""
+_MOST_ROC_PANELS = 12
 
 
 def learning_curves(variants: Sequence[Variant]) -> Iterator[Plot]:
@@ -35,7 +36,8 @@ def learning_curves(variants: Sequence[Variant]) -> Iterator[Plot]:
             Panel("training loss", "epoch", "", loss, (-math.inf if is_signed else 0, math.inf)),
             Panel("validation accuracy, %", "epoch", "", accuracy, PERCENT),
         ]
-        if panels := [panel for panel in panels if any(panel.lines.values())]:
+        panels = [panel for panel in panels if any(len(line) > 1 for line in panel.lines.values())]
+        if panels:
             yield _line_plot(
                 f"learning_curves {data}", f"{data}: learning curves. {_BANDS}", panels, variants
             )
@@ -75,7 +77,9 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     if not summary.confusion:
         return
     small = [
-        variant for variant in variants if len(variant.entries[0].info.classes) <= _MOST_CLASSES
+        variant
+        for variant in variants
+        if len(variant.entries[0].info.classes) <= MOST_CLASSES_DRAWN
     ]
     by_place = grouped(
         tables.distinct_rows(summary, small), lambda row: (row.variant.data, row.settings["split"])
@@ -89,7 +93,8 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
             )
             size = len(entry.info.classes)
             with entry.reading(entry.run.result_file("").parent):
-                if all(seeds := [summary.confusion(result) for result in row.results]):
+                seeds = [summary.confusion(result) for result in row.results]
+                if all(seeds):
                     counts = np.array(seeds, float).reshape(len(seeds), size, size).sum(axis=0)
                     matrices.append(Confusion(title, entry.info.classes, counts))
         if matrices:
@@ -97,6 +102,80 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
             yield rendered(
                 f"confusion {data} {split}", caption, drawing.confusion_matrices(matrices)
             )
+
+
+def roc_curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
+    """Each class against the rest, for each data set.
+
+    Of two classes it draws the second, and of many their mean.
+    """
+    rows = [
+        row
+        for row in averages.rows(summary, variants)
+        if not row.settings["measured_on"] and not row.settings["departure"]
+    ]
+    for (data, split), found in grouped(
+        rows, lambda row: (row.variant.data, row.settings["split"])
+    ).items():
+        classes = found[0].variant.entries[0].info.classes
+        titles = pictures.class_captions(classes, 30)
+        shown = {titles[label]: [label] for label in range(len(classes) == 2, len(classes))}
+        if len(classes) > _MOST_ROC_PANELS:
+            shown = {"the mean over the classes": list(range(len(classes)))}
+        of_models = {
+            row.variant.label: _roc_of_seeds(row)
+            for row in found
+            if row.variant.entries[0].info.classes == classes
+        }
+        panels = []
+        for title, labels in shown.items():
+            lines = {
+                model: _roc_line([curves[labels] for curves in seeds])
+                for model, seeds in of_models.items()
+            }
+            if any(lines.values()):
+                panels.append(Panel(title, "1 − specificity, %", "recall, %", lines, PERCENT))
+        if panels:
+            yield _line_plot(
+                f"roc {data} {split}",
+                f"{data}, {split}: ROC curves, of each class against the rest.",
+                panels,
+                variants,
+            )
+
+
+def _roc_of_seeds(row: Row) -> list[np.ndarray]:
+    """[classes, P] for each seed.
+
+    With cross-validation, a seed's curves are of all its folds' predictions.
+    """
+    curves = []
+    for runs in grouped(
+        zip(row.entries, row.arrays, strict=True), lambda run: run[0].config.seed
+    ).values():
+        stored = [read() or {} for _, read in runs]
+        if not all("roc" in arrays for arrays in stored):
+            return []
+        if len(stored) == 1:
+            curves.append(stored[0]["roc"])
+        else:
+            log_probs, labels = (
+                np.concatenate([arrays[key] for arrays in stored])
+                for key in ("log_probs", "labels")
+            )
+            curves.append(metrics.roc_curves(log_probs, labels))
+    return curves
+
+
+def _roc_line(seeds: Sequence[np.ndarray]) -> Line:
+    """The mean of some classes' curves, [classes, P] for each seed.
+
+    A class without images has none.
+    """
+    present = [curves[~np.isnan(curves[:, 0])] for curves in seeds]
+    means = [curves.mean(axis=0).tolist() for curves in present if len(curves)]
+    by_rate = zip(metrics.FALSE_POSITIVE_RATES.tolist(), *means, strict=True) if means else ()
+    return [(100 * rate, Stat.of(recalls, 100)) for rate, *recalls in by_rate]
 
 
 def viewpoints(errors: Table) -> Iterator[Plot]:
@@ -138,7 +217,8 @@ def success_rates(attacks: Table, variants: Sequence[Variant]) -> Iterator[Plot]
     with_width = [row for row in ours if row["eps"] and row["capsules"]]
     for (data, protocol), rows in sections(with_width, ["data", "protocol"]).items():
         eps, widths = min(row["eps"] for row in rows), _widths(rows)
-        if shown := [row for row in rows if row["eps"] == eps and len(widths[row["model"]]) > 1]:
+        shown = [row for row in rows if row["eps"] == eps and len(widths[row["model"]]) > 1]
+        if shown:
             panels = _attack_panels(shown, "model", "capsules", "capsules")
             caption = f"{data}, {protocol} protocol: success against width, at ε = {eps:g}."
             yield _line_plot(f"success_against_width {data} {protocol}", caption, panels, variants)
@@ -155,11 +235,9 @@ def adversarial_images(variants: Sequence[Variant]) -> Iterator[Plot]:
                 targeting(aim): PaperAttack("fgsm", protocol, aim).result_name(0.1)
                 for aim in (False, True)
             }
-            if grids := {
-                title: grid
-                for title, name in names.items()
-                if (grid := _attacked_images(group, name))
-            }:
+            found = {title: _attacked_images(group, name) for title, name in names.items()}
+            grids = {title: grid for title, grid in found.items() if grid}
+            if grids:
                 caption = (
                     f"{data}: FGSM at ε = 0.1, {protocol} protocol, from each head's first seed. "
                     "The target is the next class. Under each image is the model's label, in "

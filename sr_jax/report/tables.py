@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sr_jax.config.parts import without_folders
-from sr_jax.evaluation.protocol import Summary
+from sr_jax.evaluation.summary import Summary
+from sr_jax.parts import without_folders
 from sr_jax.report import averages, paper
 from sr_jax.report.averages import SUMMARIES, Row, Stat
 from sr_jax.report.collect import SIZES, Variant, counts, grouped, optimiser
 from sr_jax.report.entry import Entry
-from sr_jax.runtime.wording import targeting
+from sr_jax.runtime.phrases import targeting
 from sr_jax.types import Json
 
 _MODEL = ("model", "capsules", "detail", "optimiser")
@@ -28,6 +28,7 @@ class Table(NamedTuple):
       columns: the other columns.
       rows: column -> cell. A cell is text, a number, a `Stat`, or None if it was not measured.
       figures: the columns that have a standard deviation.
+      is_narrow: it must fit one column of a page. Its notes then hold for the whole table.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Table(NamedTuple):
     columns: tuple[str, ...]
     rows: list[Json]
     figures: tuple[str, ...] = ()
+    is_narrow: bool = False
 
 
 def sections(rows: Sequence[Json], columns: Sequence[str]) -> dict[tuple[Any, ...], list[Json]]:
@@ -63,15 +65,77 @@ def decimals(column: str, value: float) -> int:
 
 def of_summary(summary: Summary, variants: Sequence[Variant]) -> Table:
     """The table of an evaluation, with a row for each variant and setting."""
-    return _table(summary, distinct_rows(summary, variants))
+    rows = distinct_rows(summary, variants)
+    return _table(
+        summary, [row for row in rows if any(row.figures.values())] if summary.pool else rows
+    )
+
+
+def summary(variants: Sequence[Variant]) -> Table:
+    """One row for each model, with only the columns that a paper prints."""
+    tests = [
+        row
+        for row in averages.rows(SUMMARIES["errors"], variants)
+        if _is_usual(row) and not row.settings["departure"]
+    ]
+    rows = []
+    for variant, of_splits in grouped(tests, lambda row: row.variant).items():
+        cells: Json = {
+            "data": variant.data,
+            "model": variant.label,
+            "parameters": variant.size.get("parameters"),
+        }
+        for row in of_splits:
+            error = row.figures["error_percent"]
+            views = row.settings["split"].removeprefix("test").lstrip("_")
+            cells[f"{views or 'accuracy'}_percent"] = error and Stat(
+                100 - error.mean, error.deviation
+            )
+        rows.append((variant, cells))
+
+    # One column for robustness: the largest ε in L∞, or else in L2, at which every model of the
+    # data set was audited.
+    audits = [row for row in averages.rows(SUMMARIES["audits"], variants) if _is_usual(row)]
+    by_setting = grouped(
+        audits,
+        lambda row: (
+            row.variant.data,
+            *(row.settings[key] for key in ("norm", "eps_levels", "eps", "attacks", "images")),
+        ),
+    )
+    for (data, _, _, eps, *_), found in sorted(by_setting.items()):
+        robust = {row.variant: row.figures["robust_percent"] for row in found}
+        of_data = [(variant, cells) for variant, cells in rows if variant.data == data]
+        if all(variant in robust for variant, _ in of_data):
+            for variant, cells in of_data:
+                cells |= {
+                    "robust_percent": robust[variant],
+                    "note": f"Robust accuracy is at ε = {eps}.",
+                }
+
+    all_cells = [cells for _, cells in rows]
+    candidates = ("accuracy_percent", "familiar_percent", "novel_percent", "robust_percent")
+    figures = tuple(figure for figure in candidates if any(figure in cells for cells in all_cells))
+    places = ("data",) if len({cells["data"] for cells in all_cells}) > 1 else ()
+    return Table(
+        "summary",
+        "Summary",
+        places,
+        ("model", "parameters", *figures),
+        all_cells,
+        figures,
+        is_narrow=True,
+    )
+
+
+def _is_usual(row: Row) -> bool:
+    return not row.settings["measured_on"] and row.settings["split"].startswith("test")
 
 
 def errors(variants: Sequence[Variant]) -> Table:
     """Test errors and the size of each model, beside the paper's errors on the same data sets."""
-    rows, data_sets = (
-        distinct_rows(SUMMARIES["errors"], variants),
-        {variant.data for variant in variants},
-    )
+    rows = distinct_rows(SUMMARIES["errors"], variants)
+    data_sets = {variant.data for variant in variants}
     table = _table(SUMMARIES["errors"], rows)
     for cells, row in zip(table.rows, rows, strict=True):
         cells |= row.variant.size
@@ -115,7 +179,7 @@ def models(variants: Sequence[Variant]) -> Table:
                 **counts([entry for entry in variant.entries if entry.is_done]),
                 "note": ""
                 if variant.size
-                else "The run did not store its size, and a report does not import your code.",
+                else "The run did not store its size. `sr-jax plan` counts it.",
             }
         )
     columns = (*_MODEL, "backbone", "recipe", "epochs", *SIZES, "seeds", "note")
@@ -211,16 +275,14 @@ def _cells(row: Row, main: str) -> Json:
     cells = {**_model_cells(row.variant), **row.settings, **row.figures}
     cells |= {**counts(row.entries), "note": " ".join(row.notes), "interval": None}
     if row.interval:
-        (low, high), digits = (
-            row.interval,
-            1 if main.endswith("_percent") else decimals(main, cells[main].mean),
-        )
+        low, high = row.interval
+        digits = 1 if main.endswith("_percent") else decimals(main, cells[main].mean)
         cells |= {"low": low, "high": high, "interval": f"{low:.{digits}f} to {high:.{digits}f}"}
     return cells
 
 
 def _model_cells(variant: Variant) -> Json:
-    return {key: getattr(variant, key) for key in ("data", "label", *_MODEL)}
+    return {key: getattr(variant, key) for key in ("data", "label", "head", *_MODEL)}
 
 
 def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.Published]) -> Table:
@@ -228,14 +290,16 @@ def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.P
 
     The paper's other figures get rows of their own.
     """
-    departures = {
-        variant: paper.departures(variant.config) for variant in {row.variant for row in rows}
-    }
+    of_paper = {row.variant for row in rows if row.variant.config.data.name in paper.DATA_SETS}
+    if not of_paper:
+        return table
+    departures = {variant: paper.departures(variant.config) for variant in of_paper}
     same_task = []
     for cells, row in zip(table.rows, rows, strict=True):
+        if row.variant not in of_paper:
+            continue
         reasons = "; ".join([*departures[row.variant], *_other_departures(row)])
-        # Nobody expects the paper to have their own images.
-        if reasons and row.variant.config.data.name != "custom":
+        if reasons:
             cells["note"] = f"not comparable with the paper: {reasons}. {cells['note']}".strip()
         # A score on the user's own images or on folds is of another task, so no figure of the paper
         # stands beside it.
@@ -246,7 +310,11 @@ def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.P
             same_task.append(cells)
     theirs_only = []
     for identity, figure, note in published:
-        matches = [cells for cells in same_task if identity.items() <= cells.items()]
+        matches = [
+            cells
+            for cells in same_task
+            if identity.items() <= (cells | {"model": cells["head"]}).items()
+        ]
         for cells in matches:
             difference = figure and Stat(cells[table.figures[0]].mean - figure.mean)
             cells |= {

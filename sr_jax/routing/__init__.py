@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from sr_jax.config import parts
+from sr_jax import parts
 from sr_jax.routing.base import Quick, Routing
 from sr_jax.routing.dynamic import DynamicRouting
 from sr_jax.routing.em import EMRouting
@@ -11,7 +11,7 @@ from sr_jax.routing.self_attention import SelfAttentionRouting
 from sr_jax.routing.self_routing import SelfRouting
 from sr_jax.routing.uniform import UniformRouting
 from sr_jax.routing.variational import VariationalRouting
-from sr_jax.routing.votes import mean_vote, route_votes
+from sr_jax.routing.voting import mean_vote, route_votes
 
 __all__ = [
     "BUILT_IN",
@@ -31,13 +31,20 @@ __all__ = [
 ]
 __getattr__, _, _ = lazy_loader.attach(__name__, ["conformance"])
 
+BUILT_IN: dict[str, type[Routing]] = {
+    "dynamic": DynamicRouting,
+    "em": EMRouting,
+    "self": SelfRouting,
+    "variational": VariationalRouting,
+    "inverted_attention": InvertedAttentionRouting,
+    "self_attention": SelfAttentionRouting,
+    "uniform": UniformRouting,
+}
+
 
 def find(name: str, field: str = "model.head") -> type[Routing]:
     """The routing called `name`: one of `BUILT_IN`, or `package.module:Class`.
 
     A message blames `field`.
     """
-    return parts.find("model.head", name, Routing, "sr_jax.routing.Routing", shown_as=field)
-
-
-BUILT_IN: dict[str, type[Routing]] = {name: find(name) for name in parts.BUILT_IN["model.head"]}
+    return parts.find(name, BUILT_IN, field, Routing, "sr_jax.routing.Routing")

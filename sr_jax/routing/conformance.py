@@ -129,7 +129,8 @@ def _check_layer(layer: Routing) -> None:
     recorded = jax.jit(lambda v, c: layer.apply(v, c, method=_route, mutable=[RECORDED])[1])(
         variables, children
     )
-    if (coefficients := recorded.get(RECORDED, {}).get("coefficients")) is not None:
+    coefficients = recorded.get(RECORDED, {}).get("coefficients")
+    if coefficients is not None:
         require(
             coefficients.shape == (_BATCH, _CHILDREN, _PARENTS), "coefficients must be [B, N, M]"
         )

@@ -7,13 +7,12 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from sr_jax import kernels
 from sr_jax.initializers import he_uniform, normal
 from sr_jax.numerics import product, safe_log, squash, squashed_length, with_offsets
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import mean_vote
+from sr_jax.routing.voting import mean_vote
 from sr_jax.types import Array, Capsules
 
 
@@ -42,9 +41,8 @@ class DynamicRouting(Routing):
 
     @nn.compact
     def __call__(self, children: Capsules) -> Capsules:
-        weights, pose = with_offsets(
-            self._weights(children), children.pose, self.coordinate_offsets(children.pose.shape[1])
-        )
+        offsets = self.coordinate_offsets(children.pose.shape[1])
+        weights, pose = with_offsets(self._weights(children), children.pose, offsets)
         if self.plain:
             route = functools.partial(
                 _route_plain, weights, iterations=self.iterations, dtype=self.dtype
@@ -81,15 +79,9 @@ def _route_plain(weights: Array, pose: Array, iterations: int, dtype: Any) -> tu
     """One example: pose [N, C] -> the sums before the last squash [M, D], and c [N, M]."""
     votes = jax.vmap(lambda w, u: product("mdc,c->md", w, u, dtype))(weights, pose)
 
-    def iterate(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        logits = state[0]
+    logits = jnp.zeros_like(votes[..., 0])
+    for _ in range(iterations):
         coefficients = jax.nn.softmax(logits, axis=1)
-        total = jax.vmap(jnp.dot, in_axes=1)(coefficients, votes)
-        agreement = jax.vmap(jnp.dot, in_axes=(1, 0), out_axes=1)(votes, squash(total))
-        return logits + agreement, total, coefficients
-
-    start = jnp.zeros_like(votes[..., 0])
-    _, total, coefficients = lax.fori_loop(
-        0, iterations, iterate, (start, jnp.zeros_like(votes[0]), start)
-    )
+        total = jnp.einsum("nm,nmd->md", coefficients, votes)
+        logits += jnp.einsum("nmd,md->nm", votes, squash(total))
     return total, coefficients

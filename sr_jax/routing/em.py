@@ -6,13 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from sr_jax import kernels
 from sr_jax.initializers import he_uniform, normal
 from sr_jax.numerics import EM_TINY, em_inverse_temperature, product, safe_log, squashed_length
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import mean_vote
+from sr_jax.routing.voting import mean_vote
 from sr_jax.types import Array, Capsules
 
 _FEW_CHILDREN = 16
@@ -81,16 +80,17 @@ class EMRouting(Routing):
         return pose, logit
 
     def _weights(self, children: Capsules) -> _Weights:
-        (n, c), side = self.sizes(children), self.matrix_side(children)
+        n, c = self.sizes(children)
+        side = self.matrix_side(children)
         may_collapse = not self.is_class_layer or n < _FEW_CHILDREN * self.parents
         initialiser = _alike if self.init_scheme == "quick" and may_collapse else he_uniform
         beta_u = beta_a = 0.0
         if self.init_scheme == "quick" and self.is_class_layer:
             # From betas of 0, λ keeps every logit near 0, the more so the fewer the children, and
             # the loss is flat. These start a class's logit at 12 mass / N − 4.
-            beta_u, beta_a = (
-                x / em_inverse_temperature(self.iterations) for x in (-12 / (n * c), -4)
-            )
+            last_lambda = em_inverse_temperature(self.iterations)
+            beta_u = -12 / (n * c) / last_lambda
+            beta_a = -4 / last_lambda
         return _Weights(
             self.child_param("W", initialiser, (n, self.parents, side, side)),
             self.param("beta_u", nn.initializers.constant(beta_u), (self.parents,), jnp.float32),
@@ -135,15 +135,15 @@ def _route_plain(
 
         return jax.vmap(parent, in_axes=(1, 1, 0, 0))(r, votes, weights.beta_u, weights.beta_a)
 
-    def iterate(t: Array, r: Array) -> Array:
-        mu, var, logit = maximise(r, jnp.asarray(t, r.dtype))
-
+    def expect(mu: Array, var: Array, logit: Array) -> Array:
         def child(v: Array) -> Array:
             log_density = -jnp.sum(0.5 * jnp.log(var) + jnp.square(v - mu) / (2 * var), axis=-1)
             return jax.nn.softmax(jax.nn.log_sigmoid(logit) + log_density)
 
         return jax.vmap(child)(votes)
 
-    r = lax.fori_loop(1, iterations, iterate, jnp.ones_like(votes[..., 0]))
+    r = jnp.ones_like(votes[..., 0])
+    for t in range(1, iterations):
+        r = expect(*maximise(r, t))
     mu, _, logit = maximise(r, iterations)
     return mu, logit, r / r.sum(axis=1, keepdims=True)

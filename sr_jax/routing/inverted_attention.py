@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from sr_jax.initializers import normal, uniform, zeros
 from sr_jax.numerics import transpose_poses
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, route_votes
+from sr_jax.routing.voting import CHILD, ENTRY, PARENT, Sum, route_votes
 from sr_jax.types import Array, Capsules
 
 
@@ -37,10 +37,9 @@ class InvertedAttentionRouting(Routing):
 
     def __call__(self, children: Capsules) -> Capsules:
         pose = self._route(children, self.iterations)
-        return Capsules(
-            pose,
-            nn.softmax(self.logits(pose)) if self.is_class_layer else jnp.ones_like(pose[..., 0]),
-        )
+        if self.is_class_layer:
+            return Capsules(pose, nn.softmax(self.logits(pose)))
+        return Capsules(pose, jnp.ones_like(pose[..., 0]))
 
     def log_activation(self, children: Capsules, train: bool = False) -> Array:
         if not self.is_class_layer:
@@ -55,15 +54,16 @@ class InvertedAttentionRouting(Routing):
     def logits(self, pose: Array) -> Array:
         """The classes' poses [B, M, D] -> [B, M]."""
         initialiser = uniform(1 / math.sqrt(self.pose_size))
-        return pose @ self.param("readout", initialiser, pose.shape[2:]) + self.param(
-            "readout_bias", initialiser, (1,)
-        )
+        readout = self.param("readout", initialiser, pose.shape[2:])
+        return pose @ readout + self.param("readout_bias", initialiser, (1,))
 
     @nn.compact
     def _route(self, children: Capsules, iterations: int) -> Array:
-        (n, c), d = self.sizes(children), self.pose_size
-        as_matrices = c == d == math.isqrt(d) ** 2
-        shape = (n, self.parents, *((math.isqrt(d),) * 2 if as_matrices else (d, c)))
+        n, c = self.sizes(children)
+        d = self.pose_size
+        side = math.isqrt(d)
+        as_matrices = c == d == side**2
+        shape = (n, self.parents, side, side) if as_matrices else (n, self.parents, d, c)
         weights = self.child_param("W", normal(math.sqrt(self.parents / (shape[-1] * n))), shape)
         scale = self.param("ln_scale", nn.initializers.ones, (d,), jnp.float32)
         bias = self.param("ln_bias", zeros, (d,))

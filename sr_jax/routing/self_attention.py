@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from sr_jax.initializers import normal, zeros
 from sr_jax.numerics import length, safe_divide, safe_log
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
+from sr_jax.routing.voting import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
 from sr_jax.types import Array, Capsules
 
 

@@ -44,17 +44,16 @@ class SelfRouting(Routing):
             return Capsules(jnp.zeros((*activation.shape, 0), activation.dtype), activation)
         n, c = self.sizes(children)
         w1 = self.child_param("W1", he_uniform, (n, self.parents, self.pose_size, c))
-        (w2, b2), (w1, pose) = (
-            self._router(children),
-            with_offsets(w1, children.pose, self.coordinate_offsets(n)),
-        )
-        if self.shared_over:  # The router does not see the entry that carries the coordinates.
-            w2, children = jnp.pad(w2, [(0, 0), (0, 0), (0, 1)]), children._replace(pose=pose)
+        w2, b2 = self._router(children)
+        if self.shared_over:
+            w1, pose = with_offsets(w1, children.pose, self.coordinate_offsets(n))
+            children = children._replace(pose=pose)
+            # The router does not see the entry that carries the coordinates.
+            w2 = jnp.pad(w2, [(0, 0), (0, 0), (0, 1)])
         weights = w1, w2, b2
         if self.plain:
-            total, mass, coefficients = jax.vmap(
-                functools.partial(_route_plain, *weights, self.dtype)
-            )(children)
+            route = functools.partial(_route_plain, *weights, self.dtype)
+            total, mass, coefficients = jax.vmap(route)(children)
             self.record(coefficients)
         else:
             total, mass = kernels.self_routing(self.implementation, *weights, self.dtype, children)
@@ -93,9 +92,9 @@ class SelfRouting(Routing):
 
     def _router(self, children: Capsules) -> tuple[Array, Array]:
         n, c = self.sizes(children)
-        return self.child_param("W2", zeros, (n, self.parents, c)), self.child_param(
-            "b2", zeros, (n, self.parents)
-        )
+        w2 = self.child_param("W2", zeros, (n, self.parents, c))
+        b2 = self.child_param("b2", zeros, (n, self.parents))
+        return w2, b2
 
     def _logits(self, children: Capsules) -> Array:
         """[N, M, B]."""

@@ -13,7 +13,7 @@ from jax.scipy.special import digamma
 from sr_jax.initializers import uniform, zeros
 from sr_jax.numerics import safe_divide, safe_log, squashed_length, weighted_square
 from sr_jax.routing.base import Quick, Routing
-from sr_jax.routing.votes import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
+from sr_jax.routing.voting import CHILD, ENTRY, PARENT, Sum, mean_vote, route_votes
 from sr_jax.types import Array, Capsules
 
 _LEAST_DENSITY = 1e-11
@@ -62,11 +62,9 @@ class VariationalRouting(Routing):
     def _route(self, children: Capsules, train: bool) -> tuple[Array, Array]:
         fit = functools.partial(_fit, iterations=self.iterations)
         pose, cost = route_votes(self, fit, self._transforms(children), children)
-        logit = (
-            self.param("beta_a", zeros, (self.parents,))
-            - self.param("beta_u", zeros, (self.parents,))
-            - cost[..., 0]
-        )
+        beta_a = self.param("beta_a", zeros, (self.parents,))
+        beta_u = self.param("beta_u", zeros, (self.parents,))
+        logit = beta_a - beta_u - cost[..., 0]
         logit = _ParentNorm(name="activation_norm")(logit[..., None], train)[..., 0]
         # With no active child, the running statistics alone must not pick a class.
         if self.is_class_layer:
@@ -81,21 +79,23 @@ class VariationalRouting(Routing):
 
 def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array, Array]:
     """The votes and activations, laid out as in `route_votes` -> r, m and ½ exp(E) (D log 2πe − L)."""
-    d, r = v.shape[ENTRY], jnp.full_like(v[:, :, :1], 1 / v.shape[PARENT])
+    d = v.shape[ENTRY]
+    r = jnp.full_like(v[:, :, :1], 1 / v.shape[PARENT])
     for t in range(1, iterations + 1):
         w = r * a
         n = total(CHILD, w)
-        k, nu, mu = 1 + n, d + 1 + n, safe_divide(total(CHILD, w, v), n)
-        m, s = mu * n / k, 1 + total(CHILD, w, v, mu, term=weighted_square) + jnp.square(mu) * n / k
+        k = 1 + n
+        nu = d + 1 + n
+        mu = safe_divide(total(CHILD, w, v), n)
+        m = mu * n / k
+        s = 1 + total(CHILD, w, v, mu, term=weighted_square) + jnp.square(mu) * n / k
         log_precision = _sum_of_digammas(nu, d) + jnp.log(2 / s).sum(ENTRY, keepdims=True)
         log_share = digamma(k) - digamma(k.sum(PARENT, keepdims=True))
         if t < iterations:
             distance = total(ENTRY, nu / s, v, m, term=weighted_square)
             log_p = log_share + (log_precision - d * math.log(2 * math.pi) - d / k - distance) / 2
-            r = jnp.exp(
-                log_p
-                - jnp.maximum(nn.logsumexp(log_p, PARENT, keepdims=True), math.log(_LEAST_DENSITY))
-            )
+            log_total = nn.logsumexp(log_p, PARENT, keepdims=True)
+            r = jnp.exp(log_p - jnp.maximum(log_total, math.log(_LEAST_DENSITY)))
     return r, m, jnp.exp(log_share) * (d * math.log(2 * math.pi * math.e) - log_precision) / 2
 
 

@@ -1,5 +1,6 @@
-"""Runs: their folders and checkpoints, loading them as models, sharing them, and the pretrained
-ones.
+"""Stores runs: their folders, checkpoints and results, and the pretrained ones.
+
+Nothing here builds a network or reads images. Only `upgrade` knows of earlier releases.
 """
 
 from sr_jax.runs.folder import Run

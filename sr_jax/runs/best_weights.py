@@ -6,15 +6,11 @@ import jax
 import numpy as np
 
 from sr_jax.errors import UserError
+from sr_jax.models.classifier import variables_of
 from sr_jax.runs import checkpoints
 from sr_jax.runs.folder import Run
 from sr_jax.runtime import console
 from sr_jax.types import PyTree
-
-
-def variables_of(state: PyTree) -> PyTree:
-    """The `params` and `batch_stats` of a checkpoint, without the optimiser's state."""
-    return {name: state[name] for name in ("params", "batch_stats")}
 
 
 def fingerprint(variables: PyTree) -> str:
@@ -23,20 +19,22 @@ def fingerprint(variables: PyTree) -> str:
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
-def best_state(run: Run) -> tuple[int, PyTree]:
-    """The best epoch and its checkpoint.
+def best_variables(run: Run) -> tuple[int, PyTree]:
+    """The best epoch and its variables.
 
-    If that is damaged, an unfinished run gives its latest other checkpoint.
+    If those are damaged, an unfinished run gives its latest other ones.
     """
-    epoch, recorded, status = run.best_checkpoint(), run.weights(), run.status()
+    epoch, recorded = run.best_checkpoint(), run.weights()
     if epoch is None and recorded:
-        missing = run.checkpoints / str(status.get("result", {}).get("best_epoch", 0))
+        best_epoch = run.status().get("result", {}).get("best_epoch", 0)
         raise UserError(
-            f"{run.path} has results but no weights: {missing} is missing, as after `export "
-            "--no-weights`. Use the original run, or restore it from a copy."
+            f"{run.path} has results but no weights: {run.checkpoints / str(best_epoch)} is "
+            "missing, as after `export --no-weights`. Use the original run, or restore it from a "
+            "copy."
         )
     if epoch is None:
         raise UserError(f"{run.path} has no checkpoint yet. Train it for at least one epoch.")
+
     try:
         state = checkpoints.restore(run.checkpoints, epoch)
     except UserError as error:
@@ -44,12 +42,15 @@ def best_state(run: Run) -> tuple[int, PyTree]:
         if recorded or not others:
             raise
         run.note_damage(error)
-        console.warn(f"using the checkpoint of epoch {others[-1]} instead.")
-        return others[-1], checkpoints.restore(run.checkpoints, others[-1])
-    if recorded and (found := fingerprint(variables_of(state))) != recorded:
+        epoch = others[-1]
+        console.warn(f"using the checkpoint of epoch {epoch} instead.")
+        state = checkpoints.restore(run.checkpoints, epoch)
+
+    variables = variables_of(state)
+    if recorded and fingerprint(variables) != recorded:
         raise UserError(
-            f"The weights in {run.checkpoints / str(epoch)} ({found}) are not those that "
-            f"{run.path / 'status.json'} records ({recorded}). One of them is damaged or is "
-            "another run's. Restore it from a copy."
+            f"The weights in {run.checkpoints / str(epoch)} ({fingerprint(variables)}) are not "
+            f"those that {run.path / 'status.json'} records ({recorded}). One of them is damaged "
+            "or is another run's. Restore it from a copy."
         )
-    return epoch, state
+    return epoch, variables

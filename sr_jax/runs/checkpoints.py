@@ -23,7 +23,7 @@ import numpy as np
 from etils import epath
 
 from sr_jax.errors import UserError
-from sr_jax.runtime import storage
+from sr_jax.runtime import phrases, storage
 from sr_jax.types import PyTree
 
 _COMPLETE = "commit_success.txt"  # Orbax marks a complete checkpoint in a bucket with this file.
@@ -34,11 +34,8 @@ _one_at_a_time = threading.Lock()
 
 def epochs(folder: epath.Path) -> list[int]:
     """The epochs that have a checkpoint, in order."""
-    return sorted(
-        int(path.name)
-        for path in storage.entries(folder)
-        if re.fullmatch("0|[1-9][0-9]*", path.name)
-    )
+    names = [path.name for path in storage.entries(folder)]
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
 def is_marked_whole(folder: epath.Path, epoch: int) -> bool:
@@ -54,7 +51,8 @@ def save(folder: epath.Path, epoch: int, tree: PyTree) -> None:
 
     It appears complete or not at all, even after a kill.
     """
-    target, tree = folder / str(epoch), jax.tree.map(np.asarray, tree)
+    target = folder / str(epoch)
+    tree = jax.tree.map(np.asarray, tree)
     with storage.writing(target), tempfile.TemporaryDirectory() as scratch:
         written = Path(scratch, "checkpoint")
         try:
@@ -66,6 +64,8 @@ def save(folder: epath.Path, epoch: int, tree: PyTree) -> None:
             raise OSError(
                 f"Orbax cannot work in {scratch}. Set TMPDIR to a folder with a plain name"
             )
+        # A bucket cannot rename a folder, so there only the last file shows that the upload has
+        # ended.
         staged = target if storage.is_remote(folder) else folder / f"{uuid.uuid4().hex}.staging"
         _remove(target)
         _copy(epath.Path(written), staged)
@@ -97,8 +97,9 @@ def restore(folder: epath.Path, epoch: int) -> PyTree:
         # Orbax and TensorStore raise many kinds, plain Exception among them.
         except Exception as error:
             cause = (
-                str(error).replace(str(local), str(source)) or type(error).__name__
-            ).splitlines()[0][:200]
+                phrases.first_line(error).replace(str(local), str(source))[:200]
+                or type(error).__name__
+            )
             raise UserError(
                 f"The checkpoint {source} is damaged ({cause}). Restore it from a copy."
             ) from error
@@ -128,9 +129,9 @@ def _remove(checkpoint: epath.Path) -> None:
         storage.remove(checkpoint / _COMPLETE)
     elif checkpoint.exists():
         with storage.writing(checkpoint):
-            checkpoint = epath.Path(
-                Path(checkpoint).rename(checkpoint.parent / f"{uuid.uuid4().hex}.staging")
-            )
+            hidden = checkpoint.parent / f"{uuid.uuid4().hex}.staging"
+            os.rename(checkpoint, hidden)
+            checkpoint = hidden
     storage.remove(checkpoint)
 
 

@@ -2,42 +2,28 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import io
+import functools
 import json
-import platform
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePath
 from typing import Any
 
-import jax
 import numpy as np
 from etils import epath
 
-from sr_jax import __version__
 from sr_jax import config as configs
-from sr_jax.config import Config
-from sr_jax.config.parts import own_parts
-from sr_jax.data import seen
+from sr_jax.config import Config, input_paths
+from sr_jax.config.model_names import PRETRAINED_MODELS
+from sr_jax.data.trained_images import TrainedImages
 from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
-from sr_jax.runs import checkpoints, code_digest, formats, input_paths, presence
+from sr_jax.runs import checkpoints, upgrade
+from sr_jax.runs.conventions import CURRENT, Conventions
+from sr_jax.runs.damage import damaged, if_readable, read_mapping, read_metrics, read_status
 from sr_jax.runs.selection import best_epoch
-from sr_jax.runtime import buckets, console, storage
-from sr_jax.runtime.parallel import DeviceGroup
-from sr_jax.runtime.wording import PRETRAINED_MODELS
+from sr_jax.runtime import buckets, console, digests, locks, storage
 from sr_jax.types import Json
 
-FORMAT_VERSION = 1
-_FIRST_FILES: dict[str, Callable[[epath.Path], object]] = {
-    "status.json": formats.status,
-    "data.json": formats.data_info,
-    "environment.json": formats.environment,
-    seen.FILE: lambda file: seen.read(file.parent),
-}
-"""The files that a run writes before config.json, each with the reader that tells it from a file of
-the user's.
-"""
+_METRICS = "metrics.jsonl"
 
 
 class Run:
@@ -69,30 +55,39 @@ class Run:
         """Whether a run has been started here."""
         return storage.exists(self.path / "config.json")
 
+    def has_begun(self) -> bool:
+        """Whether the run has weights, or had them before it was exported."""
+        return self.exists() and bool(checkpoints.epochs(self.checkpoints) or self.weights())
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[Callable[[], None]]:
-        """Keeps other writers out; see `storage.exclusive`.
+        """Keeps other writers out; see `locks.exclusive`.
 
         Another program's output is never overwritten.
         """
         if self.exists():
-            self.config()
-        elif foreign := self._foreign_entry():
-            raise UserError(
-                f"{self.path} is not a run, since it has no config.json, but already has "
-                f"{foreign}. Choose another folder."
-            )
-        with storage.exclusive(self.path) as confirm, presence.announced(self.path):
+            self.config()  # This refuses a config.json that is not ours.
+        else:
+            self._refuse_foreign_files()
+        with locks.exclusive(self.path) as confirm:
             yield confirm
 
-    def _foreign_entry(self) -> str | None:
-        for name in ("checkpoints", "metrics.jsonl", "results", "tensorboard", *_FIRST_FILES):
-            read = _FIRST_FILES.get(name)
-            if storage.exists(self.path / name) and not (
-                read and formats.if_readable(read, self.path / name)
-            ):
-                return name
-        return None
+    def _refuse_foreign_files(self) -> None:
+        # A run that was killed as it started has the first four, and no config.json yet.
+        readers: dict[str, Callable[[], object]] = {
+            "status.json": lambda: read_status(self.path / "status.json"),
+            "data.json": self._data_json,
+            "environment.json": self.environment,
+            "seen.npz": self.trained_images,
+        }
+        for name in ("checkpoints", _METRICS, "results", "tensorboard", *readers):
+            if not storage.exists(self.path / name):
+                continue
+            if name not in readers or if_readable(readers[name]) is None:
+                raise UserError(
+                    f"{self.path} is not a run, since it has no config.json, but already has "
+                    f"{name}. Choose another folder."
+                )
 
     def note_damage(self, error: UserError) -> None:
         """Warns once that a damaged file is skipped, and adds it to `damage`.
@@ -105,8 +100,23 @@ class Run:
             self.damage.append(str(error))
             console.warn(str(error))
 
+    @contextlib.contextmanager
+    def skipping_damage(self) -> Iterator[None]:
+        """If the block meets a damaged file, this notes the damage and skips the rest of the block."""
+        try:
+            yield
+        except UserError as error:
+            self.note_damage(error)
+
+    # The run's description.
+
     def create(
-        self, config: Config, info: DataInfo, environment: Json, absolute_paths: bool = True
+        self,
+        config: Config,
+        info: DataInfo,
+        environment: Json,
+        absolute_paths: bool = True,
+        conventions: Conventions = CURRENT,
     ) -> None:
         """Writes the run's description. config.json is written last, because it marks the folder as
         a run.
@@ -121,12 +131,32 @@ class Run:
                 for field in ("data.path", "data.cache")
                 if config[field]
             }
-            config = configs.with_values(config, {**paths, **input_paths.located(config)})
-        values = config.to_dict()
-        storage.write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **values})
+            config = configs.with_values(config, paths | input_paths.located(config))
+        versions = {"format_version": upgrade.FORMAT_VERSION, "release": conventions.release}
+        storage.write_json(self.path / "config.json", versions | config.to_dict())
 
     def config(self) -> Config:
         """The resolved config that the run was started with."""
+        values = self._config_json()
+        values.pop("release", None)
+        try:
+            return configs.with_values(values, {})
+        except UserError as error:
+            raise UserError(
+                f"{self.path / 'config.json'} is damaged, or is from a later sr_jax: {error}"
+            ) from error
+
+    def conventions(self) -> Conventions:
+        """Those that the run was started with."""
+        release = self._config_json().get("release")
+        found = upgrade.conventions(release, self._data_json)
+        if found is None:
+            raise UserError(
+                f"{self.path} is from sr_jax {release}, which is later than this one. Upgrade it."
+            )
+        return found
+
+    def _config_json(self) -> Json:
         file = self.path / "config.json"
         values = storage.read_json(file)
         version = values.pop("format_version", None) if isinstance(values, dict) else None
@@ -135,66 +165,38 @@ class Run:
                 f"{file} was not written by sr_jax: it has no format_version. Choose another "
                 "folder."
             )
-        if version > FORMAT_VERSION:
+        if version > upgrade.FORMAT_VERSION:
             raise UserError(
-                f"{file} has format {version}, and this sr_jax reads up to {FORMAT_VERSION}. "
-                "Upgrade it."
+                f"{file} has format {version}, and this sr_jax reads up to "
+                f"{upgrade.FORMAT_VERSION}. Upgrade it."
             )
-        if missing := [key for key in ("seed", "data", "model", "train") if key not in values]:
-            raise formats.damaged(file, f"it has no {missing[0]}")
-        try:
-            return configs.with_values(values, {})
-        except UserError as error:
-            raise UserError(f"{file} is damaged, or is from a later sr_jax: {error}") from error
-
-    def require_same(self, config: Config) -> None:
-        """Refuses a config that would give other results than the run's own."""
-        stored = self.config()
-        if self._starts_from(config.train.init_from):
-            stored = configs.with_values(stored, {"train.init_from": config.train.init_from})
-        if changed := configs.differences(stored, config):
-            raise UserError(
-                f"{self.path} was started with another config, says its config.json:\n  "
-                + "\n  ".join(changed)
-                + "\nUse the same values to resume it, or another --workdir for a new run."
-            )
-        source = config.train.init_from
-        recorded, now = (
-            (self.initial_weights(), Run(seen.folder_of(source)).weights())
-            if source
-            else (None, None)
-        )
-        if recorded and now and recorded != now:
-            console.warn(
-                f"{source} has been replaced since {self.path} started from it, so this run rests "
-                "on the earlier weights. To start from the new ones, use another --workdir."
-            )
-
-    def _starts_from(self, source: str | None) -> bool:
-        """Whether `source` is the run that this one started from, even if that has moved or was
-        deleted.
-        """
-        before = self.config().train.init_from
-        if not (source and before):
-            return False
-        if before == source or (
-            source not in PRETRAINED_MODELS and before == str(storage.locate(source))
-        ):
-            return True
-        recorded, weights = self.initial_weights(), Run(source).weights()
-        return (
-            recorded == weights
-            if recorded and weights
-            else PurePath(before).name == PurePath(source).name
-        )
+        for key in ("seed", "data", "model", "train"):
+            if key not in values:
+                raise damaged(file, f"it has no {key}")
+        return dict(values)
 
     def data_info(self) -> DataInfo:
         """The images' shape, classes and statistics."""
-        return formats.data_info(self.path / "data.json")
+        values = upgrade.data_json(self._data_json(), self.config)
+        try:
+            return DataInfo.from_json(values)
+        except TypeError as error:
+            raise damaged(self.path / "data.json", error) from error
+
+    def _data_json(self) -> Json:
+        return read_mapping(self.path / "data.json", "shape", "classes", "mean", "std")
 
     def environment(self) -> Json:
-        """Versions and devices."""
-        return formats.environment(self.path / "environment.json")
+        """Versions and devices, and what else the run recorded as it began."""
+        return upgrade.environment(
+            read_mapping(self.path / "environment.json", "device_kind", "device_count")
+        )
+
+    def readable_environment(self) -> Json:
+        """`environment`, or an empty dict if its file is damaged."""
+        with self.skipping_damage():
+            return self.environment()
+        return {}
 
     def initial_weights(self) -> str | None:
         """The digest of the weights that `train.init_from` had when the run began, if it was
@@ -202,13 +204,13 @@ class Run:
         """
         return self.readable_environment().get("initial_weights")
 
-    def readable_environment(self) -> Json:
-        """`environment`, or an empty dict if its file is damaged."""
-        try:
-            return self.environment()
-        except UserError as error:
-            self.note_damage(error)
-            return {}
+    def trained_code(self) -> dict[str, str]:
+        """For each field that names a part of the user's own, the digest of its code at training,
+        if recorded.
+        """
+        # The final result repeats the network's digests, and outlasts a damaged environment.json.
+        of_result = self.status().get("result", {}).get("code", {})
+        return dict(of_result | self.readable_environment().get("code", {}))
 
     def check_description(self) -> None:
         """Warns if config.json or data.json has changed in a way that affects the model's output."""
@@ -222,43 +224,49 @@ class Run:
                     )
                 )
 
-    def trained_code(self) -> dict[str, str]:
-        """For each field that names a part of the user's own, the digest of its code at training,
-        if recorded.
-        """
-        if not (own := own_parts(self.config())):
-            return {}
-        recorded = {
-            **self.status().get("result", {}).get("code", {}),
-            **self.readable_environment().get("code", {}),
-        }
-        return {
-            field: value
-            for field, value in recorded.items()
-            if code_digest.is_comparable(own.get(field, ""), value)
-        }
+    def model_name(self) -> str | None:
+        """The name that a sweep gave the run's model, if any did."""
+        file = self.path / "model_name.json"
+        if storage.exists(file):
+            with self.skipping_damage():
+                return str(read_mapping(file, "name")["name"])
+        return None
 
-    def edited_parts(self, config: Config) -> list[str]:
-        """The user's parts, as `field=module:name`, whose code is no longer what the run was
-        trained with.
-        """
-        before, now = self.trained_code(), code_digest.digests(config)
-        return [
-            f"{field}={own_parts(config)[field]}"
-            for field in now
-            if before.get(field, now[field]) != now[field]
-        ]
+    def write_model_name(self, name: str) -> None:
+        """Stores the name for tables and legends. It is no part of the run's identity."""
+        if self.model_name() != name:
+            storage.write_json(self.path / "model_name.json", {"name": name})
+
+    def trained_images(self) -> TrainedImages | None:
+        """The record of the images that the weights have trained on, if the run has one."""
+        file = self.path / "seen.npz"
+        if not storage.exists(file):
+            return None
+        arrays = upgrade.trained_images(storage.read_arrays(file))
+        try:
+            return TrainedImages.from_arrays(arrays)
+        except (KeyError, ValueError) as error:
+            raise damaged(file, error) from error
+
+    def write_trained_images(self, trained: TrainedImages) -> None:
+        """Stores that record."""
+        storage.write_arrays(self.path / "seen.npz", trained.as_arrays())
+
+    # How far the run has come.
 
     def status(self) -> Json:
         """`state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`; `unreadable` for
         a damaged file.
         """
         file = self.path / "status.json"
+        if not storage.exists(file):
+            return {"state": "unfinished"}
         try:
-            return formats.status(file) if storage.exists(file) else {"state": "unfinished"}
+            values = read_status(file)
         except UserError as error:
             self.note_damage(error)
             return {"state": "unreadable", "message": str(error)}
+        return if_readable(upgrade.status, values, self.config, self._data_json) or values
 
     def set_status(self, state: str, **details: Any) -> None:
         """Records how the run ended."""
@@ -270,39 +278,39 @@ class Run:
         return status.get("result", status).get("weights")
 
     def best_checkpoint(self) -> int | None:
-        """The epoch of the final weights, or else the best epoch so far.
+        """The epoch of the final weights, or else the best epoch so far. None if its checkpoint is
+        missing.
 
-        None if its checkpoint is missing.
+        Epoch 0 has the weights that were imported, or those that fine-tuning started from.
         """
         saved, status = checkpoints.epochs(self.checkpoints), self.status()
         if status["state"] == "finished":
-            return epoch if (epoch := status["result"]["best_epoch"]) in saved else None
-        if saved in ([], [0]):  # An imported run's weights are those of epoch 0.
+            epoch = status["result"]["best_epoch"]
+            return epoch if epoch in saved else None
+        if saved in ([], [0]):
             return max(saved, default=None)
-        return self.best_of([row for row in self.history(max(saved)) if row["epoch"] in saved])
-
-    def best_of(self, history: list[Json]) -> int:
-        """`best_epoch` by the rule that this run was started with."""
-        return best_epoch(history, self.readable_environment().get("ties") == "validation_loss")
+        environment = self.readable_environment()
+        records = [*self.history(max(saved)), environment.get("before_training")]
+        candidates = [record for record in records if record and record["epoch"] in saved]
+        return best_epoch(candidates, ties_by_loss=environment.get("ties") == "validation_loss")
 
     def metrics(self) -> list[Json]:
         """One record for each epoch."""
-        file = self.path / "metrics.jsonl"
-        return formats.metrics(file) if storage.exists(file) else []
+        file = self.path / _METRICS
+        return read_metrics(file) if storage.exists(file) else []
 
     def history(self, epoch: int) -> list[Json]:
         """The records up to a checkpoint's epoch.
 
         If metrics.jsonl is incomplete, the checkpoint's copy is read.
         """
-        copy = self.checkpoints / str(epoch) / "metrics.jsonl"
         try:
-            if len(history := self.metrics()) < epoch:
-                raise formats.damaged(
-                    self.path / copy.name, f"it has {len(history)} of {epoch} epochs"
-                )
+            history = self.metrics()
+            if len(history) < epoch:
+                raise damaged(self.path / _METRICS, f"it has {len(history)} of {epoch} epochs")
         except UserError as error:
-            if len(history := formats.if_readable(formats.metrics, copy) or []) < epoch:
+            history = if_readable(read_metrics, self.checkpoints / str(epoch) / _METRICS) or []
+            if len(history) < epoch:
                 raise type(error)(f"{error} Restore it from a copy.") from error
             self.note_damage(error)
         return history[:epoch]
@@ -312,50 +320,49 @@ class Run:
 
         By default it goes in the run's own folder.
         """
-        lines = "".join(json.dumps(row, allow_nan=False) + "\n" for row in history)
-        storage.write((folder or self.path) / "metrics.jsonl", lines)
+        lines = "".join(json.dumps(record, allow_nan=False) + "\n" for record in history)
+        storage.write((folder or self.path) / _METRICS, lines)
+
+    # The results of evaluations.
 
     def result_file(self, name: str, suffix: str = ".json") -> epath.Path:
         """Where an evaluation keeps its figures, arrays or picture."""
         return self.path / "results" / f"{name}{suffix}"
 
-    def write_result(self, name: str, result: Json) -> None:
-        """Stores an evaluation."""
-        storage.write_json(self.result_file(name), result)
-
     def result(self, name: str) -> Json | None:
         """A stored evaluation, or None. A damaged one raises a `UserError`."""
         file = self.result_file(name)
-        return formats.mapping(file) if storage.exists(file) else None
+        return _read_result(file, self.config) if storage.exists(file) else None
 
     def results(self, kind: str) -> dict[str, Json]:
         """Every stored evaluation whose name starts with `kind`, by name.
 
         A damaged one gives a warning.
         """
-        found = {}
+        found, read_config = {}, functools.cache(self.config)
         for file in storage.entries(self.path / "results"):
-            if (
-                file.name.startswith(kind)
-                and file.suffix == ".json"
-                and not file.name.startswith(".")
-            ):
-                try:
-                    found[file.stem] = formats.mapping(file)
-                except UserError as error:
-                    self.note_damage(error)
+            if file.name.startswith(kind) and file.match("[!.]*.json"):
+                with self.skipping_damage():
+                    found[file.stem] = _read_result(file, read_config)
         return found
 
-    def write_arrays(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        """Stores arrays beside an evaluation, as an .npz."""
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, **arrays)
-        storage.write(self.result_file(name, ".npz"), buffer.getvalue())
+    def write_result(self, name: str, result: Json) -> None:
+        """Stores an evaluation."""
+        storage.write_json(self.result_file(name), result)
 
     def arrays(self, name: str) -> dict[str, np.ndarray] | None:
         """What `write_arrays` stored, or None. A damaged file raises a `UserError`."""
         file = self.result_file(name, ".npz")
         return storage.read_arrays(file) if storage.exists(file) else None
+
+    def write_arrays(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        """Stores arrays beside an evaluation, as an .npz."""
+        storage.write_arrays(self.result_file(name, ".npz"), arrays)
+
+
+def _read_result(file: epath.Path, read_config: Callable[[], Config]) -> Json:
+    values = read_mapping(file)
+    return if_readable(upgrade.result, file.stem, values, read_config) or values
 
 
 def _digests(config: Config, info: DataInfo) -> dict[str, str]:
@@ -363,28 +370,6 @@ def _digests(config: Config, info: DataInfo) -> dict[str, str]:
 
     They ignore paths and default values, so they survive an export and an upgrade.
     """
-    defaults = configs.essentials(configs.default())
-    fields = {
-        name: value for name, value in configs.essentials(config).items() if value != defaults[name]
-    }
-    parts = {
-        "config.json": {**fields, "train.init_from": None},
-        "data.json": [info.shape, info.stored_size, info.classes, info.mean, info.std],
-    }
-    return {name: code_digest.digest(part)[:16] for name, part in parts.items()}
-
-
-def environment_of(group: DeviceGroup) -> Json:
-    """Versions and devices, for environment.json."""
-    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-    return {
-        "versions": {
-            "sr_jax": __version__,
-            "python": platform.python_version(),
-            **{name: importlib.metadata.version(name) for name in packages},
-        },
-        "platform": group.devices[0].platform,
-        "device_kind": group.devices[0].device_kind,
-        "device_count": len(group.devices),
-        "process_count": jax.process_count() if len(group.local) < len(group.devices) else 1,
-    }
+    of_config = configs.digest(config, paths={"train.init_from": None})
+    of_data = digests.of_json([info.shape, info.stored_size, info.classes, info.mean, info.std])
+    return {"config.json": of_config[:16], "data.json": of_data[:16]}

@@ -2,20 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
 
 import numpy as np
 from etils import epath
 
 from sr_jax.errors import RunBusy, UserError
-from sr_jax.runs.code_digest import digest
+from sr_jax.runs import code_record
 from sr_jax.runs.folder import Run
-from sr_jax.runtime import console, storage
+from sr_jax.runtime import console, digests, storage
 from sr_jax.types import Json
 
-T = TypeVar("T")
-
-_SET_APART_BY = ("fingerprint", "dtype", "precision", "code")
 _SUFFIXES = (".npz", ".png", ".json")
 
 
@@ -28,17 +24,13 @@ def differences(run: Run, result: Json) -> Json:
         "fingerprint": _own_fingerprint(run, result.get("split", "")),
         "dtype": model.dtype,
         "precision": model.precision,
-        "code": {
-            field: value
-            for field, value in run.trained_code().items()
-            if field.startswith("model.")
-        },
     }
-    return {
-        key: result[key]
-        for key in _SET_APART_BY
-        if own[key] and result.get(key, own[key]) != own[key]
+    different = {
+        key: result[key] for key, value in own.items() if value and result.get(key, value) != value
     }
+    if "code" in result and code_record.edited_fields(run.trained_code(), result["code"]):
+        different["code"] = result["code"]
+    return different
 
 
 def _own_fingerprint(run: Run, split: str) -> str | None:
@@ -46,12 +38,13 @@ def _own_fingerprint(run: Run, split: str) -> str | None:
 
     An imported run may have none, and then its first evaluation decides.
     """
-    if known := run.data_info().fingerprints:
+    known = run.data_info().fingerprints
+    if known:
         return known.get(split, "no such split")
-    unlabelled = (
-        r for r in run.results("").values() if r.get("split") == split and not r.get("label")
-    )
-    return next((result.get("fingerprint") for result in unlabelled), None)
+    for result in run.results("").values():
+        if result.get("split") == split and not result.get("label"):
+            return result.get("fingerprint")
+    return None
 
 
 def label(different: Json, data_name: str = "") -> str:
@@ -63,21 +56,20 @@ def label(different: Json, data_name: str = "") -> str:
         "fingerprint": f"other data: {data_name or different.get('fingerprint', '')[:6]}",
         "dtype": different.get("dtype"),
         "precision": f"precision {different.get('precision')}",
-        "code": f"edited code {digest(different.get('code'))[:6]}",
+        "code": f"edited code {digests.of_json(different.get('code'))[:6]}",
     }
     return ", ".join(str(words[key]) for key in different)
 
 
 def name_of(name: str, different: Json) -> str:
     """The name of the files of a result with these `differences`."""
-    return f"{name}_other{digest(different)[:8]}" if different else name
+    return f"{name}_other{digests.of_json(different)[:8]}" if different else name
 
 
 @dataclasses.dataclass
 class ResultFiles:
-    """The files of one result.
-
-    An outdated result reads as missing, and a failed write is only a warning.
+    """The files of one result. An outdated result reads as missing, and a failed write is only a
+    warning.
 
     Attributes:
       run: the run that they lie in.
@@ -85,8 +77,6 @@ class ResultFiles:
       provenance: the data, weights and code that the result depends on.
       different: the entries of `provenance` that differ from the run's own.
       label: `different` in words.
-      accepted: the provenances with which a stored result is reused: `provenance`, and how an
-        earlier release would have recorded the same code.
       is_stored: False once a write has failed.
     """
 
@@ -95,14 +85,12 @@ class ResultFiles:
     provenance: Json
     different: Json
     label: str
-    accepted: list[Json]
     is_stored: bool = True
 
-    def __post_init__(self) -> None:
-        self.name = name_of(self.base_name, self.different)
-        # The first release stored results on other data under the plain name. There they stay.
-        if self.different and self._fits(self._whole(self.run.result, self.base_name)):
-            self.name = self.base_name
+    @property
+    def name(self) -> str:
+        """The name of its files."""
+        return name_of(self.base_name, self.different)
 
     def file(self, suffix: str = ".json") -> epath.Path:
         """Where the figures, the arrays (`.npz`) or a picture (`.png`) are."""
@@ -113,39 +101,39 @@ class ResultFiles:
 
         It must have `keys`, and `with_arrays` its arrays.
         """
-        result = self._whole(self.run.result, self.name)
-        if result is None or not self._fits(result):
+        result = self._stored()
+        if result is None or not self._is_current(result):
             return None
-        if missing := [key for key in keys if key not in result]:
-            self.run.note_damage(UserError(f"{self.file()} is damaged: it has no {missing[0]}."))
-            return None
-        if with_arrays and not self.file(".npz").exists():
+        for key in keys:
+            if key not in result:
+                self.run.note_damage(UserError(f"{self.file()} is damaged: it has no {key}."))
+                return None
+        if with_arrays and not storage.exists(self.file(".npz")):
             self.run.note_damage(UserError(f"{self.file('.npz')} is missing."))
-        return (
-            None if with_arrays and self.read_arrays() is None else {**result, **self._labelled()}
-        )
+        if with_arrays and self.read_arrays() is None:
+            return None
+        return self._labelled(result)
 
     def read_arrays(self) -> dict[str, np.ndarray] | None:
         """The stored arrays, or None. They may be those of an evaluation that was interrupted."""
-        arrays = self._whole(self.run.arrays, self.name)
-        if arrays is None:
-            return None
-        if "provenance" not in arrays:
-            return arrays if self._fits(self._whole(self.run.result, self.name)) else None
-        return arrays if str(arrays["provenance"]) in map(digest, self.accepted) else None
+        with self.run.skipping_damage():
+            arrays = self.run.arrays(self.name) or {}
+            if str(arrays.get("provenance")) == digests.of_json(self.provenance):
+                return arrays
+        return None
 
     def write(self, figures: Json) -> Json:
         """Stores `figures` with the provenance and the label, and returns all that.
 
         Write the arrays first.
         """
-        result = {**self.provenance, **figures, **self._labelled()}
+        result = self._labelled(self.provenance | figures)
         self._store(lambda: self.run.write_result(self.name, result))
         return result
 
     def write_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Stores arrays, with a digest of the provenance as `provenance`."""
-        stamped = {**arrays, "provenance": np.array(digest(self.provenance))}
+        stamped = {**arrays, "provenance": np.array(digests.of_json(self.provenance))}
         self._store(lambda: self.run.write_arrays(self.name, stamped))
 
     def write_picture(self, png: bytes) -> epath.Path | None:
@@ -153,28 +141,25 @@ class ResultFiles:
         self._store(lambda: storage.write(self.file(".png"), png))
         return self.file(".png") if self.is_stored else None
 
-    def _labelled(self) -> Json:
-        return {"label": self.label} if self.label else {}
+    def _labelled(self, result: Json) -> Json:
+        return {**result, "label": self.label} if self.label else result
 
-    def _fits(self, result: Json | None) -> bool:
-        return result is not None and any(
-            result.get("code") == wanted.get("code")
-            and all(_same(result.get(k), v) for k, v in wanted.items())
-            for wanted in self.accepted
-        )
+    def _stored(self) -> Json | None:
+        with self.run.skipping_damage():
+            return self.run.result(self.name)
+        return None
 
-    def _whole(self, read: Callable[[str], T | None], name: str) -> T | None:
-        try:
-            return read(name)
-        except UserError as error:
-            self.run.note_damage(error)
-            return None
+    def _is_current(self, result: Json) -> bool:
+        wanted = {"code": None, **self.provenance}
+        found = {key: result.get(key) for key in wanted}
+        # As JSON, where a tuple is a list.
+        return digests.of_json(found) == digests.of_json(wanted)
 
     def _store(self, write: Callable[[], None]) -> None:
         if not self.is_stored:
             return
         try:
-            self._make_room()
+            self._set_aside_other_result()
             write()
         except RunBusy:
             raise
@@ -185,23 +170,21 @@ class ResultFiles:
                 f"could not store {self.file()}: {reason}. The result is given all the same."
             )
 
-    def _make_room(self) -> None:
-        """Moves aside a result on other data or settings that the first release stored under this
-        name.
+    def _set_aside_other_result(self) -> None:
+        """If a result on other data or with other arithmetic has this name, it gets its own, and so
+        is not lost.
         """
-        old = self._whole(self.run.result, self.name)
-        if old is None or self._fits(old) or not (different := differences(self.run, old)):
+        old = self._stored()
+        if old is None or self._is_current(old):
             return
-        if (aside := name_of(self.base_name, different)) != self.name:
-            for suffix in _SUFFIXES:
-                if self.file(suffix).exists():
-                    storage.write(
-                        self.run.result_file(aside, suffix), storage.read(self.file(suffix))
-                    )
-            for suffix in reversed(_SUFFIXES):
-                storage.remove(self.file(suffix))
-
-
-def _same(stored: Any, wanted: Any) -> bool:
-    """Equal as JSON, where a tuple is a list."""
-    return bool(stored == wanted) or digest(stored) == digest(wanted)
+        different = differences(self.run, old)
+        proper_name = name_of(self.base_name, different)
+        if not different or proper_name == self.name:
+            return
+        for suffix in _SUFFIXES:
+            if storage.exists(self.file(suffix)):
+                storage.write(
+                    self.run.result_file(proper_name, suffix), storage.read(self.file(suffix))
+                )
+        for suffix in reversed(_SUFFIXES):
+            storage.remove(self.file(suffix))

@@ -1,4 +1,4 @@
-"""The machine: devices and hosts, process settings, the console, and files on disks and in buckets."""
+"""The machine: devices and hosts, process settings, the console, and files and their locks."""
 
 import lazy_loader
 

@@ -1,11 +1,8 @@
-"""Tells the user what to do when JAX cannot use this machine's GPU, and keeps TensorFlow off that
-GPU.
-"""
+"""Tells the user what to do when JAX cannot use this machine's GPU."""
 
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
 import sys
 from collections.abc import Iterator
 
@@ -21,11 +18,10 @@ def warn_if_unused() -> None:
 
     This starts JAX's back end.
     """
-    if (
-        jax.default_backend() == "cpu"
-        and not jax.config.values["jax_platforms"]
-        and (found := gpus.visible())
-    ):
+    if jax.default_backend() != "cpu" or jax.config.values["jax_platforms"]:
+        return
+    found = gpus.visible()
+    if found:
         console.warn(
             f"this machine has a GPU ({found[0].name}) that JAX cannot use, so this runs on the "
             f"CPU. {_advice(found)} To use the CPU on purpose, set JAX_PLATFORMS=cpu."
@@ -40,21 +36,11 @@ def explaining() -> Iterator[None]:
     except RuntimeError as error:
         if not str(error).startswith("Unable to initialize backend"):
             raise
-        fix = f"{_advice(found)} " if (found := gpus.visible()) else ""
+        found = gpus.visible()
+        fix = f"{_advice(found)} " if found else ""
         raise UserError(
             f"JAX cannot start. {error}\n{fix}To use the CPU, set JAX_PLATFORMS=cpu."
         ) from error
-
-
-def hide_from_tensorflow() -> None:
-    """Imports TensorFlow, if it is installed, and hides the GPUs from it.
-
-    It would reserve most of their memory.
-    """
-    if importlib.util.find_spec("tensorflow"):
-        # The caller's own program has already started it on a GPU.
-        with contextlib.suppress(RuntimeError):
-            importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
 
 
 def _advice(found: list[gpus.Gpu]) -> str:
@@ -63,18 +49,18 @@ def _advice(found: list[gpus.Gpu]) -> str:
     extra = gpus.extra()
     if extra is None:
         return (
-            f"Its driver, {found[0].driver}, is too old. Install version "
-            "525 or later, and run `make run` again."
+            f"Its driver, {found[0].driver}, is too old. Install version 525 or later, and run "
+            "`make run` again."
         )
-    plugin, install = (
-        f"jax-cuda{12 if extra == 'cuda12' else 13}-plugin",
-        f"`pip install '.[{extra}]'` in the checkout",
-    )
+
+    plugin = "jax-cuda12-plugin" if extra == "cuda12" else "jax-cuda13-plugin"
+    install = f"`pip install '.[{extra}]'` in the checkout"
     try:
         version = importlib.metadata.version(plugin)
     except importlib.metadata.PackageNotFoundError:
         return f"Install JAX's GPU build for this card and driver: `make run`, or {install}."
-    if version != (wanted := importlib.metadata.version("jaxlib")):
+    wanted = importlib.metadata.version("jaxlib")
+    if version != wanted:
         return f"{plugin} is {version}, and must be {wanted} as jaxlib is. Run {install}."
     return (
         "JAX's GPU build is installed, but did not start. Unset LD_LIBRARY_PATH, which can hide "

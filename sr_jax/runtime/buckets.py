@@ -43,8 +43,8 @@ def entries(folder: epath.Path) -> list[epath.Path]:
     """The files and folders directly in `folder`."""
     with _client(folder) as client:
         names = client.ls(str(folder), detail=False)
-    # The listing may include the folder itself.
-    return [path for name in names if (path := _path_of(name, folder)) != folder]
+    paths = [_path_of(name, folder) for name in names]
+    return [path for path in paths if path != folder]  # The listing may include the folder itself.
 
 
 def read(file: epath.Path) -> bytes:
@@ -71,10 +71,13 @@ def remove(path: epath.Path) -> None:
 
 
 def _protocol(path: epath.Path) -> str:
-    return str(path).partition("://")[0]
+    protocol, separator, _ = str(path).partition("://")
+    return protocol if separator else "file"  # A mount that cannot lock files has a lease too.
 
 
 def _path_of(listed_name: str, asked: epath.Path) -> epath.Path:
+    if _protocol(asked) == "file":
+        return epath.Path(listed_name)
     return epath.Path(f"{_protocol(asked)}://{listed_name.strip('/')}")
 
 
@@ -108,12 +111,15 @@ class Lease:
     """
 
     def __init__(self, file: epath.Path) -> None:
-        self.file, self._me = file, uuid.uuid4().hex
-        self._released, self._is_lost = threading.Event(), False
+        self.file = file
+        self._me = uuid.uuid4().hex
+        self._released = threading.Event()
+        self._is_lost = False
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> "Lease":
-        if (left := self._current()[1]) > 0:
+        _, left = self._current()
+        if left > 0:
             raise RunBusy(
                 f"Another process is writing {self.file.parent}. If it has died, try again in "
                 f"{left:.0f} s."
@@ -129,12 +135,14 @@ class Lease:
         self._renewer.join()
         # The lease then expires by itself.
         with contextlib.suppress(Unreachable, FileNotFoundError):
-            if self._current()[0] == self._me:
+            holder, _ = self._current()
+            if holder == self._me:
                 remove(self.file)
 
     def is_held(self) -> bool:
         """Whether any process holds the lease. This only reads."""
-        return self._current()[1] > 0
+        _, left = self._current()
+        return left > 0
 
     def confirm(self) -> None:
         """Raises `RunBusy` unless this process holds the lease."""
@@ -155,7 +163,7 @@ class Lease:
     def _take(self) -> None:
         self._renew()
         time.sleep(LEASE_SETTLE_SECONDS)
-        self._seconds_left()
+        self._seconds_left()  # This raises if another process wrote the lease after this one.
 
     def _renew(self) -> None:
         try:

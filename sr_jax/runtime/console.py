@@ -1,70 +1,51 @@
-"""Everything that the package prints: messages and progress bars on standard error, and results on
-standard output.
+"""Messages and progress bars, on standard error. Standard output is kept for results.
 
 Control characters are shown as text, so a class name or a file name cannot change what a terminal
-displays. If standard error is closed or full, messages are dropped and the work goes on.
+displays.
 """
 
 import contextlib
 import contextvars
-import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO, cast
+from typing import Any
 
 import humanize
 from tqdm import tqdm
 
-from sr_jax.errors import UserError
-
 # Unicode's control characters but tab and newline, and those that reverse the direction of text.
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SEPARATOR = re.compile("[\t\n\u2028\u2029]")
 _prefix: contextvars.ContextVar[str] = contextvars.ContextVar("prefix", default="")
 
 
 def printable(text: str) -> str:
     r"""`text` with each control character written out, as in `\x1b`."""
-    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL_CHARACTER.sub(_escaped, text)
+
+
+def cell(text: str) -> str:
+    """`printable`, with tabs and newlines written out too, so that a name cannot forge a row."""
+    return _SEPARATOR.sub(_escaped, printable(text))
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return ascii(character[0]).strip("'")
 
 
 def say(message: str) -> None:
     """Prints a message without breaking a progress bar."""
     line = printable(_prefix.get() + message)
-    if _stderr.isatty():
-        tqdm.write(line, file=_stderr)
+    if sys.stderr.isatty():
+        tqdm.write(line, file=sys.stderr)
     else:
-        _stderr.write(f"{line}\n")
+        sys.stderr.write(f"{line}\n")  # One write, so that the lines of threads do not mix.
 
 
 def warn(message: str) -> None:
     """Prints a warning."""
     say(f"warning: {message}")
-
-
-def print_result(text: str) -> None:
-    """Writes to standard output.
-
-    It is not an error if the reader, such as `head`, has stopped reading.
-    """
-    try:
-        print(printable(text), end="", flush=True)
-    except OSError as error:
-        _discard(sys.stdout)
-        if not isinstance(error, BrokenPipeError):
-            raise UserError(
-                f"Cannot write the result to standard output: {error.strerror}."
-            ) from error
-
-
-def flush() -> None:
-    """Flushes both streams, and ignores a failure.
-
-    Python's own last flush would change the exit code.
-    """
-    with contextlib.suppress(UserError):
-        print_result("")
-    _stderr.flush()
 
 
 def progress(total: int | None, label: str, unit: str, show: bool = True, **options: Any) -> tqdm:
@@ -77,9 +58,12 @@ def progress(total: int | None, label: str, unit: str, show: bool = True, **opti
         "desc": printable(_prefix.get() + label),
         "unit": unit,
         "disable": not show,
+        "file": sys.stderr,
+        "leave": False,
+        "miniters": 1,
+        "delay": 1,
     }
-    options |= {"file": _stderr, "leave": False, "miniters": 1, "delay": 1}
-    if _stderr.isatty():
+    if sys.stderr.isatty():
         return tqdm(mininterval=0.2, maxinterval=0.2, dynamic_ncols=True, **options)
     return _ProgressLines(mininterval=30, maxinterval=30, ncols=0, **options)
 
@@ -107,39 +91,5 @@ class _ProgressLines(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg != "":  # tqdm erases a finished bar by displaying an empty message.
-            _stderr.write(f"{self}\n")
+            sys.stderr.write(f"{self}\n")
         return False
-
-
-class _SafeStderr:
-    """The current `sys.stderr`, on which a write never fails."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
-
-    def write(self, text: str) -> None:
-        self._attempt("write", text)
-
-    def flush(self) -> None:
-        self._attempt("flush")
-
-    def isatty(self) -> bool:
-        return bool(self._attempt("isatty"))
-
-    def _attempt(self, method: str, *arguments: str) -> Any:
-        try:
-            return getattr(sys.stderr, method)(*arguments) if sys.stderr else None
-        except OSError:
-            _discard(sys.stderr)
-        except ValueError:  # The file object is closed.
-            pass
-        return None
-
-
-_stderr = cast(TextIO, _SafeStderr())
-
-
-def _discard(stream: TextIO) -> None:
-    """Redirects a broken stream to the null device, so that later writes succeed."""
-    with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())

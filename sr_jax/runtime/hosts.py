@@ -71,12 +71,8 @@ def join(
             f"Cannot join the other hosts: {error} Give --coordinator, --processes and "
             "--process-id."
         ) from error
-    seen = (
-        []
-        if has_chosen or jax.config.values["jax_platforms"] == "cpu"
-        else [gpu.uuid for gpu in gpus.visible()]
-    )
-    _take_share_of(seen, process_id or 0)
+    shares_gpus = not has_chosen and jax.config.values["jax_platforms"] != "cpu"
+    _take_share_of([gpu.uuid for gpu in gpus.visible()] if shares_gpus else [], process_id or 0)
     # CPU and GPU hosts wait for each other while they compile, so they hang if only some have the
     # program cached.
     if jax.default_backend() != "tpu":
@@ -145,17 +141,14 @@ def _take_share_of(seen: list[str], rank: int) -> None:
 
     # JAX's public ways to exchange values open the GPUs first. Orbax exposes the key-value store,
     # which does not.
-    store, me = (
-        ocp.multihost.get_jax_distributed_client(),
-        f"sr_jax/gpus/{rank:06}-{uuid.uuid4().hex}",
-    )
+    store = ocp.multihost.get_jax_distributed_client()
+    me = f"sr_jax/gpus/{rank:06}-{uuid.uuid4().hex}"
     store.key_value_set(me, json.dumps(seen))
     store.wait_at_barrier("sr_jax/gpus", _WAIT_MS)
     if not seen:
         return
-    sharers = sorted(
-        key for key, value in store.key_value_dir_get("sr_jax/gpus/") if json.loads(value) == seen
-    )
+    everyone = store.key_value_dir_get("sr_jax/gpus/")
+    sharers = sorted(key for key, theirs in everyone if json.loads(theirs) == seen)
     each, left = divmod(len(seen), len(sharers))
     if left:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Reads pickles without running code from them: only the names that a caller lists can be called."""
+"""Reads pickles without running code from them. Only names that the caller lists are called."""
 
 import codecs
 import collections

@@ -14,7 +14,8 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import storage
 
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
-_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_MAPPINGS = Path("/proc/self/maps")
+_MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
@@ -57,8 +58,9 @@ def make_deterministic() -> None:
         once.
     """
     flags = os.environ.get("XLA_FLAGS", "")
-    last = {flag.partition("=")[0]: flag for flag in flags.split()}
-    if set(_DETERMINISTIC) <= set(last.values()):
+    # Of two flags with the same name, the later one counts.
+    in_effect = {flag.partition("=")[0]: flag for flag in flags.split()}
+    if set(_DETERMINISTIC) <= set(in_effect.values()):
         return
     if not _jax_has_started():
         os.environ["XLA_FLAGS"] = " ".join([flags, *_DETERMINISTIC]).strip()
@@ -101,7 +103,8 @@ def _has_only_a_cpu() -> bool:
 
     Asking JAX itself would start it.
     """
-    if platforms := jax.config.values["jax_platforms"]:
+    platforms = jax.config.values["jax_platforms"]
+    if platforms:
         return bool(platforms == "cpu")
     return not any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
 
@@ -134,8 +137,7 @@ def _has_avx512() -> bool:
 
 
 def _cache_compiled_programs() -> None:
-    folder = storage.cache_folder("compiled")
-    with contextlib.suppress(OSError):  # With a read-only home, every run compiles.
-        folder.mkdir(parents=True, exist_ok=True)
+    folder = storage.writable_cache_folder("compiled")
+    if folder:  # With a read-only home, every run compiles.
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

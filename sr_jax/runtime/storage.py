@@ -1,31 +1,23 @@
-"""Reads, writes and locks that work alike on a disk and in a bucket.
-
-A file is always replaced whole.
-"""
+"""Reads and writes that work alike on a disk and in a bucket. A file is always replaced whole."""
 
 import contextlib
 import io
 import json
 import os
 import shutil
-import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import filelock
 import numpy as np
 import platformdirs
 from etils import epath
 
-from sr_jax.errors import RunBusy, UserError
-from sr_jax.runtime import buckets, console
+from sr_jax.errors import UserError
+from sr_jax.runtime import buckets
 
 PathLike = str | os.PathLike[str]
-T = TypeVar("T")
-
-_BUSY_PAUSE_SECONDS = 5
 
 
 def is_remote(path: PathLike) -> bool:
@@ -43,8 +35,9 @@ def locate(path: PathLike) -> epath.Path:
                 f"{path} is neither a folder nor a bucket's address, such as gs://BUCKET/run."
             ) from None
     local = os.path.abspath(os.path.expanduser(path))
-    # etils takes /gs/x for gs://x.
-    return epath.Path(f"/{local}" if is_remote(epath.Path(local)) else local)
+    if is_remote(epath.Path(local)):  # etils takes /gs/x for gs://x, but not //gs/x.
+        local = f"/{local}"
+    return epath.Path(local)
 
 
 def cache_folder(name: str) -> Path:
@@ -53,6 +46,14 @@ def cache_folder(name: str) -> Path:
     On Linux it is `~/.cache/sr_jax/NAME`, or under `$XDG_CACHE_HOME`.
     """
     return platformdirs.user_cache_path("sr_jax", appauthor=False) / name
+
+
+def writable_cache_folder(name: str) -> Path | None:
+    """`cache_folder`, which is made if need be. None if nothing can be written there."""
+    folder = cache_folder(name)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def exists(path: epath.Path) -> bool:
@@ -71,11 +72,9 @@ def is_folder(path: epath.Path) -> bool:
 def entries(folder: epath.Path) -> list[epath.Path]:
     """The files and folders in `folder`, sorted by name. There are none if it is not a folder."""
     with _reading(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(
-            buckets.entries(folder)
-            if is_remote(folder)
-            else (folder / name for name in os.listdir(folder))
-        )
+        if is_remote(folder):
+            return sorted(buckets.entries(folder))
+        return sorted(folder / name for name in os.listdir(folder))
     return []
 
 
@@ -95,9 +94,8 @@ def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive}
     except Exception as error:  # zipfile, zlib and NumPy each have errors of their own.
-        raise UserError(
-            f"{path} is damaged: {(str(error) or type(error).__name__).rstrip('.')}."
-        ) from error
+        cause = str(error) or type(error).__name__
+        raise UserError(f"{path} is damaged: {cause.rstrip('.')}.") from error
 
 
 def read_json(path: epath.Path) -> Any:
@@ -140,16 +138,17 @@ def write(path: epath.Path, content: bytes | str) -> None:
     """Replaces a file atomically: it has its old content or its new content, even if the process is
     killed.
     """
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
     make_folder(path.parent)
     with writing(path):
         if is_remote(path):
-            buckets.write(path, data)
+            buckets.write(path, content)
             return
         partial = Path(path.parent, f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -160,6 +159,13 @@ def write(path: epath.Path, content: bytes | str) -> None:
 def write_json(path: epath.Path, value: Any) -> None:
     """Replaces a file with `value` as strict JSON, which has no NaN."""
     write(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_arrays(path: epath.Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Replaces a file with an .npz of `arrays`."""
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, allow_pickle=False, **arrays)
+    write(path, buffer.getvalue())
 
 
 def remove(path: epath.Path) -> None:
@@ -174,45 +180,3 @@ def remove(path: epath.Path) -> None:
             shutil.rmtree(path)
         else:
             os.unlink(path)
-
-
-@contextlib.contextmanager
-def exclusive(folder: epath.Path, name: str = ".lock") -> Iterator[Callable[[], None]]:
-    """Locks `folder` for this process, or raises `RunBusy`.
-
-    Yields a function that raises `RunBusy` if another process has taken the lock over, which can
-    happen in a bucket. From then on, `write` and `remove` raise it too, for any path in `folder`.
-    """
-    make_folder(folder)
-    if is_remote(folder):
-        with buckets.Lease(folder / name) as lease:
-            yield lease.confirm
-        return
-    lock = filelock.FileLock(os.fspath(folder / name), timeout=0)
-    with writing(folder):
-        try:
-            lock.acquire()  # The system releases it when the process dies.
-        except filelock.Timeout:
-            raise RunBusy(
-                f"Another process is writing {folder}. Wait for it, or choose another --workdir."
-            ) from None
-    try:
-        yield lambda: None
-    finally:
-        lock.release()
-
-
-def in_turn(folder: epath.Path, work: Callable[[], T]) -> T:
-    """Calls `work`, which locks `folder`.
-
-    If another process has the lock, waits until it is released or expires.
-    """
-    has_said = False
-    while True:
-        try:
-            return work()
-        except RunBusy:
-            if not has_said:
-                console.say(f"Waiting for another process that is writing {folder}")
-            has_said = True
-            time.sleep(_BUSY_PAUSE_SECONDS)

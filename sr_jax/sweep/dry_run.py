@@ -1,19 +1,22 @@
 """Lists the runs of a sweep and their cost, and can time them on this machine."""
 
-import contextlib
 from collections.abc import Sequence
 
 import jax
 
-from sr_jax import data
+from sr_jax.building import dataset
+from sr_jax.building.network import network_of
 from sr_jax.config import Config
-from sr_jax.data import splits
+from sr_jax.data import DataInfo
 from sr_jax.errors import UserError
+from sr_jax.planning import cost
 from sr_jax.runs import Run, SweepFolder, checkpoints
+from sr_jax.runs.conventions import CURRENT
+from sr_jax.runs.damage import if_readable
 from sr_jax.runtime import console, process, storage
-from sr_jax.sweep.groups import Group, label, model_digest, sweep_folder, tagged
-from sr_jax.sweep.one_run import edited_code
-from sr_jax.training import plan
+from sr_jax.sweep.placing import placed, sweep_folder
+from sr_jax.sweep.run_groups import Group, label, model_digest
+from sr_jax.training import plan, start
 from sr_jax.types import Json
 
 LEFT_OUT = "reading the data, compiling, validation, checkpoints and all evaluations"
@@ -25,9 +28,8 @@ def dry_run(
     shard: slice = slice(None),
     measure: bool = False,
 ) -> Json:
-    """Lists the runs and their cost.
-
-    Until a search has picked its learning rate, later seeds are listed with `lr?`.
+    """Lists the runs and their cost. Until a search has a winner, later seeds are listed with
+    `lr?`.
 
     With `measure`, it times a few train steps of each distinct model that has training left. Each
     run then gets its `seconds_left`, which is None if it could not be timed. The result gets the
@@ -38,30 +40,51 @@ def dry_run(
         process.make_deterministic()
     folder, runs = sweep_folder(workdir), []
     timings: dict[str, Json] = {}
-    for group in tagged(groups, folder)[shard]:
-        info, trials, picked = _data_info(group, folder), group.trials(), group.picked(folder)
+    sizes: dict[str, tuple[int, int]] = {}
+    for group in placed(groups, folder)[shard]:
+        info, winner = _data_info(group, folder), group.picked(folder)
         evaluations = sum(len(evaluation.result_names()) for evaluation in group.evaluations)
-        named = [(group.name(trial), trial) for trial in trials]
-        named += [
-            (group.planned_name(seed, picked), group.member(seed, picked))
+        of_trials = 0 if group.is_search_apart else evaluations
+        planned = [(group.name(trial), trial, of_trials) for trial in group.trials()]
+        planned += [
+            (group.planned_name(seed, winner), group.member(seed, winner), evaluations)
             for seed in group.later_seeds
         ]
-        for place, (name, config) in enumerate(named):
+        for name, config, count in planned:
             run = folder.run(name)
             listed = {
                 "name": name,
-                **(_state(run, config) if run.exists() else {"state": "to do"}),
-                "evaluations": 0 if place < len(trials) and group.is_search_apart else evaluations,
-                **plan.cost(config, info),
-                **({"train_steps": 0, "train_flops": 0} if group.pretrained else {}),
+                "model_name": group.model_name,
+                **_state(run, config),
+                "evaluations": count,
             }
-            runs.append(listed | (_time_left(run, config, listed, timings) if measure else {}))
+            listed |= _cost(config, info, sizes, trains=not group.pretrained)
+            if measure:
+                listed |= _time_left(run, config, listed, timings)
+            runs.append(listed)
+
     result = {"runs": runs, "train_flops": sum(run["train_flops"] for run in runs)}
     if not measure:
         return result
     seconds, devices = [run["seconds_left"] or 0 for run in runs], jax.local_device_count()
     hours = max([sum(seconds) / devices, *seconds]) / 3600
     return result | {"hours": hours, "device_count": devices, "leaves_out": LEFT_OUT}
+
+
+def _cost(config: Config, info: DataInfo, sizes: dict[str, tuple[int, int]], trains: bool) -> Json:
+    """`sizes` keeps what has been counted."""
+    key = f"{model_digest(config)} {info.shape} {len(info.classes)}"
+    if key not in sizes:
+        sizes[key] = cost.size(network_of(config, info), info.shape)
+    examples = dataset.splitter_of(config).training_examples(info)
+    adversary_steps = config.adversary.steps if config.adversary.eps else 0
+    return cost.of_training(
+        sizes[key],
+        examples,
+        config.train.batch_size,
+        config.train.epochs if trains else 0,
+        adversary_steps,
+    )
 
 
 def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json]) -> Json:
@@ -71,7 +94,8 @@ def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json])
     """
     if listed["state"] in ("finished", "diverged") or not listed["train_steps"]:
         return {"seconds_left": 0.0}
-    if (model := model_digest(config)) not in timings:
+    model = model_digest(config)
+    if model not in timings:
         console.say(f"Timing {label(config)}")
         try:
             timings[model] = plan.plan(config, measure=True, devices=jax.local_devices()[:1])
@@ -83,23 +107,29 @@ def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json])
     return {"seconds_left": timings[model]["step_seconds"] * listed["train_steps"] * share_left}
 
 
-def _data_info(group: Group, folder: SweepFolder) -> data.DataInfo:
+def _data_info(group: Group, folder: SweepFolder) -> DataInfo:
     """Looks at a group's data.
 
     Once one of its runs has begun, the files are read as that run read them.
     """
     begun = [run for run in map(folder.run, group.possible_runs()) if run.exists()]
-    rule = splits.RULE
-    with contextlib.suppress(UserError):  # The sweep itself reports a damaged data.json.
-        rule = begun[0].data_info().split_rule if begun else rule
-    return data.open_source(group.config, strict=not begun, rule=rule).info
+    conventions = if_readable(begun[0].conventions) if begun else None
+    is_new = not (begun or group.pretrained)
+    return dataset.open_source(
+        group.config, strict=is_new, rules=(conventions or CURRENT).data_rules
+    ).info
 
 
 def _state(run: Run, config: Config) -> Json:
-    """The `state` of a run that exists, and any `warning`."""
-    try:
+    """The run's `state`, and any `warning`."""
+    if not run.exists():
+        return {"state": "to do"}
+    with run.skipping_damage():
         run.config()
-        return {"state": run.status()["state"], **edited_code(run, config)}
-    except UserError as error:
-        run.note_damage(error)
-        return {"state": "unreadable"}
+        state, edited = {"state": run.status()["state"]}, start.edited_parts(run, config)
+        if edited:
+            state["warning"] = (
+                f"trained before the code of {edited} changed; move the run away to train it again"
+            )
+        return state
+    return {"state": "unreadable"}

@@ -7,23 +7,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sr_jax import config as configs
+from sr_jax.building import code_digest, unused_fields
 from sr_jax.config import Config
 from sr_jax.config.fields import FIELDS
-from sr_jax.errors import Diverged, UserError
+from sr_jax.errors import Diverged, RunBusy, UserError
 from sr_jax.evaluation import Evaluation
-from sr_jax.runs import (
-    checkpoints,
-    code_digest,
-    formats,
-    loading,
-    pretrained,
-    result_files,
-    unused_fields,
-)
-from sr_jax.runs.folder import Run
+from sr_jax.loading import open_run
+from sr_jax.runs import Run, checkpoints, code_record, pretrained, result_files
+from sr_jax.runs.damage import if_readable
 from sr_jax.runs.selection import balanced_figures
-from sr_jax.runtime import console, parallel, storage
-from sr_jax.training import loop
+from sr_jax.runtime import console, locks
+from sr_jax.runtime.devices import Device
+from sr_jax.sweep.run_groups import Group
+from sr_jax.training import loop, start
 from sr_jax.types import Json
 
 ROBUST_FIGURES = ("validation_robust_accuracy", "validation_robust_loss")
@@ -39,103 +35,100 @@ class RunResult(NamedTuple):
     learning_rate: float
     state: str
     details: Json
+    model_name: str | None = None
 
     def to_json(self) -> Json:
         """The run's entry in the output of `sweep --json`."""
-        return {
-            "name": self.name,
-            "learning_rate": self.learning_rate,
-            "state": self.state,
-            **self.details,
-        }
+        entry = self._asdict()
+        return entry | entry.pop("details")
 
 
 def complete(
-    run: Run,
-    config: Config,
-    pretrained_name: str | None,
-    evaluations: Sequence[Evaluation],
-    device: parallel.Device,
+    run: Run, config: Config, group: Group, evaluations: Sequence[Evaluation], device: Device
 ) -> RunResult:
     """Trains a run unless it is finished, or copies the pretrained model.
 
     Then does its missing evaluations.
     """
-    ended = functools.partial(RunResult, run.path.name, config.train.learning_rate)
+    ended = functools.partial(
+        RunResult, run.path.name, config.train.learning_rate, model_name=group.model_name
+    )
     try:
-        status, warning = run.status(), edited_code(run, config)
-        # The same seed and code would diverge again.
-        if status["state"] == "diverged" and not warning:
+        if group.model_name:
+            with contextlib.suppress(UserError):  # The folder may be read-only.
+                run.write_model_name(group.model_name)
+        status = run.status()
+        # The same seed and code would again.
+        if status["state"] == "diverged" and not start.edited_parts(run, config):
             return ended("diverged", status)
-        if pretrained_name:
-            result = pretrained.install(pretrained_name, run).status()["result"]
+        if group.pretrained:
+            result = pretrained.install(group.pretrained, run).status()["result"]
         else:
-            result = storage.in_turn(run.path, lambda: loop.train(config, run.path, [device]))
-        with contextlib.suppress(UserError):  # The folder may be read-only.
+            result = locks.in_turn(run.path, lambda: loop.train(config, run.path, [device]))
+        with contextlib.suppress(UserError):
             _repair(run)
         # Training has checked that the data is the run's own. A pretrained model may be given any
         # data.
-        is_data_known = not (pretrained_name and config.data.path)
-        if missing := [
-            e
-            for e in evaluations
-            if not (is_data_known and _is_done(run, config, e, result["weights"]))
-        ]:
-            opened = loading.open_run(run.path, _for_opening(config))
-            opened.run.damage = run.damage
-            for evaluation in missing:
-                evaluation.run(opened, [device])
-        figures = {
-            key: result[key] for key in ("split", "examples", "accuracy", "validation_accuracy")
-        }
-        figures |= balanced_figures(result)
-        if config.adversary.eps:
-            best = (
-                result if ROBUST_FIGURES[0] in result else run.metrics()[result["best_epoch"] - 1]
-            )
-            figures |= {key: best.get(key) for key in ROBUST_FIGURES}
-        return ended("finished", (figures | warning) if status["state"] == "finished" else figures)
+        is_data_known = not (group.pretrained and config.data.path)
+        missing = [
+            evaluation
+            for evaluation in evaluations
+            if not (is_data_known and _is_done(run, config, evaluation))
+        ]
+        if missing:
+            locks.in_turn(run.path, lambda: _evaluate(run, config, missing, device))
+        return ended("finished", _figures(run, config, result))
     except Diverged as error:
         console.warn(str(error))
         return ended("diverged", {"message": str(error)})
     except Exception as error:  # Whatever one run raises, the others must go on.
-        is_plain = isinstance(error, UserError)
-        message = (
-            str(error) if is_plain else "".join(traceback.format_exception_only(error)).strip()
-        )
-        console.warn(f"failed: {message}")
-        # The folder may be what failed, or may not be this run's.
-        with contextlib.suppress(UserError), run.lock():
-            if run.status()["state"] in ("unfinished", "failed"):
-                run.set_status("failed", message=message, traceback=traceback.format_exc())
-        return ended("failed", {"message": message})
+        return ended("failed", {"message": _record_failure(run, error)})
 
 
-def edited_code(run: Run, config: Config) -> Json:
-    """A `warning` if the user's code has changed since the run was trained.
-
-    Otherwise an empty dict.
-    """
-    if not (run.exists() and (edited := run.edited_parts(config))):
-        return {}
-    return {
-        "warning": (
-            f"trained before the code of {', '.join(edited)} changed; "
-            "move the run away to train it again"
-        )
+def _evaluate(run: Run, config: Config, evaluations: Sequence[Evaluation], device: Device) -> None:
+    """Holds the run's lock meanwhile, which shows `sr-jax status` that the run is at work."""
+    how_to_open = {
+        field: value
+        for field, value in configs.flatten(config).items()
+        if FIELDS[field].neutral and not unused_fields.why_ignored_on_opening(field, config)
     }
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(run.lock())
+        except RunBusy:
+            raise
+        # The folder is read-only, and its results are given without being stored.
+        except UserError:
+            pass
+        opened = open_run(run.path, how_to_open)
+        opened.run.damage = run.damage
+        for evaluation in evaluations:
+            evaluation.run(opened, [device])
 
 
-def _for_opening(config: Config) -> Json:
-    """The fields of the sweep's config that say how to evaluate here."""
-    return {
-        name: value
-        for name, value in configs.flatten(config).items()
-        if FIELDS[name].neutral and not unused_fields.why_ignored_on_opening(name, config)
-    }
+def _figures(run: Run, config: Config, result: Json) -> Json:
+    figures = {key: result[key] for key in ("split", "examples", "accuracy", "validation_accuracy")}
+    if config.adversary.eps:
+        best = result if ROBUST_FIGURES[0] in result else run.metrics()[result["best_epoch"] - 1]
+        figures |= {key: best.get(key) for key in ROBUST_FIGURES}
+    return figures | balanced_figures(result)
 
 
-def _is_done(run: Run, config: Config, evaluation: Evaluation, weights: str) -> bool:
+def _record_failure(run: Run, error: Exception) -> str:
+    message = (
+        str(error)
+        if isinstance(error, UserError)
+        else "".join(traceback.format_exception_only(error)).strip()
+    )
+    console.warn(f"failed: {message}")
+    # The folder may be what failed, or may not be this run's.
+    with contextlib.suppress(UserError), run.lock():
+        if run.status()["state"] in ("unfinished", "failed"):
+            run.set_status("failed", message=message, traceback=traceback.format_exc())
+    return message
+
+
+def _is_done(run: Run, config: Config, evaluation: Evaluation) -> bool:
     """Whether all the evaluation's results are stored and whole, and are of the run's own data and
     the present code.
 
@@ -143,21 +136,27 @@ def _is_done(run: Run, config: Config, evaluation: Evaluation, weights: str) -> 
     """
     if getattr(evaluation, "reads_other_data", False):
         return False
-    code = code_digest.network_digest(config) or None
-    has_arrays = getattr(getattr(evaluation, "summary", None), "outcomes", None) is not None
-    for name in evaluation.result_names():
-        try:
+    trained, now = (
+        code_record.of_network(run.trained_code()),
+        code_digest.of_network(config, run.data_info()),
+    )
+    if not code_record.are_comparable(trained, now) and checkpoints.epochs(run.checkpoints):
+        return False  # Opening the run will tell whether its code is the same.
+    summary = getattr(evaluation, "summary", None)
+    needs_arrays = getattr(summary, "outcomes", None) is not None
+    with run.skipping_damage():
+        for name in evaluation.result_names():
             result, arrays = run.result(name), run.arrays(name)
-        except UserError as error:
-            run.note_damage(error)
-            return False
-        if not result or result.get("weights") != weights or result_files.differences(run, result):
-            return False
-        if has_arrays and arrays is None:
-            return False
-        if result.get("code") != code and ("code" in result or checkpoints.epochs(run.checkpoints)):
-            return False
-    return True
+            if (
+                not result
+                or result.get("weights") != run.weights()
+                or result_files.differences(run, result)
+            ):
+                return False
+            if needs_arrays and arrays is None:
+                return False
+        return True
+    return False
 
 
 def _repair(run: Run) -> None:
@@ -166,9 +165,11 @@ def _repair(run: Run) -> None:
     """
     stored = run.results("")  # This also warns of every damaged result.
     for split, result in run.status()["result"]["splits"].items():
-        if (name := f"eval_{split}") not in stored:
-            run.write_result(name, result)
+        if f"eval_{split}" not in stored:
+            run.write_result(f"eval_{split}", result)
     last = max(checkpoints.epochs(run.checkpoints), default=0)
-    is_whole = (metrics := formats.if_readable(run.metrics)) is not None and len(metrics) >= last
-    if not is_whole and len(history := run.history(last)) == run.config().train.epochs:
-        run.write_metrics(history)
+    metrics = if_readable(run.metrics)
+    if metrics is None or len(metrics) < last:
+        history = run.history(last)
+        if len(history) == run.config().train.epochs:
+            run.write_metrics(history)

@@ -10,13 +10,17 @@ import jax
 from sr_jax.config import Config
 from sr_jax.errors import UserError
 from sr_jax.evaluation import Evaluation
-from sr_jax.runs import SweepFolder, presence
-from sr_jax.runs.selection import balanced_figures, merit
-from sr_jax.runtime import console, parallel, process, storage
-from sr_jax.sweep.groups import Group, model_digest, sweep_folder, tagged
-from sr_jax.sweep.one_run import ROBUST_FIGURES, RunResult, complete, edited_code
-from sr_jax.sweep.transfer import FromSources, Transfer, family
+from sr_jax.runs import SweepFolder, searches
+from sr_jax.runtime import console, process, storage
+from sr_jax.runtime.batches import DeviceTurns
+from sr_jax.sweep import picking
+from sr_jax.sweep.one_run import RunResult, complete
+from sr_jax.sweep.placing import placed, sweep_folder
+from sr_jax.sweep.run_groups import Group, model_digest
+from sr_jax.sweep.transfer_study import FromSources, Transfer, family
 from sr_jax.types import Json
+
+_Member = tuple[Group, Config]
 
 
 def run_sweep(
@@ -32,103 +36,126 @@ def run_sweep(
       workdir: the sweep's folder.
       shard: the groups that this process trains.
       runs_per_device: how many runs share each local device at once. Each computes what it would
-        alone.
+          alone.
 
     Returns:
-      `workdir`, `runs` with each one's state and figures, and `failed`: the names of the runs that
-      failed or diverged. A trial whose learning rate diverged is not among those.
+      `workdir`, `runs` with each one's state and figures, `searches` with what each has picked, and
+      `failed`: the names of the runs that failed or diverged. A trial that diverged is not among
+      those.
     """
     if runs_per_device < 1:
         raise UserError(f"runs_per_device must be a whole number from 1 up, not {runs_per_device}.")
     if any(group.config.train.deterministic for group in groups):
         process.make_deterministic()
     folder, places = sweep_folder(workdir), jax.local_devices() * runs_per_device
-    is_alone = (
-        len(places) == 1
-        or sum(len(group.seeds) + len(group.trials()) for group in groups[shard]) == 1
-    )
-    if not is_alone and any(group.config.log.profile for group in groups):
+    count = sum(len(group.seeds) + len(group.candidates) for group in groups[shard])
+    if len(places) > 1 and count > 1 and any(group.config.log.profile for group in groups):
         raise UserError(
             "log.profile traces one run at a time, and this sweep does several at once. Use --only."
         )
-    storage.make_folder(folder.path)
-    whole_sweep = tagged(groups, folder)
+
+    whole_sweep = placed(groups, folder)
     groups = whole_sweep[shard]
+    storage.make_folder(folder.path)
     with contextlib.suppress(UserError):  # A finished sweep may lie in a read-only folder.
         folder.write_plan([run for group in whole_sweep for run in _plan(group)])
     for group in groups:
-        if group.trials() and group.is_search_apart and not folder.search(group.search_name):
-            # Recorded now, so that a report on an unfinished sweep does not take the short trials
-            # for models.
-            named = [
-                {"name": group.name(c), "learning_rate": c.train.learning_rate}
-                for c in group.trials()
-            ]
-            _record_search(folder, group, named, picked=None)
-    turns = parallel.DeviceTurns(places)
+        picking.announce(folder, group)
 
-    def work(group: Group, config: Config, evaluations: Sequence[Evaluation]) -> RunResult:
-        run = folder.run(name := group.name(config))
-        with turns.next_free() as device, console.speaking_for(name), presence.announced(run.path):
-            return complete(run, config, group.pretrained, evaluations, device)
-
-    def follow(
-        group: Group, trials: list[Future[RunResult]]
-    ) -> tuple[list[RunResult], list[RunResult]]:
-        """Waits for a group's search, and then runs its seeds.
-
-        Returns all its runs, and those that did not finish.
-        """
-        tried = [trial.result() for trial in trials]
-        rate = _pick(folder, group, tried) if tried else None
-        if tried and rate is None:
-            return tried, tried
-        seeds = [
-            workers.submit(work, group, group.member(seed, rate), group.evaluations)
-            for seed in group.seeds
-        ]
-        others = [trial for trial in tried if group.is_search_apart or trial.learning_rate != rate]
-        ended = [seed.result() for seed in seeds]
-        return others + ended, [run for run in ended if run.state != "finished"]
-
-    def cross(targets: list[tuple[Group, Config]], settings: Transfer) -> list[RunResult]:
-        """Tries the attacks on each of these runs on all of them."""
-        runs = [folder.run(group.name(config)) for group, config in targets]
-        is_edited = any(
-            edited_code(run, config) for run, (_, config) in zip(runs, targets, strict=True)
-        )
-        evaluation = FromSources(settings, runs, is_edited)
-        return [work(group, config, [evaluation]) for group, config in targets]
-
-    # Each place has one worker. Each group has another thread that only waits, so that no device
-    # waits for a search.
-    workers, followers = ThreadPoolExecutor(len(places)), ThreadPoolExecutor(max(len(groups), 1))
-    try:
-        searches = [
-            [workers.submit(work, group, trial, ()) for trial in group.trials()] for group in groups
-        ]
-        outcomes = list(followers.map(follow, groups, searches))
-        crossings = [
-            workers.submit(cross, runs, key[0])
-            for key, runs in _families(whole_sweep, folder).items()
-        ]
+    with contextlib.closing(_Workers(folder, places, len(groups))) as workers:
+        outcomes = workers.complete_groups(groups)
         broken = {
             run.name: run
-            for crossing in crossings
-            for run in crossing.result()
+            for run in workers.transfer(_families(whole_sweep, folder))
             if run.state != "finished"
         }
-    finally:
-        for pool in (workers, followers):
-            pool.shutdown(wait=False, cancel_futures=True)
-    listed = [run for runs, _ in outcomes for run in runs if run.name not in broken] + list(
-        broken.values()
-    )
+    runs = [run for listed, _ in outcomes for run in listed if run.name not in broken]
+    failed = [
+        run.name for _, unfinished in outcomes for run in unfinished if run.name not in broken
+    ]
     return {
         "workdir": str(folder.path),
-        "runs": [run.to_json() for run in listed],
-        "failed": [run.name for _, failed in outcomes for run in failed if run.name not in broken]
-        + list(broken),
+        "runs": [run.to_json() for run in (*runs, *broken.values())],
+        "searches": [_outcome_of_search(folder, group) for group in groups if group.picked(folder)],
+        "failed": failed + list(broken),
+    }
+
+
+class _Workers:
+    """One thread for each place on a device.
+
+    Each group has another that only waits, so no device waits for a search.
+    """
+
+    def __init__(self, folder: SweepFolder, places: Sequence[object], groups: int) -> None:
+        self._folder = folder
+        self._turns = DeviceTurns(places)
+        self._working = ThreadPoolExecutor(len(places))
+        self._waiting = ThreadPoolExecutor(max(groups, 1))
+
+    def close(self) -> None:
+        """Drops the work that has not started, as after an interrupt."""
+        for pool in (self._working, self._waiting):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def complete_groups(
+        self, groups: Sequence[Group]
+    ) -> list[tuple[list[RunResult], list[RunResult]]]:
+        """For each group: all its runs, and those that should have finished but did not."""
+        trials = [
+            [self._working.submit(self._complete, group, trial, ()) for trial in group.trials()]
+            for group in groups
+        ]
+        return list(self._waiting.map(self._after_search, groups, trials))
+
+    def transfer(self, families: dict[tuple[Transfer, object], list[_Member]]) -> list[RunResult]:
+        """Within each family, tries the attacks on each run on all of them."""
+
+        def within(settings: Transfer, members: list[_Member]) -> list[RunResult]:
+            evaluation = FromSources(
+                settings, [self._folder.run(group.name(config)) for group, config in members]
+            )
+            return [self._complete(group, config, [evaluation]) for group, config in members]
+
+        started = [
+            self._working.submit(within, settings, members)
+            for (settings, _), members in families.items()
+        ]
+        return [run for future in started for run in future.result()]
+
+    def _after_search(
+        self, group: Group, trials: list[Future[RunResult]]
+    ) -> tuple[list[RunResult], list[RunResult]]:
+        tried = [trial.result() for trial in trials]
+        winner = picking.pick(self._folder, group, tried) if tried else None
+        if tried and winner is None:
+            return tried, tried
+        started = [
+            self._working.submit(
+                self._complete, group, group.member(seed, winner), group.evaluations
+            )
+            for seed in group.seeds
+        ]
+        seeds = [future.result() for future in started]
+        other_trials = [trial for trial in tried if trial.name != seeds[0].name]
+        return other_trials + seeds, [run for run in seeds if run.state != "finished"]
+
+    def _complete(
+        self, group: Group, config: Config, evaluations: Sequence[Evaluation]
+    ) -> RunResult:
+        name = group.name(config)
+        speaker = f"{group.model_name}: {name}" if group.model_name else name
+        with self._turns.next_free() as device, console.speaking_for(speaker):
+            return complete(self._folder.run(name), config, group, evaluations, device)
+
+
+def _outcome_of_search(folder: SweepFolder, group: Group) -> Json:
+    record = folder.search(group.search_name)
+    return {
+        "name": group.search_name,
+        "model_name": group.model_name,
+        "picked": record["picked_values"],
+        "edges": searches.edges(record),
     }
 
 
@@ -139,71 +166,43 @@ def _plan(group: Group) -> list[Json]:
     """
 
     def entry(name: str, config: Config) -> Json:
+        epochs = 0 if group.pretrained else config.train.epochs
         return {
             "name": name,
-            "epochs": 0 if group.pretrained else config.train.epochs,
+            "epochs": epochs,
             "model": model_digest(config),
+            "model_name": group.model_name,
         }
 
     runs = [entry(group.name(trial), trial) for trial in group.trials()]
     for seed in group.later_seeds:
-        names = {str(rate): group.planned_name(seed, rate) for rate in group.learning_rates}
-        search = {"search": group.search_name, "names": names} if names else {}
-        runs.append(entry(group.planned_name(seed, None), group.config) | search)
+        runs.append(entry(group.planned_name(seed, None), group.config))
+        if group.candidates:
+            names = {
+                searches.key_of(winner.values): group.planned_name(seed, winner)
+                for winner in group.candidates
+            }
+            runs[-1] |= {"search": group.search_name, "names": names}
     return runs
 
 
 def _families(
     groups: Sequence[Group], folder: SweepFolder
-) -> dict[tuple[Transfer, object], list[tuple[Group, Config]]]:
+) -> dict[tuple[Transfer, object], list[_Member]]:
     """The finished runs that each `Transfer` compares.
 
     This includes other shards, so the last one completes it.
     """
     families = collections.defaultdict(list)
     for group in groups:
-        for settings in (
+        transfers = [
             evaluation for evaluation in group.evaluations if isinstance(evaluation, Transfer)
-        ):
+        ]
+        winner = group.picked(folder)
+        for settings in transfers:
             for seed in group.seeds:
-                run = folder.run(group.planned_name(seed, picked := group.picked(folder)))
+                run = folder.run(group.planned_name(seed, winner))
                 with contextlib.suppress(UserError):  # A damaged run has been reported as failed.
                     if run.weights():
-                        families[settings, family(run)].append((group, group.member(seed, picked)))
+                        families[settings, family(run)].append((group, group.member(seed, winner)))
     return families
-
-
-def _pick(folder: SweepFolder, group: Group, tried: Sequence[RunResult]) -> float | None:
-    """Picks the first learning rate that is best on validation data, once every trial has finished
-    or diverged.
-
-    The figure of `train.select_by` decides. Under adversarial training it is the robust one, and
-    then the robust loss.
-    """
-    finished = [trial for trial in tried if trial.state == "finished"]
-    if not finished or any(trial.state == "failed" for trial in tried):
-        return None
-    best = max(finished, key=lambda trial: merit(trial.details))
-    _record_search(folder, group, [trial.to_json() for trial in tried], best.learning_rate)
-    return best.learning_rate
-
-
-def _record_search(
-    folder: SweepFolder, group: Group, tried: Sequence[Json], picked: float | None
-) -> None:
-    keys = (
-        "name",
-        "learning_rate",
-        "validation_accuracy",
-        *(ROBUST_FIGURES if group.search_config.adversary.eps else ()),
-    )
-    trials = [{key: trial.get(key) for key in keys} | balanced_figures(trial) for trial in tried]
-    record: Json = {"picked": picked, "trials": trials, "apart": group.is_search_apart}
-    before = folder.search(group.search_name)
-    # Folds may pick different rates, and a report must still average them.
-    if picked and group.config.data.folds:
-        record["runs"] = sorted(
-            {*before.get("runs", ()), *(group.planned_name(seed, picked) for seed in group.seeds)}
-        )
-    if before != record:
-        folder.write_search(group.search_name, record)

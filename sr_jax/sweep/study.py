@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sr_jax.config.fields import CNN_HEADS
+from sr_jax.config.model_names import CNN_HEADS
 
 SEEDS = 5
 LEARNING_RATES = (0.1, 0.01, 0.001)

@@ -1,4 +1,4 @@
-"""Training: the optimiser, the compiled step, and the loop that keeps a run's folder."""
+"""Trains a run in its folder. Start with `train` in `loop`."""
 
 import lazy_loader
 

@@ -20,8 +20,8 @@ def write_epoch(folder: epath.Path, record: Json) -> None:
 
     def framed(event: Event) -> bytes:
         data = event.SerializeToString()
-        parts = (struct.pack("<Q", len(data)), data)
-        return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+        length = struct.pack("<Q", len(data))
+        return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))
 
     scalars = Event(wall_time=time.time(), step=record["step"])
     for name, value in config.flatten(record).items():

@@ -8,8 +8,8 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import config, data
+from sr_jax.building.defaults import resolve
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
 from tests.support import cli, cli_json, finish, flags, refusal, start, tiny_config
 
 

@@ -137,7 +137,6 @@ def refused_from_the_header(path, *parts, **fields):
     ("rows", "cause"), [(2_600_000, "The limit is 500 times"), (40, "it has more")]
 )
 def test_a_gzip_bomb_is_not_unpacked(tmp_path, name, rows, cause):
-    from sr_jax.data.tfds import cache  # noqa: F401  Importing TFDS takes memory too.
 
     formats.write_mnist(tmp_path)
     header = gzip.compress(b"\0\0\x08\x03" + np.array([rows, 28, 28], ">u4").tobytes())

@@ -25,8 +25,8 @@ import sr_jax
 from sr_jax import config, data
 from sr_jax.data import builtin, download
 from sr_jax.data.builtin import reading
-from sr_jax.data.tfds import cache, stock
-from sr_jax.data.types import image_key
+from sr_jax.data.identity import image_key
+from sr_jax.data.tfds import prepared, stock
 from sr_jax.runs import Run
 from tests import formats
 from tests.support import cli_json, finish, flags, kill_when, refusal, start
@@ -318,12 +318,12 @@ def test_killed_while_preparing(mirror, tmp_path):
     stall = """
 import time
 from sr_jax.data.tfds import cache
-records_of = cache.records_of
+records_of = prepared.records_of
 def stalling(columns):
     yield next(records_of(columns))
     open("stalled", "w").close()
     time.sleep(100)
-cache.records_of = stalling
+prepared.records_of = stalling
 """
     kill_when(start_with(mirror, before=stall, cwd=tmp_path), (tmp_path / "stalled").exists)
     assert any((tmp_path / "cache").rglob("*incomplete*"))
@@ -378,7 +378,7 @@ def prepare_as_stock(root, set_name, features, rows):
         name, VERSION = set_name, tfds.core.Version("3.0.2")
 
         def _info(self):
-            return cache.OfflineInfo(builder=self, features=tfds.features.FeaturesDict(features))
+            return prepared.OfflineInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
         def _split_generators(self, manager):
             return {split: self._generate_examples(some) for split, some in rows.items()}

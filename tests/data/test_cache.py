@@ -16,7 +16,7 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import data
-from sr_jax.data import cache, disk_images, images, loading, seen
+from sr_jax.data import disk_images, image_cache, images, loading, seen
 from sr_jax.data.disk_images import DiskImages
 from sr_jax.runs import Run
 from sr_jax.runs.loading import open_run
@@ -101,7 +101,7 @@ def test_cached_data_is_the_same_and_a_second_run_reads_no_pixel(
     assert all(isinstance(split.images, DiskImages) for split in found.splits.values())
     assert_same(found, expected)
     assert list(folder.glob("*/*/column0"))
-    monkeypatch.setattr(cache, "_append", None)
+    monkeypatch.setattr(image_cache, "_append", None)
     monkeypatch.setattr(seen, "image_key", None)
     monkeypatch.setattr(loading, "_levels", None)
     assert_same(load(root, seed=1, **fields), reseeded)
@@ -240,7 +240,7 @@ def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
         refused(root, "1.0 kB is free", "data.cache", cache=folder)
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_append", fill_up)
+        patch.setattr(image_cache, "_append", fill_up)
         refused(root, "No space left", str(folder), cache=folder)
     assert_same(load(root, cache=folder), load(root))
 

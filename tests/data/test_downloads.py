@@ -148,7 +148,7 @@ def test_a_mirror_may_hold_either_archive_of_cifar(server, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("step", ["preparing", "reading"])
 def test_tensorflow_is_shown_no_gpu_before_tfds_works(tmp_path, monkeypatch, step):
-    from sr_jax.data.tfds import cache
+    from sr_jax.data.tfds import prepared
 
     calls, tensorflow = [], types.ModuleType("tensorflow")
     tensorflow.__spec__ = importlib.machinery.ModuleSpec("tensorflow", None)
@@ -156,6 +156,8 @@ def test_tensorflow_is_shown_no_gpu_before_tfds_works(tmp_path, monkeypatch, ste
         set_visible_devices=lambda *arguments: calls.append(arguments)
     )
     monkeypatch.setitem(sys.modules, "tensorflow", tensorflow)
-    monkeypatch.setattr(cache.tfds, "builder_from_directory", lambda folder: calls.append("read"))
-    with cache.preparing(tmp_path, "any") if step == "preparing" else cache.reading(tmp_path):
+    monkeypatch.setattr(
+        prepared.tfds, "builder_from_directory", lambda folder: calls.append("read")
+    )
+    with prepared.preparing(tmp_path, "any") if step == "preparing" else prepared.reading(tmp_path):
         assert calls[0] == ([], "GPU")

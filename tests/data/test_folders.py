@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from sr_jax import data
-from sr_jax.data.custom.folders import list_images
+from sr_jax.data.custom.folder_tree import list_images
 from tests.data.support import NAMES, X, classes, flat, load, png, put, read, refused
 
 HEIC = b"\0\0\0\x18ftypheic" + bytes(40)

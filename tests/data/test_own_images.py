@@ -8,10 +8,10 @@ from PIL import Image, ImageCms
 
 import sr_jax
 from sr_jax import config, data
+from sr_jax.building.defaults import resolve
 from sr_jax.data import images as image_files
-from sr_jax.data.types import image_key
+from sr_jax.data.identity import image_key
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
 from sr_jax.runtime import parallel
 from tests import formats
 from tests.data.support import classes, load, read

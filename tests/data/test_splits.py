@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sr_jax.data.seen import Seen
 
 from sr_jax import UserError, config, data
 from sr_jax.data import DataInfo, loading, sampling
-from sr_jax.data.seen import Seen
 from sr_jax.data.splits import training_examples
 from sr_jax.data.types import Source, Table
 

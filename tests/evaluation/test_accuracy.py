@@ -11,10 +11,11 @@ from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
 import sr_jax
+from sr_jax import loading
 from sr_jax.evaluation import Accuracy, accuracy, pictures
-from sr_jax.evaluation.protocol import wilson
+from sr_jax.intervals import wilson
 from sr_jax.report.entry import Entry
-from sr_jax.runs import Run, loading
+from sr_jax.runs import Run
 from sr_jax.runtime import storage
 from tests.support import cli, cli_json, refusal
 

@@ -13,7 +13,7 @@ from sr_jax.attacks import auto_pgd, projected_gradient
 from sr_jax.attacks.table import Settings
 from sr_jax.evaluation import audit as audits
 from sr_jax.evaluation.audit import Auditor, audit
-from sr_jax.runs.model import Model
+from sr_jax.loading import Model
 from tests.attacks.linear import MISBEHAVING, linear_case, true_distances
 
 MODEL, IMAGES, LABELS, WEIGHTS = linear_case(0, 4, count=48)

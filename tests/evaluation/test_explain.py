@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import sr_jax
-from sr_jax.data.loading import load
+from sr_jax.data import load
 from sr_jax.evaluation.explain import explain
+from sr_jax.loading import Model
 from sr_jax.models import Classifier
 from sr_jax.models.classifier import variable_shapes
-from sr_jax.runs.model import Model
 from tests import own_parts
 from tests.support import cli_json, refusal
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+from sr_jax import loading
 from sr_jax.cli.evaluate import describe_accuracies
 from sr_jax.evaluation import Accuracy, metrics, predictions
-from sr_jax.runs import Run, loading
+from sr_jax.runs import Run
 from tests.evaluation.test_accuracy import save
 from tests.support import cli, cli_json, refusal
 

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 import sr_jax
-from sr_jax import attacks, data
+from sr_jax import attacks, data, loading
 from sr_jax.attacks import auto_pgd, gradient_sign, minimum_norm
 from sr_jax.attacks.table import Settings
 from sr_jax.evaluation import Attacks, Audit, Minimum, audit_run, paper_attacks
 from sr_jax.evaluation.audit import audit
-from sr_jax.evaluation.protocol import Selection
-from sr_jax.runs import Run, loading
-from sr_jax.runs.model import Model
+from sr_jax.evaluation.chosen_images import Selection
+from sr_jax.loading import Model
+from sr_jax.runs import Run
 from tests.attacks.linear import length
 from tests.support import (
     assert_close,

@@ -6,10 +6,11 @@ import pytest
 from scipy import ndimage
 
 import sr_jax
+from sr_jax import loading
 from sr_jax.errors import UserError
 from sr_jax.evaluation import Shifts, equivariance, shifts
 from sr_jax.evaluation.transforms import SHIFTS, shifted
-from sr_jax.runs import Run, loading
+from sr_jax.runs import Run
 from tests.support import cli, cli_json, refusal
 
 IMAGES = np.random.RandomState(0).rand(6, 9, 9, 2).astype(np.float32)

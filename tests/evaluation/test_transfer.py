@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 import sr_jax
+from sr_jax import loading
 from sr_jax.data import seen
-from sr_jax.evaluation import transfer
-from sr_jax.runs import Run, loading
+from sr_jax.evaluation import transferred_attacks
+from sr_jax.runs import Run
 
 
 def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_runs, monkeypatch):
     other, memo = shutil.copytree(trained_runs("avgpool"), run.with_name("other")), {}
     target, eps = loading.open_run(run), 0.2
-    own, foreign = transfer.measure(target, [run, other], eps, limit=32, memo=memo)
+    own, foreign = transferred_attacks.measure(target, [run, other], eps, limit=32, memo=memo)
     assert (
         own["accuracy"] < foreign["accuracy"] < foreign["clean_accuracy"] == own["clean_accuracy"]
     )
@@ -20,12 +21,15 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
     adversarial = list(memo.values())[1][0]
     assert np.abs(adversarial - images / 255).max() == pytest.approx(eps, abs=1e-6)
     assert foreign["accuracy"] == np.mean(target.model(adversarial).argmax(axis=1) == labels)
-    assert Run(run).result(transfer.result_name(eps, "linf", 32, Run(other).weights())) == foreign
-
-    monkeypatch.setattr(transfer, "Pool", None)
-    assert transfer.measure(target, [run, other], eps, limit=32) == [own, foreign]
     assert (
-        transfer.measure(loading.open_run(other), [other], eps, limit=32, memo=memo)[0][
+        Run(run).result(transferred_attacks.result_name(eps, "linf", 32, Run(other).weights()))
+        == foreign
+    )
+
+    monkeypatch.setattr(transferred_attacks, "Pool", None)
+    assert transferred_attacks.measure(target, [run, other], eps, limit=32) == [own, foreign]
+    assert (
+        transferred_attacks.measure(loading.open_run(other), [other], eps, limit=32, memo=memo)[0][
             "success_rate"
         ]
         > 0.5
@@ -35,7 +39,7 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
 def test_images_that_the_source_trained_on_are_left_out(run):
     other, target = shutil.copytree(run, run.with_name("other")), loading.open_run(run)
     seen.write(Run(other).path, seen.Seen(np.unique(target.keys("test")[5:])))
-    assert transfer.measure(target, [other], 0.2, limit=32)[0]["examples"] == 5
+    assert transferred_attacks.measure(target, [other], 0.2, limit=32)[0]["examples"] == 5
     seen.write(Run(other).path, seen.Seen(np.unique(target.keys("test"))))
     with pytest.raises(sr_jax.UserError, match="trained on all"):
-        transfer.measure(target, [other], 0.1)
+        transferred_attacks.measure(target, [other], 0.1)

@@ -11,12 +11,12 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.config.fields import HEADS
 from sr_jax.data import DataInfo, Examples
 from sr_jax.kernels import platforms
-from sr_jax.runs.resolve import resolve
-from sr_jax.runtime.parallel import AXIS
-from sr_jax.training.step import EpochMetrics, Task
+from sr_jax.learning import EpochMetrics, Task
+from sr_jax.runtime.devices import AXIS
 from tests.support import tiny_config
 
 # The heads take turns.

@@ -10,9 +10,8 @@ import pytest
 import sr_jax
 from sr_jax import losses, routing
 from sr_jax.layers import windows
+from sr_jax.learning import Optimizer, Schedule, transformations
 from sr_jax.models.classifier import Classifier, count, variable_shapes
-from sr_jax.training import transformations
-from sr_jax.training.optimizer import Optimizer, Schedule
 from sr_jax.types import Capsules
 from tests.support import GOLDEN, assert_close, cli_json, golden_network
 

@@ -11,12 +11,12 @@ import pytest
 
 import sr_jax
 from sr_jax import routing
+from sr_jax.building.defaults import resolve
 from sr_jax.evaluation.explain import explain
 from sr_jax.interop import to_stablehlo
 from sr_jax.models.classifier import Classifier, class_layer_children, variable_shapes
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
-from sr_jax.sweep.groups import label
+from sr_jax.sweep.run_groups import label
 from sr_jax.training import contracts
 from sr_jax.training.plan import plan
 from tests import own_parts

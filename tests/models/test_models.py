@@ -10,6 +10,7 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import kernels, losses
+from sr_jax.building.defaults import resolve
 from sr_jax.config.fields import BACKBONES, HEADS
 from sr_jax.data import DataInfo
 from sr_jax.models.classifier import (
@@ -19,7 +20,6 @@ from sr_jax.models.classifier import (
     initialise,
     variable_shapes,
 )
-from sr_jax.runs.resolve import resolve
 from tests.support import assert_close, tiny_config
 
 

@@ -12,8 +12,8 @@ import pytest
 import safetensors.numpy
 from sklearn.datasets import load_sample_image
 
+from sr_jax.building import timm_files
 from sr_jax.models import Classifier, imagenet
-from sr_jax.runs import timm_files
 from tests.support import assert_close
 
 torch = pytest.importorskip("torch")

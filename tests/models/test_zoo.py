@@ -6,8 +6,9 @@ import pytest
 
 import sr_jax
 from sr_jax import config, data
+from sr_jax.building.defaults import resolve
+from sr_jax.building.network import network_of
 from sr_jax.models.classifier import count, variable_shapes
-from sr_jax.runs.resolve import network_of, resolve
 from tests import formats
 from tests.support import assert_close, cli_json, tiny_config
 

@@ -8,11 +8,11 @@ import dataclasses
 import numpy as np
 
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo
 from sr_jax.report import tables
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.runs.resolve import resolve
 
 INFO = DataInfo(
     (8, 8, 1),

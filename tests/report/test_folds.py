@@ -4,7 +4,7 @@ import statistics
 import pytest
 import scipy.stats
 
-from sr_jax.report import pairs, tables, transfer
+from sr_jax.report import pairs, tables, transfer_matrix
 from tests.report.folders import attacked, finished, store, variants
 
 
@@ -82,11 +82,11 @@ def test_transfer_is_averaged_over_folds_for_each_source_and_target(tmp_path):
                 accuracy=0.5,
                 success_rate=rate + 0.1 * fold,
             )
-    table = transfer.table(variants(tmp_path))
+    table = transfer_matrix.table(variants(tmp_path))
     found = {
         (row["source"].split()[0], row["model"]): row["success_percent"].mean for row in table.rows
     }
     assert found == pytest.approx(
         {("SR-1", "SR-1"): 85, ("SR-1", "Conv"): 25, ("Conv", "SR-1"): 45, ("Conv", "Conv"): 65}
     )
-    assert len(list(transfer.matrices(table))) == 1
+    assert len(list(transfer_matrix.matrices(table))) == 1

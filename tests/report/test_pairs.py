@@ -5,11 +5,11 @@ import pytest
 import scipy.stats
 
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.data.builtin import SETS
 from sr_jax.report import pairs
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.runs.resolve import resolve
 from tests.support import cli_json
 
 

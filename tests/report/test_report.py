@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.report import paper
-from sr_jax.runs.resolve import resolve
 from tests import formats
 from tests.report.folders import finished, store, table
 from tests.support import cli_json, flags, refusal

@@ -6,8 +6,9 @@ import types
 
 import pytest
 
-from sr_jax import UserError, config
-from sr_jax.runs import Run, code_digest, loading
+from sr_jax import UserError, config, loading
+from sr_jax.building import code_digest
+from sr_jax.runs import Run
 from tests.support import finish, start
 
 FILES = {

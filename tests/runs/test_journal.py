@@ -6,15 +6,15 @@ import threading
 
 import numpy as np
 import pytest
+from sr_jax.data.seen import Seen
 
 from sr_jax import UserError
 from sr_jax.data import DataInfo
-from sr_jax.data.loading import SplitData
-from sr_jax.data.seen import Seen
+from sr_jax.data.split_data import SplitData
 from sr_jax.runs import Run, checkpoints
 from sr_jax.runs.selection import best_epoch
 from sr_jax.runtime import storage
-from sr_jax.runtime.parallel import DeviceGroup
+from sr_jax.runtime.devices import DeviceGroup
 from sr_jax.training.journal import Journal
 from tests.support import tiny_config
 

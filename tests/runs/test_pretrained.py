@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import sr_jax
+from sr_jax.config.model_names import PRETRAINED_MODELS
 from sr_jax.runs import Run, pretrained
-from sr_jax.runtime.wording import PRETRAINED_MODELS
 from tests import formats
 from tests.support import ROOT, cli, cli_json, refusal
 

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from sr_jax import UserError, config
-from sr_jax.runs import Run, checkpoints, code_digest, loading, result_files
+from sr_jax import UserError, config, loading
+from sr_jax.building import code_digest
+from sr_jax.runs import Run, checkpoints, result_files
 from sr_jax.runtime import storage
 from tests.support import cli, cli_json, refusal
 

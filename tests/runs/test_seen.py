@@ -12,11 +12,12 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import UserError, config
+from sr_jax.building import run_data
+from sr_jax.config.model_names import PRETRAINED_MODELS
 from sr_jax.data import seen
-from sr_jax.data.types import image_key
-from sr_jax.runs import Run, run_data
+from sr_jax.data.identity import image_key
+from sr_jax.runs import Run
 from sr_jax.runs.loading import open_run
-from sr_jax.runtime.wording import PRETRAINED_MODELS
 from tests.support import TINY, cli, cli_json, refusal, tiny_config
 
 NOISE = np.random.RandomState(0).randint(0, 256, (120, 8, 8), np.uint8)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from sr_jax import UserError
-from sr_jax.cli import hosts
+from sr_jax.cli import host_flags
 from sr_jax.runs import Run
 from sr_jax.runtime.hosts import listening_address
 from tests.runtime.gpus import pretend
@@ -24,7 +24,7 @@ from sr_jax.cli import hosts
 jax.config.update("jax_platforms", None)
 jax.default_backend = lambda: "gpu"  # No back end starts.
 parser = argparse.ArgumentParser()
-hosts.add_flags(parser)
+host_flags.add_flags(parser)
 parser.add_argument("--sees")
 arguments = parser.parse_args()
 os.environ["CUDA_VISIBLE_DEVICES"] = arguments.sees or "0,1,2,3"
@@ -32,7 +32,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = arguments.sees or "0,1,2,3"
 initialize = jax.distributed.initialize
 jax.distributed.initialize = lambda *given, **options: initialize(*given[:3], given[3] or [given[2]], **options)
 try:
-    hosts.join(arguments)
+    host_flags.join(arguments)
     print(jax.config.values["jax_cuda_visible_devices"], jax.config.values["jax_enable_compilation_cache"])
 except UserError as error:
     print(error)
@@ -61,8 +61,8 @@ def joined(*words, each=((), ()), **options):
 
 def join(*words):
     parser = argparse.ArgumentParser()
-    hosts.add_flags(parser)
-    hosts.join(parser.parse_args(words))
+    host_flags.add_flags(parser)
+    host_flags.join(parser.parse_args(words))
 
 
 def test_flags_that_do_not_go_together_are_refused():

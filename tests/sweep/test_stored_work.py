@@ -8,16 +8,18 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-
-from sr_jax import config, data
 from sr_jax.data.seen import Seen
+
+from sr_jax import config, data, loading
+from sr_jax.building import run_data
+from sr_jax.building.defaults import resolve
 from sr_jax.report import plots
-from sr_jax.runs import Run, SweepFolder, loading, run_data
-from sr_jax.runs.resolve import resolve
+from sr_jax.runs import Run, SweepFolder
 from sr_jax.sweep import runner
-from sr_jax.sweep.definition import SweepFlags, load_sweep
-from sr_jax.sweep.groups import run_name, tagged
 from sr_jax.sweep.one_run import RunResult
+from sr_jax.sweep.placing import placed
+from sr_jax.sweep.run_groups import run_name
+from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
 from tests.report.folders import table
 from tests.support import cli, cli_json, kill_when, refusal, start, untimed_metrics
 from tests.sweep.test_sweep import write_sweep
@@ -212,7 +214,7 @@ def write_images(file, seed):
 
 def names(tmp_path, overrides):
     groups = load_sweep(str(write_sweep(tmp_path, repr(overrides))[1]), SweepFlags())
-    groups = tagged(groups, SweepFolder(tmp_path / "out"))
+    groups = placed(groups, SweepFolder(tmp_path / "out"))
     return {group.name(group.config): group.config for group in groups}
 
 

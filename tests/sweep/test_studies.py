@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from sr_jax.evaluation import transfer
+from sr_jax.evaluation import transferred_attacks
 from sr_jax.runs import Run, SweepFolder, checkpoints
 from sr_jax.sweep import runner
-from sr_jax.sweep.definition import SweepFlags, load_sweep
 from sr_jax.sweep.one_run import RunResult
-from sr_jax.sweep.transfer import family
+from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
+from sr_jax.sweep.transfer_study import family
 from sr_jax.training import loop, plan
 from tests.report.folders import finished, table
 from tests.support import cli, cli_json, flags, refusal
@@ -147,7 +147,7 @@ def test_the_last_shard_completes_the_transfer_matrix_and_nothing_is_measured_tw
     assert (study / "report/plots/transfer_digits_32_255.pdf").exists()
     assert not table(study, "other_results")
 
-    monkeypatch.setattr(transfer, "measure", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(transferred_attacks, "measure", lambda *_, **__: 1 / 0)
     assert not cli_json(*words)["failed"]
     broken = cli(*words, "--limit=16")
     assert (broken.code, broken.out.count("failed: ZeroDivisionError")) == (1, 2)

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
+from sr_jax.config.model_names import model_name
 from sr_jax.report import paper
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
-from sr_jax.runtime.wording import model_name
-from sr_jax.sweep.definition import SweepFlags, load_sweep
-from sr_jax.sweep.groups import run_name
+from sr_jax.sweep.run_groups import run_name
+from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
 from sr_jax.training import loop, plan
 from tests import formats
 from tests.support import ROOT, cli, cli_json, flags, refusal

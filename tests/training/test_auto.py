@@ -14,11 +14,11 @@ import sr_jax
 from sr_jax.errors import UserError
 from sr_jax.kernels import platforms
 from sr_jax.models import Classifier
+from sr_jax.planning import candidate_trials, choice, trial_process
+from sr_jax.planning.candidate_trials import Verdict
+from sr_jax.planning.choice import Choice
 from sr_jax.runs import Run
-from sr_jax.runtime.parallel import DeviceGroup
-from sr_jax.training import auto, trial_process, trials
-from sr_jax.training.auto import Choice
-from sr_jax.training.trials import Verdict
+from sr_jax.runtime.devices import DeviceGroup
 from tests.support import assert_close, cli, flags, last_state, tiny_config, untimed_metrics
 from tests.training.stand_in import TRAINING_ROWS, StandIn
 
@@ -45,14 +45,14 @@ def remembered(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _offers_an_option(monkeypatch):
-    monkeypatch.setitem(auto.COMPILER_OPTIONS, "cpu", ("an option", OPTION))
+    monkeypatch.setitem(choice.COMPILER_OPTIONS, "cpu", ("an option", OPTION))
 
 
 @pytest.fixture
 def tunes_every_run(monkeypatch):
     """Any candidate that is right wins, so that no test depends on a timing."""
-    monkeypatch.setattr(auto, "SHORT_RUN_FLOPS", 0)
-    monkeypatch.setattr(auto, "LEAST_GAIN", -1e9)
+    monkeypatch.setattr(choice, "SHORT_RUN_FLOPS", 0)
+    monkeypatch.setattr(choice, "LEAST_GAIN", -1e9)
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def offers_kernels(monkeypatch):
     accelerator = SimpleNamespace(
         tuning=lambda: platforms.ACCELERATOR, ACCELERATOR=platforms.ACCELERATOR
     )
-    monkeypatch.setattr(auto, "platforms", accelerator)
-    monkeypatch.setattr(auto, "COMPILER_OPTIONS", {})
+    monkeypatch.setattr(choice, "platforms", accelerator)
+    monkeypatch.setattr(choice, "COMPILER_OPTIONS", {})
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def verdicts(monkeypatch):
 
 
 def choose(network=NETWORK, **arguments):
-    return auto.choose(
+    return choice.choose(
         network,
         (4, 8, 8, 1),
         DeviceGroup.of(),
@@ -108,20 +108,20 @@ def train(workdir, fault):
     ],
 )
 def test_a_trial_names_what_is_wrong(fault, failure):
-    layers = [trials.Layer(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
+    layers = [candidate_trials.Layer(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
     verdict = trial_process._attempt(
-        functools.partial(trials.try_form, layers, "pallas", "default")
+        functools.partial(candidate_trials.try_form, layers, "pallas", "default")
     )
     assert (str(verdict.failure), verdict.is_final) == (failure, fault != "memory")
 
 
 def test_only_layers_that_have_kernels_are_tried_at_their_real_shapes():
-    layers = trials.layers_with_kernels(NETWORK.clone(depth=2), (5, 32, 32, 1))
+    layers = candidate_trials.layers_with_kernels(NETWORK.clone(depth=2), (5, 32, 32, 1))
     assert [(layer.method, layer.shape) for layer in layers] == [
         ("__call__", (20, 18, 16)),
         ("log_activation", (5, 8, 16)),
     ]
-    assert trials.layers_with_kernels(NETWORK.clone(head="uniform"), (5, 8, 8, 1)) == []
+    assert candidate_trials.layers_with_kernels(NETWORK.clone(head="uniform"), (5, 8, 8, 1)) == []
 
 
 @pytest.mark.slow
@@ -254,7 +254,7 @@ def test_a_recorded_choice_counts_only_where_it_was_checked(changes, expected):
     environment = {"device_kind": "cpu", "device_count": 1, "versions": {"jax": jax.__version__}}
     environment |= {"implementation": "pallas", "compiler_options": OPTION, **changes}
     run = SimpleNamespace(exists=lambda: True, environment=lambda: environment)
-    assert auto.recorded_choice(run, DeviceGroup.of()) == expected
+    assert choice.recorded_choice(run, DeviceGroup.of()) == expected
 
 
 @pytest.mark.parametrize(
@@ -274,6 +274,8 @@ def test_a_run_takes_as_many_devices_as_its_batch_keeps_busy(
         SimpleNamespace(platform=platform, process_index=index % hosts) for index in range(8)
     )
     # SR-1's.
-    group = auto.devices_that_help(DeviceGroup(devices), batch_size, step_flops=3.6e8 * batch_size)
+    group = choice.devices_that_help(
+        DeviceGroup(devices), batch_size, step_flops=3.6e8 * batch_size
+    )
     assert group.devices == devices[:expected]
     assert (f"Using {expected} of the 8 devices" in capsys.readouterr().err) == (expected < 8)

@@ -6,10 +6,11 @@ import pytest
 from sklearn.datasets import load_digits
 
 import sr_jax
+from sr_jax.building import initial_weights
+from sr_jax.building.defaults import resolve
+from sr_jax.learning import freezing
 from sr_jax.models import Classifier
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
-from sr_jax.training import fine_tuning, freezing
 from tests.support import TRAINED, assert_close, cli, flags, last_state, refusal, tiny_config
 from tests.training.support import Stopped, stop
 
@@ -124,5 +125,5 @@ def test_a_frozen_part_runs_in_inference_mode(frozen):
 def test_another_routing_keeps_the_primary_capsules_but_no_routing_weights(trained_runs):
     source = trained_runs("uniform")  # Its W has the name and shape of dynamic routing's.
     config = resolve(tiny_config({**TRAINED, "model.head": "dynamic", "train.init_from": source}))
-    head = fine_tuning.start_from(config, Run(source).data_info())[0]["params"]["head"]
+    head = initial_weights.start_from(config, Run(source).data_info())[0]["params"]["head"]
     assert list(head) == ["primary"]

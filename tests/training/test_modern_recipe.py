@@ -6,11 +6,10 @@ import pytest
 
 import sr_jax
 from sr_jax import config, losses
+from sr_jax.building.defaults import resolve
 from sr_jax.data import Augmentation
+from sr_jax.learning import Optimizer, Schedule, transformations
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
-from sr_jax.training import transformations
-from sr_jax.training.optimizer import Optimizer, Schedule
 from tests import formats
 from tests.support import TRAINED, assert_close, tiny_config
 from tests.training.support import Stopped, stop

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import sr_jax
+from sr_jax.learning import Adversary
 from sr_jax.runs import Run
-from sr_jax.training.step import Adversary
 from tests.support import TRAINED, assert_close, cli_json, tiny_config
 
 

@@ -13,13 +13,13 @@ from sklearn.datasets import load_digits
 
 import sr_jax
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo, Examples
+from sr_jax.learning import EpochMetrics, Optimizer, Schedule, Task, transformations
+from sr_jax.learning.schedules import linear
 from sr_jax.models import Classifier
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
-from sr_jax.training import transformations
-from sr_jax.training.optimizer import Optimizer, Schedule, linear
-from sr_jax.training.step import EpochMetrics, Task, on_one_device
+from sr_jax.runtime.devices import on_one_device
 from tests.support import TRAINED, assert_close, cli_json, last_state, tiny_config
 from tests.training.support import Stopped, stop
 

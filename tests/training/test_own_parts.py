@@ -8,11 +8,12 @@ import pytest
 
 import sr_jax
 from sr_jax import config
+from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo, Examples
+from sr_jax.learning import Task
 from sr_jax.runs import Run
-from sr_jax.runs.resolve import resolve
+from sr_jax.runtime.devices import on_one_device
 from sr_jax.training import contracts
-from sr_jax.training.step import Task, on_one_device
 from tests import own_parts
 from tests.support import (
     ROOT,

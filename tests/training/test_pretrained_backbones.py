@@ -12,12 +12,13 @@ import safetensors.numpy
 
 import sr_jax
 from sr_jax import config as configs
+from sr_jax.building import initial_weights, timm_files
+from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo
-from sr_jax.runs import timm_files
-from sr_jax.runs.resolve import resolve
-from sr_jax.sweep.groups import run_name
-from sr_jax.training import fine_tuning, plan
-from sr_jax.training.step import Task, on_one_device
+from sr_jax.learning import Task
+from sr_jax.runtime.devices import on_one_device
+from sr_jax.sweep.run_groups import run_name
+from sr_jax.training import plan
 from tests.support import assert_close, cli, refusal
 from tests.training.support import Stopped, stop
 
@@ -82,7 +83,7 @@ def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_pa
     )
 
     longer = resolve(config_with(backbone, {"train.init_from": tmp_path / "copy"}))
-    variables, info = fine_tuning.start_from(
+    variables, info = initial_weights.start_from(
         longer, DataInfo((8, 8, 1), model.classes, (0.1,), (0.9,))
     )
     assert_close(variables, model.variables, 0)
@@ -91,7 +92,7 @@ def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_pa
         write_backbone(tmp_path / "other", seed=1), {"train.init_from": tmp_path / "copy"}
     )
     with pytest.raises(sr_jax.UserError, match="would replace the weights"):
-        fine_tuning.start_from(resolve(other), info)
+        initial_weights.start_from(resolve(other), info)
 
 
 def test_fine_tuning_moves_the_backbone_a_tenth_as_far(tmp_path):
@@ -118,7 +119,7 @@ def test_no_gradient_is_computed_through_a_frozen_backbone(tmp_path):
 
 def test_the_statistics_are_the_weights_unless_they_are_given(tmp_path):
     def statistics(changes):
-        info = fine_tuning.start_from(
+        info = initial_weights.start_from(
             resolve(config_with(write_backbone(tmp_path), changes)), COLOUR
         )[1]
         return info.mean, info.std

@@ -9,12 +9,11 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 
 import sr_jax
+from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo, Examples
+from sr_jax.learning import EpochMetrics, Task, class_weights
 from sr_jax.runs import Run, selection
-from sr_jax.runs.resolve import resolve
-from sr_jax.runtime.parallel import AXIS
-from sr_jax.training import class_weights
-from sr_jax.training.step import EpochMetrics, Task
+from sr_jax.runtime.devices import AXIS
 from tests.support import flags, refusal, tiny_config
 
 LABELS = np.array([0, 0, 0, 0, 0, 1, 1, 2], np.int32)

@@ -12,16 +12,15 @@ from tensorboardX.proto.event_pb2 import Event
 
 import sr_jax
 from sr_jax import config, data
+from sr_jax.building.defaults import resolve
 from sr_jax.data.augment import Augmentation
 from sr_jax.kernels import platforms
+from sr_jax.learning import EpochMetrics, Schedule, Task, trainer
 from sr_jax.runs import Run, checkpoints
-from sr_jax.runs.resolve import resolve
 from sr_jax.runs.selection import best_epoch
 from sr_jax.runtime import parallel, storage
-from sr_jax.training import epochs, validation
+from sr_jax.training import validation
 from sr_jax.training.journal import Journal
-from sr_jax.training.optimizer import Schedule
-from sr_jax.training.step import EpochMetrics, Task
 from tests.support import (
     assert_close,
     cli,
@@ -266,8 +265,8 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
     task = Task.of(resolved, dataset.info)
     state = jax.device_get(jax.jit(task.first_state)(0))
     trainer, run, calls = (
-        epochs.Trainer(task, team, state, dataset.splits["train"], 0, False),
-        epochs.Trainer.run,
+        trainer.Trainer(task, team, state, dataset.splits["train"], 0, False),
+        trainer.Trainer.run,
         [],
     )
 
@@ -275,7 +274,7 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
         with jax.transfer_guard("disallow_explicit"):
             return run(*arguments)
 
-    monkeypatch.setattr(epochs.Trainer, "run", guarded)
+    monkeypatch.setattr(trainer.Trainer, "run", guarded)
     tally = trainer.epoch(1, calls.append)
     assert calls == ([1] * 20 if steps_per_dispatch == 1 else [7, 7, 6])
     assert tally.loss / 20 == pytest.approx(Run(unbroken).metrics()[0]["train_loss"], rel=1e-4)
@@ -283,7 +282,7 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
         assert isinstance(trainer.epoch(2), EpochMetrics)
     # The guard does see a transfer.
     with pytest.raises(Exception, match="Disallowed host-to-device"):
-        epochs.Trainer(task, team, state, dataset.splits["train"], 0, True).epoch(1)
+        trainer.Trainer(task, team, state, dataset.splits["train"], 0, True).epoch(1)
 
 
 def rates(name, changes, steps_per_epoch=1):

@@ -1,22 +1,23 @@
 """The built-in data sets.
 
-To add one, write a module here that defines `SET`, and name it in `DATA_SETS`.
+To add one, write a module here that defines `SET`, and add it to `SETS`.
 """
 
-import importlib
 from typing import Any
 
-from sr_jax.config.fields import DATA_SETS
+from sr_jax.data.builtin import cifar10, digits, mnist, smallnorb, svhn
 from sr_jax.data.builtin.base import BuiltIn
 
 SETS: dict[str, BuiltIn] = {
-    name: importlib.import_module(f"{__name__}.{name}").SET
-    for name in DATA_SETS
-    if name != "custom"
+    "digits": digits.SET,
+    "cifar10": cifar10.SET,
+    "svhn": svhn.SET,
+    "smallnorb": smallnorb.SET,
+    "mnist": mnist.SET,
 }
 
 
 def augmentation(name: str) -> dict[str, Any]:
-    """The default `data.pad`, `flip`, `brightness` and `contrast` of a data set."""
+    """The default `pad`, `flip`, `brightness` and `contrast` of a data set."""
     own = SETS[name].augmentation if name in SETS else {}
     return {"pad": 0, "flip": False, "brightness": 0.0, "contrast": 0.0, **own}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sr_jax.data import images
+from sr_jax.data import picture_files
 from sr_jax.data.download import Download
 from sr_jax.data.types import DataInfo, Table
 
@@ -25,7 +25,8 @@ def _plain_table(columns: Columns) -> Table:
 
 
 def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
-    return {"image": images.read(io.BytesIO(record["image"]), shape), "label": record["label"]}
+    pixels = picture_files.read_published(io.BytesIO(record["image"]), shape)
+    return {"image": pixels, "label": record["label"]}
 
 
 @dataclasses.dataclass(frozen=True)

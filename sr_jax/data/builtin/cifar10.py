@@ -24,37 +24,35 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     batches = {}
     for name, where, data in _batch_files(files):
         with parsing(where):
-            batches[name.removesuffix(".bin")] = (
-                _from_binary(data) if name.endswith(".bin") else _from_pickle(data)
-            )
-    if missing := [name for name in BATCHES if name not in batches]:
+            read = _from_binary if name.endswith(".bin") else _from_pickle
+            batches[name.removesuffix(".bin")] = read(data)
+    missing = [name for name in BATCHES if name not in batches]
+    if missing:
         raise UserError(f"{files[0]} has no {', '.join(missing)}, so it is not CIFAR-10.")
     *train, test = (batches[name] for name in BATCHES)
-    return {
-        "train": {key: np.concatenate([batch[key] for batch in train]) for key in test},
-        "test": test,
-    }
+    joined = {key: np.concatenate([batch[key] for batch in train]) for key in test}
+    return {"train": joined, "test": test}
 
 
 def _batch_files(files: Sequence[Path]) -> Iterator[tuple[str, str, bytes]]:
     """Each batch's name, its place for messages, and its content."""
     for file in files:
         with parsing(file):
-            if len(files) > 1:
+            if len(files) == 1:
+                yield from _batches_in_archive(file)
+            else:
                 yield file.name, str(file), file.read_bytes()
-                continue
-            with tarfile.open(file) as archive:  # Members are read into memory; none is extracted.
-                for member in archive:
-                    name = member.name.rpartition("/")[2]
-                    if member.isfile() and name.removesuffix(".bin") in BATCHES:
-                        limits.require_plausible(
-                            f"{member.name} in {file}", member.size, file.stat().st_size
-                        )
-                        yield (
-                            name,
-                            f"{member.name} in {file}",
-                            (archive.extractfile(member) or io.BytesIO()).read(),
-                        )
+
+
+def _batches_in_archive(file: Path) -> Iterator[tuple[str, str, bytes]]:
+    with tarfile.open(file) as archive:  # Members are read into memory; none is extracted.
+        for member in archive:
+            name = member.name.rpartition("/")[2]
+            if member.isfile() and name.removesuffix(".bin") in BATCHES:
+                where = f"{member.name} in {file}"
+                limits.require_plausible(where, member.size, file.stat().st_size)
+                stream = archive.extractfile(member) or io.BytesIO()
+                yield name, where, stream.read()
 
 
 def _from_binary(data: bytes) -> Columns:
@@ -68,20 +66,20 @@ def _from_binary(data: bytes) -> Columns:
 
 def _from_pickle(data: bytes) -> Columns:
     batch = pickles.Reader(io.BytesIO(data)).load()
+    # Python 2 wrote the official files, so their keys are bytes.
     values = {
         key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()
     }
-    planes, labels = (
-        v.array() if isinstance(v, pickles.PickledArray) else np.asarray(v)
-        for v in (values["data"], values["labels"])
-    )
-    return _columns(planes, labels)
+    return _columns(_as_array(values["data"]), _as_array(values["labels"]))
+
+
+def _as_array(value: object) -> np.ndarray:
+    return value.array() if isinstance(value, pickles.PickledArray) else np.asarray(value)
 
 
 def _columns(planes: np.ndarray, labels: np.ndarray) -> Columns:
-    return checked(
-        planes.reshape(len(planes), 3, 32, 32).transpose(0, 2, 3, 1), labels, (32, 32, 3), 10
-    )
+    images = planes.reshape(len(planes), 3, 32, 32).transpose(0, 2, 3, 1)
+    return checked(images, labels, (32, 32, 3), 10)
 
 
 SET = BuiltIn(

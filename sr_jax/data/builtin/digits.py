@@ -14,10 +14,8 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     from sklearn.datasets import load_digits  # noqa: PLC0415  It takes a second to import.
 
     digits = load_digits()
-    pixels, labels = (
-        np.rint(digits.images[..., None] * (255 / 16)).astype(np.uint8),
-        digits.target.astype(np.int32),
-    )
+    pixels = np.rint(digits.images[..., None] * (255 / 16)).astype(np.uint8)
+    labels = digits.target.astype(np.int32)
     is_test = np.arange(len(labels)) % 5 == 0
     return {
         split: {"image": pixels[rows], "label": labels[rows]}

@@ -41,7 +41,8 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     splits = {}
     for split, (pixels, labels) in (("train", files[:2]), ("test", files[2:])):
         with parsing(f"{pixels}, with its labels,"):
-            if (shape := idx.header(pixels).shape) != (*idx.header(labels).shape, 28, 28):
+            shape = idx.header(pixels).shape
+            if shape != (*idx.header(labels).shape, 28, 28):
                 raise ValueError(
                     f"it has images {shape} for labels {idx.header(labels).shape}, and MNIST's "
                     "are 28×28"

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sr_jax.data import images, limits
+from sr_jax.data import limits, picture_files
 from sr_jax.data.builtin.base import BuiltIn, Columns, Record, checked
 from sr_jax.data.download import Download
 from sr_jax.data.files import parsing
-from sr_jax.data.types import DataInfo, Table, image_key
+from sr_jax.data.identity import image_key
+from sr_jax.data.types import DataInfo, Table
 
 TRAIN, TEST = (
     "smallnorb-5x46789x9x18x6x2x96x96-training",
@@ -55,10 +56,8 @@ def _matrix(file: Path) -> np.ndarray:
 
 
 def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
-    pair = [
-        images.read(io.BytesIO(record[camera]), (*shape[1:], 1))[..., 0]
-        for camera in ("image", "image2")
-    ]
+    pictures = [io.BytesIO(record[camera]) for camera in ("image", "image2")]
+    pair = [picture_files.read_published(picture, (*shape[1:], 1))[..., 0] for picture in pictures]
     return {
         "image": np.stack(pair),
         "label": record["label_category"],
@@ -95,12 +94,10 @@ def _to_table(pairs: Columns) -> Table:
 
 def _to_stereo_table(pairs: Columns) -> Table:
     """A pair is one example with two channels. It is known by the key of its left image."""
-    left = {
-        name: column[::2]
-        for name, column in _to_table(pairs)._asdict().items()
-        if column is not None
-    }
-    return Table(**{**left, "images": np.ascontiguousarray(np.moveaxis(pairs["image"], 1, 3))})
+    columns = _to_table(pairs)._asdict()
+    of_left_images = {name: column[::2] for name, column in columns.items() if column is not None}
+    both_images = np.ascontiguousarray(np.moveaxis(pairs["image"], 1, 3))
+    return Table(**of_left_images)._replace(images=both_images)
 
 
 def arranged(stereo: bool, size: tuple[int, ...] | None) -> BuiltIn:
@@ -108,7 +105,8 @@ def arranged(stereo: bool, size: tuple[int, ...] | None) -> BuiltIn:
 
     All arrangements share the same prepared files.
     """
-    size, cameras = size or SET.info.shape[:2], 2 if stereo else 1
+    size = size or SET.info.shape[:2]
+    cameras = 2 if stereo else 1
     stored = tuple(side + _MARGIN for side in size)
     info = dataclasses.replace(
         SET.info,

@@ -1,4 +1,4 @@
-"""Chooses the columns of a CSV or Parquet table by their headers.
+"""Chooses the columns of a table by their headers.
 
 If the headers do not settle it, the user must.
 """
@@ -10,11 +10,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sr_jax.data import images
-from sr_jax.data.custom.inventory import Inventory, listed
-from sr_jax.data.custom.listing import Options, Where, groups_in_paths, split_name
+from sr_jax.data import picture_files
+from sr_jax.data.custom import groups
+from sr_jax.data.custom.found_images import Where
+from sr_jax.data.custom.options import Options
+from sr_jax.data.custom.split_names import split_name
+from sr_jax.data.custom.survey import Survey, listed
 from sr_jax.errors import UserError
 
+# These are headers as `key` gives them.
 LABEL = (
     "label",
     "labels",
@@ -27,11 +31,13 @@ LABEL = (
     "classid",
     "labelid",
 )
+SPLIT = ("split", "splits", "set", "subset", "partition", "usage")
 _FILE = re.compile(r"(image|img|photo|picture|file)(file)?(name|path|id)?|path|fname")
 _ID = ("id", "name")
 _INDEX = ("", "unnamed0", "index", "idx")
-SPLIT = ("split", "splits", "set", "subset", "partition", "usage")
+
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_WHOLE_FLOAT = re.compile(r"-?\d+([.,]0+|(\.\d+)?[eE]\+0\d)")
 ROWS_TO_JUDGE_BY = 1000
 
 
@@ -50,6 +56,10 @@ class Column:
     def __str__(self) -> str:
         return self.header or f"column {self.number}"
 
+    def take(self, rows: Sequence[int]) -> "Column":
+        """The column with only these rows."""
+        return dataclasses.replace(self, cells=[self.cells[row] for row in rows])
+
     @functools.cached_property
     def texts(self) -> list[str]:
         """The cells as text."""
@@ -58,6 +68,7 @@ class Column:
 
     @property
     def is_flags(self) -> bool:
+        """Whether every cell says yes or no."""
         return all(cell.lower() in _FLAGS for cell in set(self.texts))
 
 
@@ -83,21 +94,30 @@ def whole_number(cell: str) -> str:
 
     Any other cell is unchanged.
     """
-    is_float = re.fullmatch(r"-?\d+([.,]0+|(\.\d+)?[eE]\+0\d)", cell)
-    return (
-        str(int(number))
-        if is_float and (number := float(cell.replace(",", "."))).is_integer()
-        else cell
-    )
+    if not _WHOLE_FLOAT.fullmatch(cell):
+        return cell
+    number = float(cell.replace(",", "."))
+    return str(int(number)) if number.is_integer() else cell
 
 
 def has_image_suffix(cell: str) -> bool:
-    return f".{cell.rpartition('.')[2].lower()}" in images.SUFFIXES and "." in cell
+    """Whether a cell ends as the name of an image file does."""
+    _, dot, suffix = cell.rpartition(".")
+    return f"{dot}{suffix.lower()}" in picture_files.SUFFIXES
+
+
+def could_be_labels(column: Column) -> bool:
+    """Whether a column is headed as the labels, or has a few values that each come several times."""
+    distinct = len(set(column.texts))
+    if distinct < 2 or _is_splits(column):
+        return False
+    return key(column.header) in LABEL or 4 * distinct <= len(column.texts)
 
 
 def named(table: Path, columns: Sequence[Column], field: str, name: str) -> Column:
     """The column that the user named in a field, by its header or else by its number."""
-    if len(found := matching(columns, name)) != 1:
+    found = matching(columns, name)
+    if len(found) != 1:
         raise UserError(
             f"data.{field}={name} must name one column of {table}. It can be: {listed(columns)}."
         )
@@ -109,56 +129,63 @@ def matching(columns: Sequence[Column], name: str) -> list[Column]:
     return (
         [column for column in columns if column.header == name]
         or [column for column in columns if column.header.casefold() == name.casefold()]
-        or [column for column in columns if str(column.number) == name]
+        or [column for column in columns if name in (str(column.number), f"column {column.number}")]
     )
 
 
 def file_column(
     table: Path, columns: list[Column], find: Callable[[str], list[Path]], strict: bool
 ) -> Column:
-    """The column of file names. `find` gives the images that a cell could name.
+    """The column of file names. `find` gives the images that a cell could name."""
+    found = {column: [find(cell) for cell in column.cells[:ROWS_TO_JUDGE_BY]] for column in columns}
+    images_named = {
+        column: len({paths[0] for paths in found[column] if paths}) for column in columns
+    }
+    candidates = _file_candidates(columns, found)
+    best = max(candidates, key=images_named.__getitem__, default=None)
+
+    if not strict:  # The run exists already, so its fingerprints show whether these are its images.
+        fullest = max(columns, key=images_named.__getitem__)
+        return best if best and images_named[best] == images_named[fullest] else fullest
+
+    cause = "The headers do not say which column has the file names"
+    if best and not images_named[best]:
+        cause = (
+            f"The column {best} should have the file names, but its {best.cells[0]!r} is no image "
+            "in data.path"
+        )
+    elif best:
+        as_good = [column for column in candidates if images_named[column] == images_named[best]]
+        if all(found[column] == found[best] for column in as_good):
+            return best
+    raise UserError(
+        f"{table} cannot be read. {cause}. Set data.file_column to one of: {listed(columns)}."
+    )
+
+
+def _file_candidates(columns: list[Column], found: dict[Column, list[list[Path]]]) -> list[Column]:
+    """The columns that may have the file names.
 
     Row numbers and ids can match files such as `7.png` by chance, so a column of numbers needs a
     header that says what it is, unless the table has no other column that could be the files.
     """
-    cells = {column: column.cells[:ROWS_TO_JUDGE_BY] for column in columns}
-    found = {column: [find(cell) for cell in some] for column, some in cells.items()}
-    counts = {column: len({files[0] for files in some if files}) for column, some in found.items()}
 
     def has_names(column: Column) -> bool:
-        pairs = zip(cells[column], found[column], strict=True)
-        is_name = (
-            has_image_suffix(cell) or (files and not whole_number(cell).isdigit())
-            for cell, files in pairs
-        )
-        return sum(map(bool, is_name)) > len(cells[column]) / 2
+        is_name = [
+            has_image_suffix(cell) or (bool(paths) and not whole_number(cell).isdigit())
+            for cell, paths in zip(column.cells, found[column], strict=False)
+        ]
+        return 2 * sum(is_name) > len(is_name)
 
     unknown = [column for column in columns if key(column.header) not in (*LABEL, *SPLIT)]
     unknown = [column for column in unknown if key(column.header) not in _INDEX] or unknown
     has_label = any(key(column.header) in LABEL for column in columns)
-    candidates = (
+    has_only_files_and_labels = len(unknown) + has_label <= 2
+    return (
         [column for column in columns if _FILE.fullmatch(key(column.header))]
         or [column for column in columns if has_names(column)]
         or [column for column in columns if key(column.header) in _ID]
-        or (unknown if len(unknown) + has_label <= 2 else [])
-    )
-    fullest = max(columns, key=counts.__getitem__)
-    best = max(candidates, key=counts.__getitem__, default=None)
-    rivals = [
-        c for c in candidates if best and counts[c] == counts[best] and found[c] != found[best]
-    ]
-    if not strict:  # The run exists already, so its fingerprints show whether these are its images.
-        return best if best and counts[best] == counts[fullest] else fullest
-    if best and counts[best] and not rivals:
-        return best
-    cause = "The headers do not say which column has the file names"
-    if best and not counts[best]:
-        cause = (
-            f"The column {best} should have the file names, "
-            f"but its {best.cells[0]!r} is no image in data.path"
-        )
-    raise UserError(
-        f"{table} cannot be read. {cause}. Set data.file_column to one of: {listed(columns)}."
+        or (unknown if has_only_files_and_labels else [])
     )
 
 
@@ -169,8 +196,8 @@ def meanings(
     role: str,
     where: Where,
     options: Options,
-    inventory: Inventory,
-    follow_splits: bool = True,
+    survey: Survey,
+    follows_splits: bool = True,
 ) -> Meanings:
     """Finds the labels, splits and groups among the columns other than that of the images.
 
@@ -179,44 +206,64 @@ def meanings(
       columns: the columns to choose from.
       paths: each image's path, in which `data.groups` is looked for if it names no column.
       role: that of the table's own name, if the data has several tables.
-      options, inventory: of the reading.
-      follow_splits: whether a column may give the splits.
+      options, survey: of the reading.
+      follows_splits: whether a column may give the splits.
     """
-    group = next(iter(matching(columns, options.groups)), None) if options.groups else None
-    groups = [""] * len(paths)
-    if options.groups:
-        groups = group.texts if group else groups_in_paths(options.groups, paths, columns)
-    label = (
-        named(table, columns, "label_column", options.label_column)
-        if options.label_column
-        else None
-    )
-    label = label or _headed_as_labels(table, columns, inventory.strict)
-    rest = [c for c in columns if c not in (label, group) and any(c.texts) and not _is_row_id(c)]
-    splits = [column for column in rest if _is_splits(column)]
-    if label is None:
-        label = _unheaded_labels(table, rest, splits, inventory.strict)
-        splits = [
-            column for column in splits if column.header not in label.cells or not column.is_flags
-        ]
-    splits = [
-        column for column in splits if follow_splits and not inventory.excludes(column.header)
+    group_column = next(iter(matching(columns, options.groups)), None) if options.groups else None
+    if group_column:
+        group_names = group_column.texts
+    elif options.groups:
+        group_names = groups.in_paths(options, paths, columns)
+    else:
+        group_names = [""] * len(paths)
+
+    if options.label_column:
+        label_column: Column | None = named(table, columns, "label_column", options.label_column)
+    else:
+        label_column = _headed_as_labels(table, columns, survey.strict)
+    rest = [
+        column
+        for column in columns
+        if column not in (label_column, group_column)
+        and any(column.texts)
+        and not _is_row_id(column)
     ]
-    readings = {
-        tuple(some): column for column in splits if (some := _roles(column, role, where, inventory))
-    }
+    split_columns = [column for column in rest if _is_splits(column)]
+    if label_column is None:
+        label_column = _unheaded_labels(table, rest, split_columns, survey.strict)
+        # A column `train` of flags may have turned out to be one of the classes.
+        split_columns = [
+            column
+            for column in split_columns
+            if not (column.is_flags and column.header in label_column.cells)
+        ]
+
+    split_columns = [
+        column for column in split_columns if follows_splits and not survey.excludes(column.header)
+    ]
+    split_column, roles = _splits(table, split_columns, role, where, survey)
+    uses = ((label_column, "labels"), (split_column, "splits"), (group_column, "groups"))
+    used = {column: what for column, what in uses if column}
+    return Meanings(label_column, roles or [role] * len(paths), group_names, used)
+
+
+def _splits(
+    table: Path, candidates: list[Column], role: str, where: Where, survey: Survey
+) -> tuple[Column | None, list[str]]:
+    """The column that gives the splits, if one does, and each row's role."""
+    readings = {}
+    for column in candidates:
+        roles = _roles(column, role, where, survey)
+        if roles:
+            readings[tuple(roles)] = column
     if len(readings) > 1:
         raise UserError(
-            f"Several columns of {table} could be the splits: {listed(splits)}. Keep one, and "
+            f"Several columns of {table} could be the splits: {listed(candidates)}. Keep one, and "
             "data.exclude the rest."
         )
-    roles, split = next(iter(readings.items()), ([role] * len(paths), None))
-    used = {
-        column: what
-        for column, what in ((label, "labels"), (split, "splits"), (group, "groups"))
-        if column
-    }
-    return Meanings(label, list(roles), groups, used)
+    for only_reading, column in readings.items():
+        return column, list(only_reading)
+    return None, []
 
 
 def _headed_as_labels(table: Path, columns: list[Column], strict: bool) -> Column | None:
@@ -229,22 +276,26 @@ def _headed_as_labels(table: Path, columns: list[Column], strict: bool) -> Colum
         or [column for column in columns if column.names and keys[column] not in SPLIT]
         or [column for word in words for column in columns if keys[column] == word]
     )
-    # A class's name and its number are the same labels.
+    # A class's name and its number are the same labels, so several columns are fine if they agree.
     combinations = len(set(zip(*(column.texts for column in found), strict=True)))
     if strict and any(len(set(column.texts)) != combinations for column in found):
         raise _unclear_labels(table, found)
     return found[0] if found else None
 
 
-def _unheaded_labels(table: Path, rest: list[Column], splits: list[Column], strict: bool) -> Column:
+def _unheaded_labels(
+    table: Path, rest: list[Column], split_columns: list[Column], strict: bool
+) -> Column:
     """The labels of a table with no header such as `label`: its only other column, or one column
     for each class.
     """
-    others = [column for column in rest if column not in splits]
+    others = [column for column in rest if column not in split_columns]
     if len(others) > 1 and all(column.header and column.is_flags for column in others):
-        # A column `train` may be one more class, or the splits.
+        # A column `train` may be one more class, or the splits. As a class, it would never overlap
+        # with another.
         one_hot = _one_hot([column for column in rest if column.is_flags])
-        return one_hot if not any("|" in cell for cell in one_hot.cells) else _one_hot(others)
+        overlaps = any("|" in cell for cell in one_hot.cells)
+        return _one_hot(others) if overlaps else one_hot
     if not strict:  # As in `file_column`.
         others = [
             column for column in others if len(set(column.texts)) < len(column.texts)
@@ -255,11 +306,15 @@ def _unheaded_labels(table: Path, rest: list[Column], splits: list[Column], stri
 
 
 def _one_hot(columns: list[Column]) -> Column:
-    rows = zip(*(column.texts for column in columns), strict=True)
-    cells = [
-        "|".join(c.header for c, cell in zip(columns, row, strict=True) if _FLAGS[cell.lower()])
-        for row in rows
-    ]
+    """A column whose cells are the headers of the flags that are set, joined by `|`."""
+    cells = []
+    for flags in zip(*(column.texts for column in columns), strict=True):
+        headers = [
+            column.header
+            for column, flag in zip(columns, flags, strict=True)
+            if _FLAGS[flag.lower()]
+        ]
+        cells.append("|".join(headers))
     return Column(listed(columns), 0, cells)
 
 
@@ -279,10 +334,8 @@ def _is_row_id(column: Column) -> bool:
     row.
     """
     name = key(column.header)
-    return (
-        bool(name in (*_INDEX, *_ID) or _FILE.fullmatch(name))
-        and len(set(column.texts)) == len(column.texts) > 2
-    )
+    is_headed_so = name in (*_INDEX, *_ID) or bool(_FILE.fullmatch(name))
+    return is_headed_so and len(set(column.texts)) == len(column.texts) > 2
 
 
 def _is_splits(column: Column) -> bool:
@@ -292,30 +345,37 @@ def _is_splits(column: Column) -> bool:
     if key(column.header) in SPLIT or (split_name(column.header).role and column.is_flags):
         return True
     names = [split_name(cell) for cell in set(column.texts) - {""}]
-    plain = [name for name in names if name.is_plain]
-    return len({name.role for name in (names if all(name.role for name in names) else plain)}) > 1
+    if not all(name.role for name in names):  # Among other values, `test tube` is no split.
+        names = [name for name in names if name.is_plain]
+    return len({name.role for name in names}) > 1
 
 
-def _roles(column: Column, of_table: str, where: Where, inventory: Inventory) -> list[str] | None:
+def _roles(column: Column, of_table: str, where: Where, survey: Survey) -> list[str] | None:
     """Each row's role, by a column of splits. None if the column cannot be followed."""
     held_out = "" if of_table == "train" else of_table
-    if (flagged := split_name(column.header).role) and column.is_flags:
+    flagged = split_name(column.header).role
+    if flagged and column.is_flags:
         otherwise = held_out or ("test" if flagged == "train" else "train")
         roles = [flagged if _FLAGS[cell.lower()] else otherwise for cell in column.texts]
     else:
         roles = [split_name(cell).role for cell in column.texts]
     if not any(roles) and len(set(column.texts)) == 1:
         return None  # One value, such as `all`, divides nothing.
+
     remedy = f"Fix that, or leave the column out with data.exclude={column.header}."
-    if unknown := {column.texts[row]: row for row in reversed(range(len(roles))) if not roles[row]}:
-        shown = listed(f"{cell!r} on {where(row)}" for cell, row in reversed(unknown.items()))
-        inventory.problem(
+    unknown: dict[str, int] = {}
+    for row, role in enumerate(roles):
+        if not role:
+            unknown.setdefault(column.texts[row], row)
+    if unknown:
+        shown = listed(f"{cell!r} on {where(row)}" for cell, row in unknown.items())
+        survey.problem(
             f"A split must be train, val or test, and the column {column} has {shown}. {remedy}"
         )
         return None
     if of_table and ("train" in roles) != (of_table == "train"):
         row = roles.index("train") if held_out else 0
-        inventory.problem(
+        survey.problem(
             f"The column {column} puts {where(row)} in the {roles[row]} set, but the file is "
             f"named as the {of_table} set. {remedy}"
         )

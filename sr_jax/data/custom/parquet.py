@@ -3,92 +3,94 @@ column of labels.
 """
 
 import collections
-import io
-import json
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from sr_jax.data import files, limits
-from sr_jax.data.custom import columns, pictures
-from sr_jax.data.custom import listing as checks
-from sr_jax.data.custom.columns import Column, Meanings
-from sr_jax.data.custom.inventory import Inventory, listed
-from sr_jax.data.custom.listing import Listing, Options
+from sr_jax.data.custom import groups, labels, split_names
+from sr_jax.data.custom.decoding import Decoder, Named, Pictures
+from sr_jax.data.custom.found_images import FoundImages
+from sr_jax.data.custom.options import Options
+from sr_jax.data.custom.parquet_shards import Shard, open_shard
+from sr_jax.data.custom.survey import Survey, listed
+from sr_jax.data.decoding_jobs import Origins
 from sr_jax.errors import UserError
 
-_SHARD = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?$")
-_LEAST_BYTES_A_VALUE = 8
-_LEAST_BYTES_A_PICTURE = 64
-_MOST_ROWS_AT_ONCE = 256
-_BYTES_AT_ONCE = 64 << 20
+_SHARD_ENDING = re.compile(r"-(\d+)-of-(\d+)(-[0-9a-f]+)?$")
 
 
-class _Shard(NamedTuple):
-    """One file, the header of its column of pictures, and what its other columns say."""
-
-    file: Path
-    image: str
-    meanings: Meanings
-
-
-def listing(paths: list[Path], options: Options, inventory: Inventory) -> Listing:
+def find(paths: list[Path], options: Options, survey: Survey) -> FoundImages:
     """A row's split is in a column, or else in the name of its file or of the file's folder."""
     if options.label_column:
         options.refuse(["labels"], "data.label_column names the column of labels")
     options = options._replace(label_column=options.label_column or options.labels)
-    shards = [
-        _shard(file, role, options, inventory) for role, file in _files_by_role(paths, inventory)
-    ]
-    shards = [shard for shard in shards if shard.meanings.roles]
+    role_of_file = _roles_of_files(paths, survey)
+    shards = [open_shard(file, role, options, survey) for file, role in role_of_file.items()]
+    shards = [shard for shard in shards if shard.rows]
     if not shards:
-        raise UserError(f"{inventory.names(paths)} has no images.")
-    starts = np.cumsum([0, *(len(shard.meanings.roles) for shard in shards)])
+        raise UserError(f"{survey.names(paths)} has no images.")
+    starts = np.cumsum([0, *(shard.rows for shard in shards)])
 
     def where(row: int) -> str:
         index = np.searchsorted(starts, row, side="right") - 1
-        return f"row {row - starts[index]} of {inventory.name(shards[index].file)}"
+        return f"row {row - starts[index]} of {survey.name(shards[index].file)}"
 
-    splits = np.array(
-        checks.splits_of_rows(
-            [r for shard in shards for r in shard.meanings.roles], where, inventory
-        )
+    roles = [role for shard in shards for role in shard.meanings.roles]
+    splits = np.array(split_names.splits_of_rows(roles, where, survey))
+    values = labels.checked(
+        [cell for shard in shards for cell in shard.meanings.labels.cells], where, survey
     )
-    by_shard = list(zip(shards, np.split(splits, starts[1:-1]), strict=True))
-    counts = collections.Counter(splits.tolist())
-    origins = {
-        split: inventory.names(shard.file for shard, some in by_shard if split in some)
-        for split in counts
-    }
-    labels = checks.checked_labels(
-        [x for shard in shards for x in shard.meanings.labels.cells], where, inventory
-    )
-    classes, numbers = _classes(shards, labels, options)
-    groups = checks.numbered_groups(
+    classes, numbers = _classes(shards, values, options)
+    group_names = groups.checked(
         [group for shard in shards for group in shard.meanings.groups], where, options
     )
 
-    def of_split(split: str) -> Iterator[pictures.Named]:
-        for shard, some in by_shard:
-            if split in some:
-                yield from (
-                    picture
-                    for picture, own in zip(_pictures(shard), some, strict=True)
-                    if own == split
-                )
+    splits_by_shard = np.split(splits, starts[1:-1])
+    pictures = {
+        split: _pictures(split, shards, splits_by_shard, survey)
+        for split in dict.fromkeys(splits.tolist())
+    }
+    origins = {split: some.origin for split, some in pictures.items()}
+    decoder = Decoder(pictures, options, survey)
+    # Where each split has files of its own, an image is known by its row in those.
+    is_one_table = not any(role_of_file.values())
+    places = np.arange(len(splits)) if is_one_table else None
+    return FoundImages(
+        origins, splits, classes, numbers, group_names, decoder.shape, decoder.decode, places
+    )
 
-    sources = {split: [shard.file for shard, some in by_shard if split in some] for split in counts}
-    found = pictures.Pictures(origins, counts, sources, of_split, options, inventory)
-    return Listing(origins, splits, classes, numbers, groups, found.shape, found.decode)
+
+def _pictures(
+    split: str, shards: list[Shard], splits_by_shard: list[np.ndarray], survey: Survey
+) -> Pictures:
+    """The pictures of one split, from all the shards that have some."""
+    parts = [
+        (shard, splits == split)
+        for shard, splits in zip(shards, splits_by_shard, strict=True)
+        if split in splits
+    ]
+
+    def origins() -> Origins:
+        return Origins.joined(
+            [
+                Origins.of_rows([shard.file], shard.image, np.flatnonzero(is_in_split))
+                for shard, is_in_split in parts
+            ]
+        )
+
+    def named() -> Iterator[Named]:
+        for shard, is_in_split in parts:
+            yield from itertools.compress(shard.pictures(), is_in_split)
+
+    return Pictures(survey.names(shard.file for shard, _ in parts), origins, named)
 
 
 def _classes(
-    shards: list[_Shard], labels: list[Any], options: Options
+    shards: list[Shard], values: list[Any], options: Options
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The classes and each row's label.
 
@@ -98,215 +100,84 @@ def _classes(
         shard.meanings.labels.names: shard.file for shard in shards if shard.meanings.labels.names
     }
     if not orders:
-        return checks.numbered(labels)
+        return labels.numbered(values)
     if len(orders) > 1 and any(len(set(order)) < len(order) for order in orders):
         raise UserError(
             f"{listed(orders.values())} number their classes differently, and two classes share a "
             "name."
         )
-    first = next(iter(orders))
-    names = [*first, *sorted({name for order in orders for name in order}.difference(first))]
-    index = {name: number for number, name in enumerate(names)}
-    values: list[int] = []
-    for file, _, meanings in shards:
-        own = meanings.labels.names or first
-        some = labels[len(values) : len(values) + len(meanings.roles)]
-        if unnamed := set(some).difference(range(len(own))):
+
+    first_order = next(iter(orders))
+    later_names = {name for order in orders for name in order}.difference(first_order)
+    names = [*first_order, *sorted(later_names)]
+    number_of = {name: number for number, name in enumerate(names)}
+    renumbered: list[int] = []
+    for shard in shards:
+        order = shard.meanings.labels.names or first_order
+        own_values = values[len(renumbered) : len(renumbered) + shard.rows]
+        unnamed = set(own_values).difference(range(len(order)))
+        if unnamed:
             raise UserError(
-                f"{file} names {len(own)} classes, and its labels include "
+                f"{shard.file} names {len(order)} classes, and its labels include "
                 f"{listed(sorted(unnamed))}."
             )
-        values += some if own == first else [index[own[label]] for label in some]
-    present, numbers = checks.numbered(values)
-    counts = collections.Counter(() if options.earlier_release else names)
-    told_apart = [
-        f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(names)
-    ]
-    return tuple(told_apart[int(number)] for number in present), numbers
+        renumbered += (
+            own_values
+            if order == first_order
+            else [number_of[order[value]] for value in own_values]
+        )
+
+    present, numbers = labels.numbered(renumbered)
+    if options.rules.follows_tags:  # ImageNet has two classes called `crane`.
+        uses = collections.Counter(names)
+        names = [
+            f"{name} ({number})" if uses[name] > 1 else name for number, name in enumerate(names)
+        ]
+    return tuple(names[int(number)] for number in present), numbers
 
 
-def _files_by_role(paths: list[Path], inventory: Inventory) -> list[tuple[str, Path]]:
+def _roles_of_files(paths: list[Path], survey: Survey) -> dict[Path, str]:
     """The files to read, each with the split that its path names.
 
     The shards of a split are one series of files.
     """
     series = collections.defaultdict(list)
     for file in paths:
-        series[file.with_name(re.sub(r"(^|[-_])\d+$", "", _SHARD.sub("", file.stem)) + "*")].append(
-            file
-        )
+        unnumbered = re.sub(r"(^|[-_])\d+$", "", _SHARD_ENDING.sub("", file.stem))
+        series[file.with_name(f"{unnumbered}*")].append(file)
+
     by_role = collections.defaultdict(list)
-    for pattern, some in series.items():
-        match = _SHARD.search(some[0].stem)
-        if match and len(some) < int(match[2]):
-            message = (
-                f"{pattern} has {len(some)} of its {int(match[2])} files: {inventory.names(some)}."
-            )
-            if inventory.root.is_file() or inventory.excluded:  # The user chose these files.
-                inventory.leave_out(
-                    f"{int(match[2]) - len(some)} other files of {pattern}", "they were not given"
-                )
-            else:
-                inventory.problem(f"{message} Get the others.")
-        roles = (
-            checks.split_name(part).role for part in reversed(inventory.name(pattern).split("/"))
+    for pattern, shards in series.items():
+        _require_all_shards(pattern, shards, survey)
+        role = (
+            split_names.first_role(reversed(survey.name(pattern).split("/")))
+            if len(series) > 1
+            else "train"
         )
-        by_role[next(filter(None, roles), "") if len(series) > 1 else "train"].append(pattern)
+        by_role[role].append(pattern)
     if by_role[""] and by_role["train"]:
-        inventory.problem(
-            f"{inventory.names(by_role[''])} in {inventory.root} is named after no split, and "
-            "would not be used. Rename it to train, validation or test, or leave it out with "
-            "data.exclude."
+        survey.problem(
+            f"{survey.names(by_role[''])} in {survey.root} is named after no split, and would not "
+            "be used. Rename it to train, validation or test, or leave it out with data.exclude."
         )
-    splits = checks.by_split({**by_role, "train": by_role["train"] or by_role[""]}, inventory)
+
+    splits = split_names.by_split({**by_role, "train": by_role["train"] or by_role[""]}, survey)
+    roles = {}
     for split, patterns in splits.items():
-        checks.require_one(split, map(inventory.name, patterns), inventory)
-    return [
-        (split if len(splits) > 1 else "", file)
-        for split, some in splits.items()
-        for file in series[some[0]]
-    ]
+        split_names.require_one(split, [survey.name(pattern) for pattern in patterns], survey)
+        roles |= dict.fromkeys(series[patterns[0]], split if len(splits) > 1 else "")
+    return roles
 
 
-def _shard(file: Path, role: str, options: Options, inventory: Inventory) -> _Shard:
-    if what := files.other_format(file):
-        raise UserError(f"{file} is not Parquet, but {what}.")
-    with files.parsing(file):
-        schema = pq.read_schema(file)
-        described = (
-            json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            .get("info", {})
-            .get("features")
-            or {}
-        )
-        names = {name: tuple(kind["names"]) for name, kind in described.items() if "names" in kind}
-    every = [
-        Column(name, index + 1, [], names.get(name, ())) for index, name in enumerate(schema.names)
-    ]
-    encoded = [
-        column for column, kind in zip(every, schema.types, strict=True) if _is_encoded(kind)
-    ]
-    image = _image_column(file, encoded, every, options)
-    others = [
-        column
-        for column, kind in zip(every, schema.types, strict=True)
-        if _could_be_labels(column, kind)
-    ]
-    for column in others:
-        column.cells = [
-            _joined(cell) if isinstance(cell, list) else cell
-            for cell in _cells(file, column.header)
-        ]
-    paths = [""] * len(others[0].cells) if others else []
-    if not paths and others:
-        return _Shard(file, image.header, Meanings(others[0], [], [], {}))
-    if options.groups and not columns.matching(others, options.groups):
-        paths = [
-            (cell.get("path") or "") if isinstance(cell, dict) else ""
-            for cell in _cells(file, image.header)
-        ]
-    meanings = columns.meanings(
-        file,
-        others,
-        paths,
-        role,
-        lambda row: f"row {row} of {file}",
-        options,
-        inventory,
-        not options.earlier_release,
-    )
-    label = meanings.labels
-    if label in others and not (
-        options.label_column or label.names or columns.key(label.header) in columns.LABEL
-    ):
-        raise UserError(
-            f"{file} has no column `label`. If {label} has the labels, set "
-            f"data.label_column={label}."
-        )
-    for column in every:
-        if column not in (image, *meanings.used):
-            inventory.leave_out(f"the column `{column}`", "neither the images nor their labels")
-    return _Shard(file, image.header, meanings)
-
-
-def _is_encoded(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
-
-
-def _could_be_labels(column: Column, kind: pa.DataType) -> bool:
-    """Whether a column has one plain value in each row, or has lists under a header such as
-    `labels`.
-    """
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return columns.key(column.header) in columns.LABEL and not pa.types.is_nested(
-            kind.value_type
-        )
-    return not (pa.types.is_nested(kind) or _is_encoded(kind))
-
-
-def _joined(labels: list[Any]) -> Any:
-    """A list of labels as one cell. A list of several is refused when the labels are checked."""
-    return labels[0] if len(labels) == 1 else "|".join(map(str, labels))
-
-
-def _image_column(
-    file: Path, encoded: list[Column], every: list[Column], options: Options
-) -> Column:
-    if not encoded:
-        raise UserError(
-            f"{file} needs a column of encoded images, such as `image`, and has: {listed(every)}. "
-            "If it has pixel values, save them with np.savez('data.npz', images=..., labels=...)."
-        )
-    if options.file_column:
-        return columns.named(file, encoded, "file_column", options.file_column)
-    found = [column for column in encoded if column.header.lower() in ("image", "img")] or encoded
-    if len(found) > 1:
-        raise UserError(
-            f"Several columns of {file} have images: {listed(found)}. Name one in data.file_column."
-        )
-    return found[0]
-
-
-def _cells(file: Path, header: str) -> Iterator[Any]:
-    """A column's cells, within the limit on what a file may unpack to.
-
-    Parquet stores a repeated value once, and its metadata does not count the repeats. So the bytes
-    are also counted as they come, in batches that are small enough to stay within the limit.
-    """
-    size = file.stat().st_size
-    with files.parsing(file), pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20) as table:
-        groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        sizes = [
-            max(chunk.total_uncompressed_size, _LEAST_BYTES_A_VALUE * chunk.num_values)
-            for chunk in chunks
-        ]
-        least = _LEAST_BYTES_A_PICTURE * table.metadata.num_rows
-        limits.require_plausible(
-            file, max(sum(sizes), least), size, table.metadata.num_rows, held=least
-        )
-        at_once = min(_MOST_ROWS_AT_ONCE, limits.most_bytes(size) // max([1, *sizes]))
-        at_once = min(at_once, 1 + _BYTES_AT_ONCE * table.metadata.num_rows // max(1, sum(sizes)))
-        unpacked = 0
-        for batch in table.iter_batches(at_once, columns=[header]):
-            cells = batch.column(0)
-            cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
-            if (unpacked := unpacked + cells.nbytes) > limits.most_bytes(size):
-                limits.require_plausible(file, unpacked, size)
-            yield from cells.to_pylist()
-
-
-def _pictures(shard: _Shard) -> Iterator[pictures.Named]:
-    for row, cell in enumerate(_cells(shard.file, shard.image)):
-        if isinstance(cell, dict) and cell["bytes"] is None and cell.get("path"):
-            raise UserError(
-                f"Row {row} of {shard.file} has only the path of its image, {cell['path']}. Save "
-                "the file with the images embedded, or give their folder as data.path and a CSV "
-                "of labels as data.labels."
-            )
-        yield (
-            f"Row {row} of {shard.file}",
-            io.BytesIO((cell["bytes"] if isinstance(cell, dict) else cell) or b""),
+def _require_all_shards(pattern: Path, shards: list[Path], survey: Survey) -> None:
+    ending = _SHARD_ENDING.search(shards[0].stem)
+    total = int(ending[2]) if ending else 0
+    if len(shards) >= total:
+        return
+    if survey.root.is_file() or survey.excluded:  # The user chose these files.
+        survey.leave_out(f"{total - len(shards)} other files of {pattern}", "they were not given")
+    else:
+        survey.problem(
+            f"{pattern} has {len(shards)} of its {total} files: {survey.names(shards)}. Get the "
+            "others."
         )

@@ -1,4 +1,4 @@
 """TensorFlow Datasets.
 
-`cache` prepares and reads the built-in sets, and `stock` reads what stock TFDS prepares.
+`prepared` writes and reads the built-in sets, and `stock` reads what stock TFDS prepares.
 """

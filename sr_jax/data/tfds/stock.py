@@ -1,9 +1,11 @@
 """Reads what stock TFDS prepares: any `tfds:NAME`, and its copies of the built-in sets."""
 
-import importlib.util
+import contextlib
+import importlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,18 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from sr_jax.data import images
+from sr_jax.data import decoding_jobs, image_cache, near_copies, picture_files, resizing
 from sr_jax.data.builtin.base import BuiltIn, Record
-from sr_jax.data.cache import Job, decoded, joined
-from sr_jax.data.tfds import cache
-from sr_jax.data.types import DataInfo, Source, Table, image_key
+from sr_jax.data.identity import image_key
+from sr_jax.data.rules import Rules
+from sr_jax.data.tfds import prepared
+from sr_jax.data.types import SPLITS, DataInfo, Source, Table
 from sr_jax.errors import UserError
-from sr_jax.runtime import storage
+from sr_jax.runtime import phrases, storage
 
 _SIZE_SAMPLE = 512
+"""The default size of the images is that of the first so many."""
+_FACTS = np.dtype([("key", "<u8"), ("signature", "i1", near_copies.SIZE), ("label", "<i4")])
 
 
 def find(name: str, root: Path) -> Path | None:
@@ -38,71 +43,81 @@ def find(name: str, root: Path) -> Path | None:
 
 def builtin_records(builder: Any, split: str, data_set: BuiltIn) -> Iterator[Record]:
     """The records of stock TFDS's copy of a built-in set, in the form that our own builders store."""
-    records: Iterable[Record] = cache.records(builder, split)
+    records: Iterable[Record] = prepared.records(builder, split)
     # Stock TFDS shuffles the records. Without an id, their order is lost.
     if "id" in builder.info.features:
         records = sorted(records, key=lambda record: record["id"])
     return (data_set.from_stock(record, data_set.image_shape) for record in records)
 
 
-def source(name: str, cache_folder: str | None, image_size: tuple[int, int] | None) -> Source:
+def source(
+    name: str, cache: str | None, image_size: tuple[int, int] | None, resize: str, rules: Rules
+) -> Source:
     """Opens `tfds:NAME`.
 
     If its test split is missing or has no labels, its validation split is the test set.
     """
-    root = cache.data_dir(cache_folder)
+    root = prepared.data_dir(cache)
     folder = find(name, root) or _prepare(name, root)
-    with cache.reading(folder) as builder:
+    with prepared.reading(folder) as builder:
         image_name, label_name = _feature_names(name, builder.info)
         feature = builder.info.features[image_name]
 
-        def pictures(split: str) -> Iterator[tuple[Any, int]]:
-            for row in cache.records(builder, split):
-                yield _picture(row[image_name], feature), row[label_name]
+        def examples(split: str) -> Iterator[tuple[Any, int]]:
+            for record in prepared.records(builder, split):
+                yield _picture(record[image_name], feature), record[label_name]
 
+        # TFDS gives an unlabelled image the label −1.
         labelled = [
-            s
-            for s in ("train", "validation", "test")
-            if s in builder.info.splits and next(pictures(s))[1] >= 0
+            split
+            for split in SPLITS
+            if split in builder.info.splits and next(examples(split))[1] >= 0
         ]
         if "train" not in labelled:
             raise UserError(
                 f"tfds:{name} has no labelled `train` split, only: "
                 f"{', '.join(builder.info.splits)}."
             )
-        roles = {
-            "train": "train",
-            **dict(zip(("test", "validation"), reversed(labelled[1:]), strict=False)),
-        }
-        headers = [
-            images.header(picture)
-            for picture, _ in itertools.islice(pictures("train"), _SIZE_SAMPLE)
-        ]
-        shape = (
-            *(image_size or images.usual_size(headers)),
-            1 if feature.shape[2:] in ((), (1,)) else 3,
-        )
-        counts = {role: builder.info.splits[split].num_examples for role, split in roles.items()}
-        info = DataInfo(shape, tuple(builder.info.features[label_name].names), examples=counts)
+        held_out = dict(zip(("test", "validation"), reversed(labelled[1:]), strict=False))
+        their_splits = {"train": "train", **held_out}
 
-    def decode(row: tuple[Any, int]) -> tuple[np.ndarray, tuple[int, int]]:
-        whole = images.read(row[0], (*images.header(row[0]).size, shape[2]))
-        return whole if whole.shape == shape else images.read(whole, shape), (
-            image_key(whole),
-            row[1],
+        first = itertools.islice(examples("train"), _SIZE_SAMPLE)
+        sizes = [picture_files.header(picture)[:2] for picture, _ in first]
+        channels = 1 if feature.shape[2:] in ((), (1,)) else 3
+        shape = (*(image_size or resizing.default_size(sizes, rules)), channels)
+        counts = {
+            ours: builder.info.splits[theirs].num_examples for ours, theirs in their_splits.items()
+        }
+        classes = tuple(builder.info.features[label_name].names)
+
+    def decode(example: tuple[Any, int]) -> decoding_jobs.Row:
+        picture, label = example
+        height, width, _ = picture_files.header(picture)
+        whole = picture_files.read_published(picture, (height, width, channels))
+        pixels = (
+            whole if whole.shape == shape else picture_files.read_published(whole, shape, resize)
         )
+        return pixels, (image_key(whole), near_copies.signatures(whole[None])[0], label)
+
+    def all_examples() -> Iterator[tuple[Any, int]]:
+        return itertools.chain.from_iterable(map(examples, their_splits.values()))
 
     def read() -> Table:
         splits = np.repeat(list(counts), list(counts.values()))
-        rows = itertools.chain.from_iterable(map(pictures, roles.values()))
-        columns = np.dtype((np.uint8, shape)), np.dtype([("key", "<u8"), ("label", "<i4")])
-        job = Job(sorted(folder.iterdir()), len(splits), rows, decode, columns)
-        with cache.reading(folder):  # `data.cache` may be a shared copy that is read-only.
-            where = cache_folder if os.access(root, os.W_OK) else None
-            pixels, records = joined([decoded(job, folder.resolve(), where)])
-        return Table(pixels, records["label"].copy(), splits, keys=records["key"])
+        origins = decoding_jobs.Origins.of_rows(
+            sorted(folder.iterdir()), name, np.arange(len(splits))
+        )
+        job = decoding_jobs.Job(origins, all_examples, decode, shape, _FACTS)
+        # A shared copy may be read-only.
+        writable_cache = cache if os.access(root, os.W_OK) else None
+        with prepared.reading(folder):
+            decoded = image_cache.decoded(job, (folder.resolve(), resize), writable_cache)
+        pixels, facts = decoding_jobs.joined([decoded])
+        return Table(
+            pixels, facts["label"].copy(), splits, keys=facts["key"], signatures=facts["signature"]
+        )
 
-    return Source(info, read)
+    return Source(DataInfo(shape, classes, examples=counts, resize=resize), read)
 
 
 def _feature_names(name: str, info: Any) -> tuple[str, str]:
@@ -136,16 +151,27 @@ def _picture(value: Any, feature: Any) -> Any:
 
 
 def _prepare(name: str, root: Path) -> Path:
-    if not importlib.util.find_spec("tensorflow"):
+    try:
+        tensorflow = importlib.import_module("tensorflow")
+    # A TensorFlow that does not fit the installed NumPy raises anything.
+    except Exception as error:
         raise UserError(
             f"tfds:{name} is not prepared in {root}, and stock TFDS needs TensorFlow to prepare "
             "it. Install the `tensorflow` extra (pip install '.[tensorflow]' in the checkout), "
-            "or point data.cache at a prepared copy."
-        )
-    with cache.preparing(root, name.split("/", maxsplit=1)[0].split(":", maxsplit=1)[0]):
+            "or point data.cache at a prepared copy. "
+            f"Importing it gave: {phrases.first_line(error)}"
+        ) from error
+    # It would reserve most of a GPU's memory. If the caller's program has started it already, that
+    # cannot change.
+    with contextlib.suppress(RuntimeError):
+        tensorflow.config.set_visible_devices([], "GPU")
+
+    def work() -> Path:
         try:
             builder = tfds.builder(name, data_dir=root)
             builder.download_and_prepare()
         except Exception as error:  # Each builder fails in its own way.
             raise UserError(f"TFDS could not prepare {name}: {str(error).strip()[:400]}") from error
-    return Path(builder.data_dir)
+        return Path(builder.data_dir)
+
+    return prepared.one_at_a_time(root, re.split("[/:]", name)[0], work)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import os
 import pickle
 import shutil
 import threading
@@ -54,14 +53,15 @@ def _signature(function: Callable[..., int]) -> Any:
 
 
 def _compile(function: Callable[..., int]) -> int:
-    folder = storage.cache_folder("kernels") / _digest()
+    folder = storage.cache_folder(f"kernels/{_digest()}")
+    can_cache = storage.writable_cache_folder(f"kernels/{_digest()}") is not None
     # The kernels are written in vectors already. More optimisation would only compile for longer.
     with _numba_settings(
         CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False
     ):
         compile_with = functools.partial(numba.cfunc, _signature(function), **vectors.OPTIONS)
         try:
-            compiled = compile_with(cache=_can_write(folder))(function)
+            compiled = compile_with(cache=can_cache)(function)
         # The disk is full, or the cache is damaged.
         except (OSError, EOFError, pickle.UnpicklingError):
             shutil.rmtree(folder, ignore_errors=True)
@@ -81,13 +81,6 @@ def _numba_settings(**settings: Any) -> Iterator[None]:
         yield
     finally:
         vars(numba.config).update(usual)
-
-
-def _can_write(folder: Path) -> bool:
-    """With a read-only home, every process compiles."""
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
 
 
 @functools.cache

@@ -128,6 +128,7 @@ class Backend(abc.ABC):
       dtype: the type that the operands of a vote are rounded to, if any.
       exact: whether the other products must have the full precision of float32.
       has_router: whether the layer is self-routing.
+      precision: JAX's setting for matrix products when the layer was called.
     """
 
     rows: int
@@ -138,6 +139,7 @@ class Backend(abc.ABC):
     dtype: Any = None
     exact: bool = False
     has_router: bool = False
+    precision: str | None = None
 
     @property
     def holds_all_parents(self) -> bool:

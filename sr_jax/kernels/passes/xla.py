@@ -9,6 +9,7 @@ vary.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -119,13 +120,11 @@ class WholeBatch(Backend):
         return gradients._replace(pose=d_pose.swapaxes(0, 1))
 
     def _product(self, subscripts: str, a: Array, b: Array, dtype: Any = None) -> Array:
-        if dtype is None:
-            return jnp.einsum(
-                subscripts, a, b, precision=lax.Precision.HIGHEST if self.exact else None
-            )
-        return jnp.einsum(
-            subscripts, a.astype(dtype), b.astype(dtype), preferred_element_type=a.dtype
-        )
+        with jax.default_matmul_precision("highest" if self.exact else self.precision):
+            if dtype is None:
+                return jnp.einsum(subscripts, a, b)
+            narrow_a, narrow_b = a.astype(dtype), b.astype(dtype)
+            return jnp.einsum(subscripts, narrow_a, narrow_b, preferred_element_type=a.dtype)
 
 
 def _child(layer: Layer, operands: Operands) -> Child:

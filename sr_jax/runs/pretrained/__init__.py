@@ -5,13 +5,13 @@ Each folder here is an exported run, and its card.
 
 from pathlib import Path
 
+from sr_jax.config.model_names import PRETRAINED_MODELS
 from sr_jax.errors import UserError
-from sr_jax.runs import formats
-from sr_jax.runs.best_weights import best_state, fingerprint, variables_of
+from sr_jax.runs.best_weights import best_variables, fingerprint
+from sr_jax.runs.damage import if_readable
 from sr_jax.runs.export import copy_run
 from sr_jax.runs.folder import Run
-from sr_jax.runtime import console, storage
-from sr_jax.runtime.wording import PRETRAINED_MODELS
+from sr_jax.runtime import console, locks, storage
 
 WORKING_FOLDER = "runs/shipped"
 """Under the working directory, where a pretrained model's results go."""
@@ -34,8 +34,13 @@ def is_meant(run: storage.PathLike) -> bool:
     return str(run) in PRETRAINED_MODELS and not Run(run).exists()
 
 
+def named(run: storage.PathLike) -> Run:
+    """The pretrained model of that name, or else the folder `run`, which need not exist."""
+    return original(str(run)) if is_meant(run) else Run(run)
+
+
 def for_reading(run: storage.PathLike) -> Run:
-    """The run in the folder `run`, or the pretrained model of that name."""
+    """As `named`, for a run that must exist."""
     return original(str(run)) if is_meant(run) else Run.open(run)
 
 
@@ -45,8 +50,9 @@ def working_folder(run: storage.PathLike) -> storage.PathLike:
     """
     if not is_meant(run):
         return run
-    copy = install(str(run), Run(Path(WORKING_FOLDER, run)))
-    console.say(f"{run} is a pretrained model. Its results go to {Path(WORKING_FOLDER, run)}")
+    folder = Path(WORKING_FOLDER, run)
+    copy = install(str(run), Run(folder))
+    console.say(f"{run} is a pretrained model. Its results go to {folder}")
     return copy.path
 
 
@@ -54,11 +60,8 @@ def install(name: str, target: Run) -> Run:
     """Copies a pretrained model to `target`, unless a complete copy is already there."""
     source = original(name)
     is_there = target.exists() and target.weights() == source.weights()
-    if (
-        not is_there
-        or formats.if_readable(lambda: (target.data_info(), best_state(target))) is None
-    ):
-        storage.in_turn(target.path, lambda: copy_run(source, target))
+    if not is_there or None in (if_readable(target.data_info), if_readable(best_variables, target)):
+        locks.in_turn(target.path, lambda: copy_run(source, target))
     return target
 
 
@@ -83,6 +86,6 @@ def weights_of(run: str | None) -> str | None:
         return None
     try:
         source = for_reading(run)
-        return source.weights() or fingerprint(variables_of(best_state(source)[1]))
+        return source.weights() or fingerprint(best_variables(source)[1])
     except UserError:
         return None

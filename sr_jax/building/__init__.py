@@ -1,0 +1,8 @@
+"""Turns a config into objects: a data set, a network and a task. Training, planning and loading
+share it.
+
+`defaults` works out the fields that depend on others. `experiment` joins `dataset`, `network` and
+`task`, and refuses what cannot work.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,157 @@
+"""The transfer of attacks: how a model does on adversarial images that were made for other models."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+import jax
+import numpy as np
+
+from sr_jax import intervals
+from sr_jax.attacks import norms, projected_gradient
+from sr_jax.attacks.checks import check_counts, checked_radii
+from sr_jax.attacks.core import Problem, repeat
+from sr_jax.building import run_data
+from sr_jax.data import builtin
+from sr_jax.data.split_data import fingerprint
+from sr_jax.errors import UserError
+from sr_jax.evaluation.accuracy import log_probs
+from sr_jax.evaluation.attack_pool import Pool
+from sr_jax.evaluation.chosen_images import count_groups
+from sr_jax.loading import LoadedRun, Model, load
+from sr_jax.runs import pretrained
+from sr_jax.runtime import console, digests, storage
+from sr_jax.runtime.devices import Devices
+from sr_jax.types import Array, Json
+
+
+def result_name(eps: float, norm: str, limit: int, source_weights: str) -> str:
+    """The name of a result in the target's folder.
+
+    `source_weights` is the digest of the source's weights.
+    """
+    return f"transfer_{norm}_eps{eps:.8g}_test{limit}_{source_weights}"
+
+
+def measure(
+    target: LoadedRun,
+    sources: Sequence[storage.PathLike],
+    eps: float,
+    *,
+    norm: str = "linf",
+    limit: int = 256,
+    devices: Devices = None,
+    memo: dict[Any, Any] | None = None,
+) -> list[Json]:
+    """Attacks each source with PGD, and scores the target on those images. Results are stored, and
+    reused.
+
+    Args:
+      target: the run to score, in whose folder the results are stored.
+      sources: the folders of runs, or the names of pretrained models. The target may be one of
+          them.
+      eps, norm: the bound, in pixel units.
+      limit: use the first N of the target's test images that neither model trained on.
+      devices: by default, all local ones.
+      memo: give the same dict for several targets, so that a source is attacked only once on the
+          same images.
+
+    Returns:
+      For each source, the target's `clean_accuracy`, its `accuracy` on the attacked images, and the
+      `success_rate`: the share of the correctly classified images that it now gets wrong.
+    """
+    check_counts(limit=limit)
+    (eps,) = checked_radii(eps, norms.named(norm), (1, *target.model.image_shape))
+    target = target.with_full_precision()
+    memo = {} if memo is None else memo
+    results = []
+    for path in sources:
+        source, rests_on = load_source(path, target.model)
+        files = target.result_files(
+            result_name(eps, norm, limit, rests_on["transfer_weights"]), "test", **rests_on
+        )
+        result = files.read("examples", "clean_accuracy", "accuracy", "success_rate")
+        if not result:
+            rows = _unseen_rows(target, path)[:limit]
+            images, labels = target.split("test").take(rows)
+            key = (digests.of_json(rests_on), fingerprint(images, labels), eps, norm)
+            if key not in memo:
+                pool = Pool(source, images, labels, devices)
+                problem = pool.problem(norms.named(norm), eps, jax.random.key(0))
+                memo[key] = pool.apply(_last_point, problem, np.arange(len(labels)))
+            adversarial, met_nan = memo[key]
+            if met_nan.any():
+                console.warn(
+                    f"the gradient of {path} was NaN for {met_nan.sum()} image(s), so its attack "
+                    "is weaker."
+                )
+
+            was_correct = log_probs(target.model, images, devices).argmax(axis=1) == labels
+            is_correct = log_probs(target.model, adversarial, devices).argmax(axis=1) == labels
+            asked = {
+                "eps": eps,
+                "norm": norm,
+                "limit": limit,
+                "transfer_from": PurePath(str(path)).name,
+            }
+            figures = _figures(was_correct, is_correct, target.clusters("test")[rows])
+            result = files.write({**asked, **figures, "nan_gradients": int(met_nan.sum())})
+        results.append(result)
+    return results
+
+
+def _figures(was_correct: np.ndarray, is_correct: np.ndarray, clusters: np.ndarray) -> Json:
+    successes = ~is_correct[was_correct]
+    return {
+        "examples": len(was_correct),
+        "groups": count_groups(clusters),
+        "clean_accuracy": float(was_correct.mean()),
+        "accuracy": float(is_correct.mean()),
+        "success_rate": float(successes.mean()) if len(successes) else None,
+        "interval": intervals.of_share(successes, clusters[was_correct])
+        if len(successes)
+        else None,
+    }
+
+
+def load_source(path: storage.PathLike, model: Model) -> tuple[Model, Json]:
+    """The model whose attacks are to be tried on `model`, and the digests that a stored result
+    depends on.
+    """
+    source = load(path)
+    if (source.image_shape, source.classes) != (model.image_shape, model.classes):
+        raise UserError(
+            f"The transfer attack's source {path} has other images or classes: {source}, not "
+            f"{model}."
+        )
+    rests_on: Json = {"transfer_weights": source.fingerprint()}
+    if source.code:
+        rests_on["transfer_code"] = dict(source.code)
+    return source, rests_on
+
+
+def _unseen_rows(target: LoadedRun, source: storage.PathLike) -> np.ndarray:
+    """The rows of the target's test images that the source has not trained on either."""
+    target.split("test")  # This refuses a run that has none.
+    trained = run_data.trained_images(pretrained.for_reading(source), target.config)
+    if not trained.is_complete:
+        console.warn(
+            f"the images that {source} was trained on are not recorded, so they cannot be left out."
+        )
+    known, identities = trained.everything, target.dataset.details["test"].identities
+    # Published figures count images that resemble others.
+    is_published = target.config.data.name in builtin.SETS
+    is_seen = known.has_copy_of(identities) if is_published else known.has_relative_of(identities)
+    if is_seen.all():
+        raise UserError(f"{source} was trained on all the test images of {target.run.path}.")
+    return np.flatnonzero(~is_seen)
+
+
+def _last_point(problem: Problem) -> tuple[Array, Array]:
+    """PGD's last point, and whether it met a NaN.
+
+    Its first success lies on the boundary, and would rarely transfer.
+    """
+    (search,) = projected_gradient.searches(problem.classes)
+    state = repeat(search.step, search.steps - 1, search.start(problem), problem)
+    return state.x, state.found.met_nan

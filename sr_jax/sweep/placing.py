@@ -1,0 +1,167 @@
+"""Fits a sweep's groups to the folder in which they run.
+
+A name has only the last part of each path to the user's files. If runs on different files would
+then have the same name, the name also gets a tag, which is a digest of the files' contents.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from sr_jax import config as configs
+from sr_jax.building import run_data, unused_fields
+from sr_jax.building.run_data import SplitBasis
+from sr_jax.config import Config, input_paths
+from sr_jax.data.rules import Rules
+from sr_jax.data.trained_images import TrainedImages
+from sr_jax.errors import UserError
+from sr_jax.runs import Run, SweepFolder, pretrained
+from sr_jax.runs.conventions import CURRENT
+from sr_jax.runs.damage import if_readable
+from sr_jax.runtime import digests, storage
+from sr_jax.sweep.run_groups import Group, digest
+
+
+def sweep_folder(workdir: storage.PathLike) -> SweepFolder:
+    """The folder for a sweep, which must not be that of one run."""
+    run = Run(workdir)
+    if if_readable(run.config):
+        raise UserError(
+            f"{run.path} is one run's folder, where a report would not find a sweep. Choose "
+            "another."
+        )
+    return SweepFolder(workdir)
+
+
+def placed(groups: Sequence[Group], folder: SweepFolder) -> list[Group]:
+    """The groups with the configs and the tags that they have in `folder`.
+
+    A model that began there under other conventions keeps those, and so its names, for all its
+    seeds. Any other must have no field without effect.
+    """
+    present = [path.name for path in storage.entries(folder.path)]
+    begun: dict[str, Group] = {}
+    for group in groups:
+        as_begun = _as_begun(group, folder, present)
+        if as_begun:
+            begun.setdefault(_model_key(group), as_begun)
+
+    inputs, found = _Inputs(folder, present), []
+    for group in groups:
+        as_begun = begun.get(_model_key(group))
+        if as_begun:
+            group = dataclasses.replace(
+                group,
+                config=as_begun.config,
+                search_config=as_begun.search_config,
+                candidates=as_begun.candidates,
+            )
+        elif not group.pretrained:
+            for config in group.possible_runs().values():
+                unused_fields.check(config, warns=False)
+        found.append(
+            dataclasses.replace(group, tag=inputs.tag(group))
+            if inputs.are_ambiguous(group)
+            else group
+        )
+    return found
+
+
+def _model_key(group: Group) -> str:
+    return f"{digest(group.config)} {group.search_name}"
+
+
+def _as_begun(group: Group, folder: SweepFolder, present: Sequence[str]) -> Group | None:
+    """The group as the conventions of its runs in `folder` resolve it, or None if it has no runs
+    there.
+    """
+    for conventions, resolved in (*group.earlier.items(), (CURRENT, group)):
+        names = tuple(dataclasses.replace(resolved, seeds=group.seeds).possible_runs())
+        runs = [folder.run(name) for name in present if name.startswith(names)]
+        if any(if_readable(run.conventions) == conventions for run in runs):
+            return resolved
+    return None
+
+
+class _Inputs:
+    """The user's data, labels and initial weights.
+
+    They are read only if a name depends on them, and only once.
+    """
+
+    def __init__(self, folder: SweepFolder, present: Sequence[str]) -> None:
+        self._folder = folder
+        self._present = present
+        self._weights = functools.cache(pretrained.weights_of)
+        self._known: dict[str, dict[str, str] | None] = {}
+
+    def are_ambiguous(self, group: Group) -> bool:
+        """Whether runs on other inputs have, or could get, the group's names without a tag."""
+        if group.pretrained or not input_paths.located(group.config):
+            return False
+        planned = group.possible_runs()
+        started = [name for name in planned if self._folder.run(name).exists()]
+        if started:
+            return not all(self._match(self._folder.run(name), planned[name]) for name in started)
+        has_tagged_runs = any(name.rpartition("_")[0] in planned for name in self._present)
+        return group.has_namesake or has_tagged_runs
+
+    def tag(self, group: Group) -> str:
+        """A digest of the inputs.
+
+        It depends on the rules for splits, so a sweep keeps a tag that it has used.
+        """
+        for conventions in group.earlier if self._present else ():
+            tag = self._tag(group.config, conventions.data_rules)
+            if any(name.endswith(tag) for name in self._present):
+                return tag
+        return self._tag(group.config, CURRENT.data_rules)
+
+    def _tag(self, config: Config, rules: Rules) -> str:
+        """A digest of the inputs' contents, or of their paths if they cannot be read."""
+        fingerprints = self._fingerprints(
+            configs.with_values(config, {"seed": 0}), SplitBasis(True, rules, TrainedImages())
+        )
+        weights = self._weights(config.train.init_from)
+        is_known = (fingerprints or config.data.name != "custom") and (
+            weights or not config.train.init_from
+        )
+        inputs = (
+            {"data": fingerprints, "weights": weights} if is_known else input_paths.located(config)
+        )
+        return f"_{digests.of_json(inputs)[:6]}"
+
+    def _match(self, run: Run, config: Config) -> bool:
+        """Whether `run` was started on the inputs of `config`, as far as can be told.
+
+        Data that has changed under the same path counts as the run's, so that training refuses it
+        and says why.
+        """
+        weights = self._weights(config.train.init_from)
+        with run.skipping_damage():
+            if weights and run.initial_weights() not in (weights, None):
+                return False
+            before, now = input_paths.located(run.config()), input_paths.located(config)
+            if any(before.get(field) != now.get(field) for field in ("data.path", "data.labels")):
+                basis = SplitBasis(
+                    True, run.conventions().data_rules, run_data.basis_of(run, config).earlier
+                )
+                return self._fingerprints(config, basis) in (None, run.data_info().fingerprints)
+        return True
+
+    def _fingerprints(self, config: Config, basis: SplitBasis) -> dict[str, str] | None:
+        """The digest of each split.
+
+        None for a built-in data set, and for unreadable data, which its run reports.
+        """
+        if config.data.name != "custom":
+            return None
+        key = digests.of_json(
+            [config.seed, config.data.to_dict(), basis.rules, basis.earlier.inherited.keys.tolist()]
+        )
+        if key not in self._known:
+            try:
+                self._known[key] = basis.split(basis.open_source(config), config).info.fingerprints
+            except UserError:
+                self._known[key] = None
+        return self._known[key]
