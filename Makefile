@@ -10,7 +10,7 @@ READY := .venv/.installed $(if $(EXTRA),.venv/.extra-$(EXTRA))
 TORCH ?= torch
 OLDEST_PYTHON ?= $(PYTHON)
 
-.PHONY: run test test-all test-torch test-jax-0.11 lint docs benchmark gpu-check census findings notebooks lock
+.PHONY: run test test-all test-torch test-jax-0.11 test-onnx lint docs benchmark gpu-check census findings notebooks lock
 
 run: $(READY)
 	$(BIN)/sr-jax --config=configs/digits_sr.py
@@ -29,6 +29,9 @@ test-torch: .venv-torch/.installed
 # The GPU kernels must also lower on the oldest JAX that gets them.
 test-jax-0.11: .venv/.installed-dev .jax-0.11/.installed
 	PYTHONPATH=.jax-0.11 $(BIN)/pytest -m slow tests/kernels/test_pallas_gpu.py -k lower_for_a_gpu
+
+test-onnx: .venv/.installed-dev .venv-onnx/.installed
+	PYTHONPATH=$(CURDIR)/.venv-onnx $(BIN)/pytest -n 2 -m '' tests/interop/test_onnx.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -52,7 +55,7 @@ findings: .venv/.installed
 	$(BIN)/python experiments/findings/page.py
 
 notebooks: .venv/.installed-dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace experiments/notebooks/*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace $(filter-out %/colab.ipynb,$(wildcard experiments/notebooks/*.ipynb))
 
 lock: .venv/.installed
 	$(BIN)/python -m pip install --quiet uv
@@ -75,7 +78,14 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[docs]'
 	touch $@ .venv/.installed
 
+# A new driver can change the extra. Two CUDA plug-ins fail together, and their libraries share files, so the other one goes first.
+cuda_packages = jax-cuda$(1)-plugin jax-cuda$(1)-pjrt nvidia-cudnn-cu$(1) nvidia-nccl-cu$(1) nvidia-nvshmem-cu$(1)
+REPLACED_BY_cuda := $(call cuda_packages,12)
+REPLACED_BY_cuda12 := $(call cuda_packages,13)
+
 .venv/.extra-%: .venv/.installed
+	rm -f .venv/.extra-*
+	$(if $(REPLACED_BY_$*),$(BIN)/python -m pip uninstall -qq --yes $(REPLACED_BY_$*))
 	$(BIN)/python -m pip install --constraint requirements.lock --editable '.[$*]'
 	touch $@
 
@@ -88,6 +98,12 @@ $(BIN)/python:
 
 .jax-0.11/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target .jax-0.11 jax==0.11.2 jaxlib==0.11.2
+	touch $@
+
+# What the extra `onnx` adds, and the older Orbax that it brings. It goes on the path before .venv.
+.venv-onnx/.installed: .ci/onnx.lock | $(BIN)/python
+	rm -rf .venv-onnx
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv-onnx --requirement .ci/onnx.lock
 	touch $@
 
 # XLA's compiler for NVIDIA GPUs. It stays out of .venv, where JAX would try to start it.
