@@ -58,26 +58,26 @@ nav:
           - smallnorb_sr1: sr_jax/runs/pretrained/smallnorb_sr1/README.md
       - Findings: findings.md
       - Notebooks:
+          - Start in Colab: experiments/notebooks/colab.md
           - Attack a model: experiments/notebooks/attacks.md
           - Look inside routing: experiments/notebooks/routing.md
           - Decode poses: experiments/notebooks/decoder.md
   - Guides:
-      - Reproduce the paper: reproducing.md
       - Your own images: own_images.md
-      - Formats of your data: data.md
-      - How data is split: splits.md
       - Built-in data sets: datasets.md
       - Fine-tune, or train adversarially: training.md
       - Score and explain a model: evaluation.md
       - Attack a model: attacks.md
       - Test under shifts: shifts.md
       - Run a sweep: sweeps.md
-      - Make tables for a paper: reports.md
+      - Make a report: reports.md
       - Add your own parts: extending.md
-      - Work from Python: api.md
+      - From a routing to a paper: your_paper.md
+      - Use the layers alone: overlapping_digits.md
+      - Serve a model: serving.md
       - Use other frameworks: interop.md
       - Go faster: speed.md
-      - Use GPUs and clusters: clusters.md
+      - Platforms and clusters: clusters.md
   - API reference:
       - Training and models: reference/models.md
       - Attacks: reference/attacks.md
@@ -86,6 +86,7 @@ nav:
       - Data and runs: reference/data.md
   - Details:
       - Commands and config fields: configs.md
+      - Data and splits: data.md
       - Method and recipes: method.md
       - A run's folder: runs.md
       - Kernels: kernels.md
