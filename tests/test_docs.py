@@ -60,7 +60,7 @@ def commands(script):
 
 def save_files(page):
     """Writes the snippets that the page tells its reader to save."""
-    pattern = r"Save this as `([\w.]+)`[^\n]*\n\n```python\n(.*?)```"
+    pattern = r"Save\s+this\s+as\s+`([\w.]+)`[^\n]*\n\n```python\n(.*?)```"
     for name, code in re.findall(pattern, page.read_text(), re.DOTALL):
         Path(name).write_text(code)
 
