@@ -1,6 +1,4 @@
-"""The data of a run that may exist already: the splits that it has, and the images that its weights
-have seen.
-"""
+"""The splits of a run that may exist already, and the images that its weights have seen."""
 
 import contextlib
 from typing import NamedTuple
@@ -139,9 +137,8 @@ def _load_again(run: Run, now: Config) -> SplitData | None:
     """
     stored = run.config()
     places = []
-    if stored.data.name == "digits" or (
-        stored.data.path and storage.exists(storage.locate(stored.data.path))
-    ):
+    is_still_there = stored.data.path and storage.exists(storage.locate(stored.data.path))
+    if stored.data.name == "digits" or is_still_there:
         places.append(stored)
     if now.data.name == stored.data.name:
         places.append(configs.with_values(stored, {field: now[field] for field in _LOCATION}))
@@ -178,9 +175,8 @@ def _check_inherited(config: Config, inherited: TrainedImages) -> None:
         f"Run `sr-jax eval {name} --config.data.path=ITS_ORIGINAL_DATA` once, which records them."
     )
     its_path = pretrained.named(name).config().data.path
-    has_same_path = config.data.name not in builtin.SETS and its_path == str(
-        storage.locate(config.data.path or "")
-    )
+    our_path = str(storage.locate(config.data.path or ""))
+    has_same_path = config.data.name not in builtin.SETS and its_path == our_path
     if has_same_path and not len(inherited.inherited.keys):
         raise UserError(
             f"{cause}, and {its_path} has changed since. So no image there can be held out. "

@@ -78,15 +78,17 @@ def _retrieve(url: str, file: Download, folder: Path) -> None:
     )
     # Without this header a server may send a `.gz` file as gzip-encoded, and it would arrive
     # unpacked.
-    downloader = pooch.HTTPDownloader(
-        progressbar=True, timeout=_TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}
-    )
-    registry.fetch(file.name, downloader=downloader)
+    headers = {"Accept-Encoding": "identity"}
+    with console.progress(file.size, file.name, "B", unit_scale=True) as bar:
+        downloader = pooch.HTTPDownloader(bar, timeout=_TIMEOUT_SECONDS, headers=headers)
+        registry.fetch(file.name, downloader=downloader)
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, requests.exceptions.SSLError):
         return f"the secure connection failed ({error})"
+    if isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return "the connection was cut"
     if isinstance(error, requests.ConnectionError | requests.Timeout):
         return "there is no network, or the server does not answer"
     if isinstance(error, requests.HTTPError) and error.response is not None:

@@ -113,7 +113,7 @@ def format_by_name(name: str, images_only: bool = False) -> str | None:
 
 
 def format_by_content(start: bytes) -> str | None:
-    """What a file is and what to do with it, if its first 512 bytes show a format that is not read."""
+    """What a file is and what to do with it, if its first 512 bytes show an unread format."""
     if not start:
         return "empty. Get it again"
     return next((str(known) for known in _FORMATS if re.match(known.start, start, re.DOTALL)), None)

@@ -34,6 +34,9 @@ IDENTITY = np.dtype(
 )
 """One image's identity. A key that it lacks is `NO_KEY`."""
 
+THOUSANDS = re.compile(r"[1-9]\d{0,2}([ .,'’]\d{3})+")
+"""A whole number with separators of thousands."""
+
 _CHANGE = (
     r"aug|augment(?:ed|ation)?|flip(?:ped)?|[hv]flip|flip[hv]|mirror(?:ed)?|rot(?:ate|ated)?|copy"
 )
@@ -80,7 +83,9 @@ def group_key(group: object) -> int:
     True
     """
     spelling = unicodedata.normalize("NFKC", str(group)).casefold()
-    # A spreadsheet or an array may hold 7 as 7.0.
+    # A spreadsheet may show 1234 as 1,234 or 1.234, and it or an array may hold 7 as 7.0.
+    if THOUSANDS.fullmatch(spelling):
+        spelling = re.sub(r"\D", "", spelling)
     spelling = re.sub(r"^(\d+)\.0+$", r"\1", spelling)
     words = re.findall(r"\d+|[^\W\d_]+", spelling) or [spelling]
     return text_key("group", *(word.lstrip("0") for word in words))

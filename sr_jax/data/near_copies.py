@@ -91,12 +91,7 @@ def _matches(queries: np.ndarray, known: np.ndarray, skip: int) -> Iterator[tupl
     if len(known) < skip + 2:  # There is no neighbour to compare with.
         return
     radius = _MOST_DISTANCE * _SCALE * SIZE**0.5
-    # A tree quickly finds the few images that have anything close. It would be slow to find far
-    # neighbours.
-    nearest, _ = scipy.spatial.KDTree(known).query(
-        queries, [skip + 1], eps=1, distance_upper_bound=2 * radius
-    )
-    candidates = np.flatnonzero(np.isfinite(nearest[:, 0]) & queries.any(axis=1))
+    candidates = np.flatnonzero(_has_any_within(radius, queries, known, skip) & queries.any(axis=1))
 
     points = known.astype(np.float32)
     squares = (points**2).sum(axis=1)
@@ -108,6 +103,16 @@ def _matches(queries: np.ndarray, known: np.ndarray, skip: int) -> Iterator[tupl
         limits = np.minimum(radius**2, _MOST_SHARE_OF_NEIGHBOUR**2 * crowding)
         for index, other in np.argwhere(squared_distances <= limits):
             yield rows[index], other
+
+
+def _has_any_within(radius: float, queries: np.ndarray, known: np.ndarray, skip: int) -> np.ndarray:
+    """bool [N]. A tree answers this quickly, though it would be slow to find far neighbours."""
+    # A tree cuts along the axes, so it does best on the principal ones. Distances stay the same.
+    _, axes = np.linalg.eigh(np.cov(known, rowvar=False))
+    tree = scipy.spatial.KDTree(known @ axes, leafsize=32, balanced_tree=False)
+    bound = radius + 1e-6  # The rotation rounds.
+    distances, _ = tree.query(queries @ axes, [skip + 1], distance_upper_bound=bound)
+    return np.isfinite(distances[:, 0])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -175,7 +175,7 @@ def _has_more_frames(opened: Image.Image) -> bool:
 
 
 def _is_like_a_mask(image: Image.Image) -> bool:
-    """Whether an image has only a few colours, or is black and white but for the ringing of a JPEG."""
+    """Whether an image has few colours, or is black and white but for the ringing of a JPEG."""
     if image.getcolors(_MOST_COLOURS_OF_A_MASK):
         return True
     levels = image.histogram() if image.mode == "L" else image.convert("L").histogram()

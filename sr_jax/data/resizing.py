@@ -58,11 +58,12 @@ def fitted(image: Image.Image, shape: Sequence[int], resize: str = "stretch") ->
 
 
 def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
-    try:
-        return ImageOps.pad(image, (width, height), _FILTER, color=0)
-    except ValueError:  # The image is so thin that one side would have no pixel.
-        thinnest = (width, 1) if image.width > image.height else (1, height)
-        return ImageOps.pad(image.resize(thinnest, _FILTER), (width, height), _FILTER, color=0)
+    # ImageOps.pad would round the short side of a very thin image down to nothing.
+    scale = min(width / image.width, height / image.height)
+    size = (max(1, round(scale * image.width)), max(1, round(scale * image.height)))
+    canvas = Image.new(image.mode, (width, height))
+    canvas.paste(image.resize(size, _FILTER), ((width - size[0]) // 2, (height - size[1]) // 2))
+    return canvas
 
 
 def centre_crop(images: Any, size: Sequence[int]) -> Any:

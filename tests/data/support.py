@@ -10,11 +10,13 @@ from sklearn.datasets import load_digits
 
 import sr_jax
 from sr_jax import config, data
-from sr_jax.data.custom import reading
+from sr_jax.data.rules import CURRENT
+from sr_jax.runs.upgrade import EARLIER_CONVENTIONS
 
 _DIGITS = load_digits()
 X, Y = np.rint(_DIGITS.images * 255 / 16).astype(np.uint8), _DIGITS.target
 NAMES = ("zero", "one", "two")
+RULES = {rules.version: rules for rules in (CURRENT, *(x.data_rules for x in EARLIER_CONVENTIONS))}
 
 
 def _config(path, seed, fields):
@@ -33,7 +35,8 @@ def read(path, earlier_release=False, **fields):
 
     A run of an earlier release exists, so it is not strict.
     """
-    source = reading.open_source(_config(path, 0, fields), not earlier_release, earlier_release)
+    rules = RULES[1] if earlier_release else CURRENT
+    source = data.open_source(_config(path, 0, fields), not earlier_release, rules=rules)
     return source.info.classes, source.read()
 
 
@@ -78,3 +81,15 @@ def flat(folder, first=0):
 def png(pixels):
     Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
+
+
+def save(file, pixels, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(file, **options)
+
+
+def photographs(count, side=32, seed=0):
+    """uint8 [count, side, side, 3]: smooth pictures of many colours, all different."""
+    coarse = np.random.default_rng(seed).integers(30, 226, (count, 6, 6, 3), np.uint8)
+    enlarged = (Image.fromarray(x).resize((side, side), Image.Resampling.BICUBIC) for x in coarse)
+    return np.stack([np.asarray(image) for image in enlarged])

@@ -1,4 +1,4 @@
-"""An .npz, IDX files and Parquet: their layouts, their limits, and the formats that are not read."""
+"""An .npz, IDX files and Parquet: their layouts and limits, and the formats that are not read."""
 
 import gzip
 import io
@@ -172,7 +172,7 @@ def test_a_file_larger_than_the_memory_is_read_unless_its_rows_are_scattered(tmp
     np.savez(tmp_path / "b.npz", images=np.asfortranarray(X), labels=Y)
     expected = load(tmp_path / "a.npz").info
     assert load(tmp_path / "b.npz").info == expected
-    monkeypatch.setattr(limits.parallel, "host_memory", lambda: 20_000)
+    monkeypatch.setattr(limits.memory, "on_host", lambda: 20_000)
     monkeypatch.setattr(limits.read_blocks, "__defaults__", (1000,))
     assert load(tmp_path / "a.npz").info == expected
     refused(tmp_path / "b.npz", "images", "free memory")
@@ -181,7 +181,7 @@ def test_a_file_larger_than_the_memory_is_read_unless_its_rows_are_scattered(tmp
 def test_idx_files_are_all_accounted_for(tmp_path, capsys):
     images, labels = formats.write_mnist(tmp_path / "MNIST/raw")
     (tmp_path / "MNIST/raw/train-images-idx3-ubyte").write_bytes(formats.idx(images[:40]))
-    (tmp_path / "MNIST/raw/valid-images-idx3-ubyte").write_bytes(formats.idx(images[:7] // 2))
+    (tmp_path / "MNIST/raw/valid-images-idx3-ubyte").write_bytes(formats.idx(255 - images[:7]))
     refused(tmp_path, "none for the validation labels")
     (tmp_path / "MNIST/raw/valid-labels-idx1-ubyte").write_bytes(formats.idx(labels[:7]))
     assert load(tmp_path).info.examples == {"train": 40, "test": 10, "validation": 7}

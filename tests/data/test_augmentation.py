@@ -9,6 +9,8 @@ from scipy import ndimage
 
 import sr_jax
 from sr_jax import config, data
+from sr_jax.building.defaults import resolve
+from sr_jax.building.training_task import augmentation_of
 from sr_jax.data import Augmentation, affine_matrix, warp
 from sr_jax.kernels import platforms
 from tests import formats
@@ -112,7 +114,9 @@ def test_the_canvas_is_the_same_in_training_and_testing():
     np.testing.assert_array_equal(
         dataset.splits["test"].images, np.pad(plain.splits["test"].images, margins)
     )
-    first = Augmentation.of(settings, dataset.info)(KEYS[0], dataset.splits["train"].images[0])
+    first = augmentation_of(resolve(settings), dataset.info)(
+        KEYS[0], dataset.splits["train"].images[0]
+    )
     np.testing.assert_array_equal(
         np.rint(255 * first), np.pad(plain.splits["train"].images, margins)[0]
     )
@@ -125,4 +129,4 @@ def test_the_config_and_the_data_sets_defaults_decide():
         "cifar10_sr", {"data.flip": False, "data.rotate": 10, "data.scale": 0.1, "data.shear": 5}
     )
     expected = Augmentation((32, 32), pad=4, rotate=10, scale=0.1, shear=5)
-    assert Augmentation.of(settings, data.open_source(settings).info) == expected
+    assert augmentation_of(resolve(settings), data.open_source(settings).info) == expected

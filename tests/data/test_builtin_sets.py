@@ -13,9 +13,11 @@ import socket
 import sys
 import tempfile
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
+import pooch
 import pytest
 import scipy.io
 import tensorflow_datasets as tfds
@@ -23,13 +25,19 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import config, data
-from sr_jax.data import builtin, download
-from sr_jax.data.builtin import reading
+from sr_jax.data import builtin, download, rules
+from sr_jax.data.builtin import sources
 from sr_jax.data.identity import image_key
 from sr_jax.data.tfds import prepared, stock
 from sr_jax.runs import Run
 from tests import formats
 from tests.support import cli_json, finish, flags, kill_when, refusal, start
+
+
+@pytest.fixture(autouse=True)
+def _no_pause_between_downloads(monkeypatch):
+    monkeypatch.setattr(pooch.core, "time", types.SimpleNamespace(sleep=lambda seconds: None))
+
 
 without_tensorflow = pytest.mark.skipif(
     bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed"
@@ -198,7 +206,9 @@ def test_the_real_smallnorb(shared, tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory(dir=tmp_path) as folder:  # It holds 1 GB or more.
         monkeypatch.setattr(sys, "argv", ["unpack.py", folder])
         runpy.run_path(str(shared / "data/smallnorb/unpack.py"), run_name="__main__")
-        table = reading.read_table("smallnorb", folder, f"{folder}/prepared", None)
+        table = sources.read_table(
+            "smallnorb", builtin.SETS["smallnorb"], folder, f"{folder}/prepared", None
+        )
     assert table.images.shape == (97_200, 48, 48, 1)
     train, test = (
         collections.Counter(table.groups[table.splits == split].tolist())
@@ -206,7 +216,7 @@ def test_the_real_smallnorb(shared, tmp_path, monkeypatch):
     )
     assert [*train.values(), *test.values()] == [1_944] * 50
     assert not train.keys() & test.keys()
-    monkeypatch.setattr(reading, "read_table", lambda *fields: table)
+    monkeypatch.setattr(sources, "read_table", lambda *fields: table)
     for experiment in ("azimuth", "elevation"):
         examples = load("smallnorb", viewpoints=experiment, validation_fraction=0).info.examples
         assert examples == {
@@ -317,7 +327,7 @@ def test_the_headline_command_downloads_once_for_two_runs(mirror, tmp_path):
 def test_killed_while_preparing(mirror, tmp_path):
     stall = """
 import time
-from sr_jax.data.tfds import cache
+from sr_jax.data.tfds import prepared
 records_of = prepared.records_of
 def stalling(columns):
     yield next(records_of(columns))
@@ -421,7 +431,8 @@ def test_any_tfds_set(stock_cifar, tmp_path):
 
 def test_a_resized_tfds_image_is_known_by_its_original_pixels(stock_cifar):
     whole, small = (
-        stock.source("cifar10", str(stock_cifar), size).read() for size in (None, (8, 8))
+        stock.source("cifar10", str(stock_cifar), size, "stretch", rules.CURRENT).read()
+        for size in (None, (8, 8))
     )
     assert small.images.shape == (60, 8, 8, 3)
     assert small.keys.tolist() == [image_key(image) for image in whole.images]
@@ -452,7 +463,7 @@ def test_stock_smallnorb_gives_the_original_views_and_objects(tmp_path):
         ("label_category", "label_elevation", "label_azimuth", "instance"), np.int32
     )
     prepare_as_stock(tmp_path, "smallnorb", features, {"train": rows(), "test": rows()})
-    table = reading.read_table("smallnorb", None, str(tmp_path), None)
+    table = sources.read_table("smallnorb", builtin.SETS["smallnorb"], None, str(tmp_path), None)
     indices = table.images[:, 0, 0, 0].astype(int)
     np.testing.assert_array_equal(table.views, np.array(formats.VIEWS)[indices])
     np.testing.assert_array_equal(table.groups, 10 * (indices % 5) + indices // 5 % 5)

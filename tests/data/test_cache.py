@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -16,14 +17,17 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import data
-from sr_jax.data import disk_images, image_cache, images, loading, seen
+from sr_jax.data import disk_images, identity, image_cache, picture_files, split_data
+from sr_jax.data.custom.options import Options
+from sr_jax.data.custom.own_images import read_test_set
+from sr_jax.data.decoding_jobs import Job
 from sr_jax.data.disk_images import DiskImages
 from sr_jax.runs import Run
 from sr_jax.runs.loading import open_run
-from sr_jax.runtime import storage
+from sr_jax.runtime import locks, storage
 from tests import formats
 from tests.data.support import X, Y, classes, flat, load, png, refused
-from tests.runs.test_seen import own, write
+from tests.data.test_trained_images import own, write
 from tests.support import cli_json, start
 
 
@@ -45,9 +49,11 @@ def on_disk(monkeypatch, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The pictures that have been decoded."""
-    pictures, decode = [], images.decode
+    pictures, decode = [], picture_files.decode
     monkeypatch.setattr(
-        images, "decode", lambda picture, *rest: pictures.append(picture) or decode(picture, *rest)
+        picture_files,
+        "decode",
+        lambda picture, *rest: pictures.append(picture) or decode(picture, *rest),
     )
     return pictures
 
@@ -100,12 +106,12 @@ def test_cached_data_is_the_same_and_a_second_run_reads_no_pixel(
     found = load(root, **fields)
     assert all(isinstance(split.images, DiskImages) for split in found.splits.values())
     assert_same(found, expected)
-    assert list(folder.glob("*/*/column0"))
-    monkeypatch.setattr(image_cache, "_append", None)
-    monkeypatch.setattr(seen, "image_key", None)
-    monkeypatch.setattr(loading, "_levels", None)
+    assert list(folder.glob("*/pixels"))
+    monkeypatch.setattr(image_cache._Entry, "_append", None)
+    monkeypatch.setattr(identity, "image_key", None)
+    monkeypatch.setattr(split_data, "_levels", None)
     assert_same(load(root, seed=1, **fields), reseeded)
-    monkeypatch.setattr(loading, "blocks", None)
+    monkeypatch.setattr(split_data, "blocks", None)
     assert_same(load(root, **fields), expected)
 
 
@@ -152,18 +158,18 @@ def test_images_on_disk_behave_as_an_array(tmp_path, on_disk):
     np.testing.assert_array_equal(found.take(slice(5)).take([4, 1]).images, expected.images[[4, 1]])
 
 
-def test_any_change_is_noticed_and_only_that_split_is_decoded_again(tmp_path, decoded):
+def test_any_change_is_noticed_and_only_that_file_is_decoded_again(tmp_path, decoded):
     root, folder = classes(tmp_path / "data", "train", "test", suffix=".bmp"), tmp_path / "cache"
     before, file = load(root, cache=folder), root / "test/zero/030.bmp"
-    entries, state = len(list(folder.glob("*/*/*/column0"))), file.stat()
+    entries, state = len(list(folder.glob("*/*/pixels"))), file.stat()
     Image.fromarray(X[999]).save(file)
     os.utime(file, ns=(state.st_atime_ns, state.st_mtime_ns))
     assert file.stat().st_size == state.st_size
     decoded.clear()
     after = load(root, cache=folder)
-    assert len(decoded) == 30
+    assert decoded == [file]
     assert after.info.fingerprints["test"] != before.info.fingerprints["test"]
-    assert len(list(folder.glob("*/*/*/column0"))) == entries  # The stale entries are gone.
+    assert len(list(folder.glob("*/*/pixels"))) == entries
     file.rename(root / "test/one/030.bmp")
     for fields in ({}, {"image_size": 5}, {"exclude": "000.bmp"}):
         assert_same(load(root, cache=folder, **fields), load(root, **fields))
@@ -175,34 +181,82 @@ def test_any_change_is_noticed_and_only_that_split_is_decoded_again(tmp_path, de
 
 
 _KILLED = """
-import os, signal, sys, time
-from pathlib import Path
+import os, signal, sys
 from sr_jax import config, data
-from sr_jax.data import images
-decode, root = images.decode, Path(sys.argv[1])
-def until_the_last(picture, *rest):
-    if picture.name == "027.png":
-        while sum(file.stat().st_size for file in root.glob("cache/*/*/*/column1")) < 5 * 20:
-            time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return decode(picture, *rest)
-images.decode = until_the_last
-data.load(config.load("custom_sr", {"data.path": root / "data", "data.cache": root / "cache", "data.image_size": 600}))
+from sr_jax.data.decoding_jobs import Job
+rows = Job.rows
+def until_the_last(job, is_wanted):
+    for index, row in rows(job, is_wanted):
+        if job.image_bytes and index == len(job) - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield index, row
+Job.rows = until_the_last
+fields = {"data.path": sys.argv[1], "data.cache": sys.argv[2], "data.image_size": 100}
+data.load(config.load("custom_sr", fields))
 """
 
 
-def test_a_kill_while_caching_loses_nothing(tmp_path, decoded):
-    root = classes(tmp_path / "data")
-    child = start(tmp_path, python=("-c", _KILLED))
+def pixel_files(cache):
+    """The files with pixels. An entry of images' headers has none."""
+    return [file for file in cache.glob("*/*/pixels") if file.stat().st_size]
+
+
+@pytest.mark.slow
+def test_a_kill_while_caching_keeps_what_was_written(tmp_path, decoded):
+    root, folder = classes(tmp_path / "data", count=100), tmp_path / "cache"
+    child = start(root, folder, python=("-c", _KILLED))
     child.communicate()
     assert child.returncode == -signal.SIGKILL
-    (records,) = tmp_path.glob("cache/*/*/*/column1")
-    kept = records.stat().st_size // 20
-    with records.with_name("column0").open("ab") as pixels:
+    (file,) = pixel_files(folder)
+    with file.open("ab") as pixels:
         pixels.write(b"a row that was cut short")
-    found = load(root, cache=tmp_path / "cache", image_size=600)
-    assert 5 <= kept == 30 - len(decoded)
-    assert_same(found, load(root, image_size=600))
+    found = load(root, cache=folder, image_size=100)
+    assert 0 < len(decoded) < 150  # Only the records that were still in a buffer are lost.
+    assert_same(found, load(root, image_size=100))
+
+
+def test_other_labels_and_a_test_set_share_one_copy_of_the_pixels(tmp_path, decoded):
+    root, folder = tmp_path / "images", tmp_path / "cache"
+    rows = flat(root)
+    for version in range(3):
+        table = tmp_path / f"v{version}.csv"
+        table.write_text("\n".join(f"{file},{name}{version}" for file, name in rows))
+        info = load(root, labels=table, cache=folder, seed=version).info
+    read_test_set(root, info, None, Options(labels=str(table), cache=str(folder)))
+    assert [file.stat().st_size for file in pixel_files(folder)] == [30 * 64]
+    assert len(decoded) == 30
+
+
+@pytest.mark.parametrize("name", ["pixels", "records"])
+@pytest.mark.parametrize("zeros", [True, False], ids=["half is zeros", "half is missing"])
+def test_the_damaged_part_of_an_entry_is_decoded_again(tmp_path, decoded, name, zeros):
+    root, folder = classes(tmp_path / "data"), tmp_path / "cache"
+    expected = load(root, cache=folder)
+    file = pixel_files(folder)[0].with_name(name)
+    half = file.stat().st_size // 2
+    file.write_bytes(file.read_bytes()[:half] + bytes(half * zeros))
+    decoded.clear()
+    for _ in range(2):
+        assert_same(load(root, cache=folder), expected)
+        assert len(decoded) == 15
+
+
+def test_the_entry_that_was_used_longest_ago_makes_room(tmp_path, monkeypatch):
+    root, folder = classes(tmp_path / "data"), tmp_path / "cache"
+    monkeypatch.setattr(image_cache, "MOST_BYTES", 750_000)  # Room for two of these three sizes.
+    for side in (100, 101, 100, 102):
+        for entry in folder.glob("*/*"):  # An hour passes, which any file system can tell.
+            os.utime(entry, (0, entry.stat().st_mtime - 3600))
+        load(root, cache=folder, image_size=side)
+    sizes = sorted(file.stat().st_size for file in pixel_files(folder))
+    assert sizes == [30 * 100**2, 30 * 102**2]
+
+
+def test_files_that_keep_changing_do_not_fill_their_entry(tmp_path):
+    for turn in range(4):
+        classes(tmp_path / "data", change=lambda x, turn=turn: np.rot90(x, turn))
+        load(tmp_path / "data", cache=tmp_path / "cache")
+    assert [file.stat().st_size for file in pixel_files(tmp_path / "cache")] == [30 * 64]
 
 
 def test_a_second_process_waits_for_the_first(tmp_path, decoded, monkeypatch, capsys):
@@ -210,7 +264,7 @@ def test_a_second_process_waits_for_the_first(tmp_path, decoded, monkeypatch, ca
         classes(tmp_path / "data"),
         [],
         threading.Event(),
-        images.decode,
+        picture_files.decode,
     )
     other = threading.Thread(target=lambda: found.append(load(root, cache=tmp_path / "cache")))
 
@@ -220,8 +274,8 @@ def test_a_second_process_waits_for_the_first(tmp_path, decoded, monkeypatch, ca
             assert is_waiting.wait(120)
         return decode(*arguments)
 
-    monkeypatch.setattr(images, "decode", first)
-    monkeypatch.setattr(storage, "time", SimpleNamespace(sleep=lambda seconds: is_waiting.set()))
+    monkeypatch.setattr(picture_files, "decode", first)
+    monkeypatch.setattr(locks, "time", SimpleNamespace(sleep=lambda seconds: is_waiting.set()))
     expected = load(root, cache=tmp_path / "cache")
     other.join()
     assert_same(found[0], expected)
@@ -230,17 +284,17 @@ def test_a_second_process_waits_for_the_first(tmp_path, decoded, monkeypatch, ca
 
 
 def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
-    root, folder = classes(tmp_path / "data"), tmp_path / "cache"
+    root, folder, rows = classes(tmp_path / "data"), tmp_path / "cache", Job.rows
 
-    def fill_up(job, outputs, start):
-        outputs[0].write(b"half")
+    def fill_up(job, is_wanted):
+        yield from itertools.islice(rows(job, is_wanted), 5)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
         refused(root, "1.0 kB is free", "data.cache", cache=folder)
     with monkeypatch.context() as patch:
-        patch.setattr(image_cache, "_append", fill_up)
+        patch.setattr(Job, "rows", fill_up)
         refused(root, "No space left", str(folder), cache=folder)
     assert_same(load(root, cache=folder), load(root))
 
@@ -262,6 +316,7 @@ def test_broken_files_are_named_every_time(tmp_path):
         refused(root, "003.png", "029.png", cache=tmp_path / "cache")
 
 
+@pytest.mark.slow
 def test_a_streamed_run_is_the_run_in_memory(tmp_path, on_disk):
     write(tmp_path / "data", range(100))
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sr_jax import data
+from sr_jax import UserError, data
 from sr_jax.data.custom.folder_tree import list_images
-from tests.data.support import NAMES, X, classes, flat, load, png, put, read, refused
+from tests.data.support import NAMES, X, classes, flat, load, png, put, read, refused, save
 
 HEIC = b"\0\0\0\x18ftypheic" + bytes(40)
 
@@ -234,7 +234,7 @@ def test_twelve_bit_colour_is_not_read_as_sixteen_levels(tmp_path):
 
 def test_white_on_a_transparent_ground_is_refused(tmp_path):
     classes(tmp_path, change=lambda x: np.dstack([np.full_like(x, 255)] * 3 + [x]))
-    refused(tmp_path, "are the same", "transparency")
+    refused(tmp_path, "is blank", "transparency")
 
 
 def test_suspect_images_are_warned_of(tmp_path, capsys):
@@ -243,6 +243,7 @@ def test_suspect_images_are_warned_of(tmp_path, capsys):
     refused(
         classes(tmp_path / "alike", change=lambda x: np.full_like(x, 99)),
         "Too few different images",
+        labels="folders",
     )
     shutil.copy(tmp_path / "clean/train/one/001.png", tmp_path / "clean/train/two")
     load(tmp_path / "clean")
@@ -285,14 +286,19 @@ def test_images_in_a_format_that_is_not_read(tmp_path, clean, capsys):
     refused(tmp_path, "three has no images that can be read", "HEIC", "Convert")
 
 
-def test_further_pages_are_named(tmp_path, capsys):
-    Image.fromarray(X[500]).save(
-        classes(tmp_path) / "one/stack.tif", append_images=[Image.fromarray(X[1])]
-    )
-    load(tmp_path)
-    assert (
-        f"only the first frame or page is read of {tmp_path / 'one/stack.tif'}"
-        in capsys.readouterr().err
+def test_a_stack_of_pages_is_refused_in_training_and_in_predictions(tmp_path, clean):
+    stack = classes(tmp_path) / "one/stack.tif"
+    save(stack, X[500], append_images=[Image.fromarray(X[1])])
+    refused(tmp_path, "one/stack.tif is a stack", "data.exclude")
+    assert load(tmp_path, exclude="stack.tif").info == clean()
+    with pytest.raises(UserError, match=r"stack\.tif is a stack"):
+        data.read_pictures([stack], clean())
+
+
+def test_a_smaller_second_page_is_only_a_preview(tmp_path, clean):
+    save(tmp_path / "a.tif", X[0], append_images=[Image.fromarray(X[0, ::2, ::2])])
+    np.testing.assert_array_equal(
+        data.read_pictures([tmp_path / "a.tif"], clean())[0, ..., 0], X[0]
     )
 
 
@@ -311,7 +317,7 @@ def test_very_many_other_files_are_counted_by_kind(tmp_path, capsys):
 def test_an_idle_field_is_refused_for_new_runs_only(tmp_path, clean, field):
     refused(
         classes(tmp_path, "train", "test", "val"),
-        f"data.{next(iter(field))}=",
+        f"data.{next(iter(field))}",
         "no effect",
         **field,
     )
@@ -380,7 +386,7 @@ def test_a_folder_of_unlabelled_images_is_not_a_class(tmp_path):
 def test_groups_are_found_in_the_paths(tmp_path):
     groups = read(classes(tmp_path), groups=r"/0(\d)\d")[1].groups
     assert groups.tolist() == [
-        (3 * turn + label) // 10 for turn in range(10) for label in (1, 2, 0)
+        str((3 * turn + label) // 10) for turn in range(10) for label in (1, 2, 0)
     ]
     refused(tmp_path, "no group to 10 image(s)", "two/020.png", groups=r"/0([01])")
     refused(tmp_path, "regular expression with a group", groups="patient")

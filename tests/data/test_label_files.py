@@ -167,6 +167,16 @@ def test_what_is_wrong_with_a_table_is_named(tmp_path, rows, change, form, parts
     refused(tmp_path, *parts, labels=write(tmp_path, change(rows), **form))
 
 
+@pytest.mark.parametrize("point", ".,")
+def test_a_label_that_could_be_one_or_a_thousand_is_refused(tmp_path, rows, point):
+    def numbered(*labels):
+        some = [(file, labels[NAMES.index(name)].replace(".", point)) for file, name in rows]
+        return write(tmp_path, some, "{};{}", "image;label")
+
+    refused(tmp_path, "line 3", "thousands", labels=numbered("1", "1.000", "500"))
+    assert read(tmp_path, labels=numbered("0.000", "1.000", "2.000"))[0] == ("0", "1", "2")
+
+
 def test_a_label_that_occurs_once_is_pointed_out(tmp_path, rows, capsys):
     load(tmp_path, labels=write(tmp_path, [("000.png", "zer0"), *rows[1:]]))
     assert "may be misspelt: 'zer0' (line 2 of labels.csv)" in capsys.readouterr().err
@@ -245,8 +255,10 @@ def test_an_earlier_run_keeps_the_columns_that_it_had(tmp_path, rows):
 def test_groups_come_from_a_column_or_from_the_paths(tmp_path, rows):
     patients = [(*row, f"p{row[0][1]}") for row in rows]
     labels = write(tmp_path, patients, "{},{},{}", "image,kind,patient")
-    expected = [(3 * turn + label) // 10 for turn in range(10) for label in (1, 2, 0)]
-    assert read(tmp_path, labels=labels, groups="patient")[1].groups.tolist() == expected
+    expected = [str((3 * turn + label) // 10) for turn in range(10) for label in (1, 2, 0)]
+    assert read(tmp_path, labels=labels, groups="patient")[1].groups.tolist() == [
+        f"p{number}" for number in expected
+    ]
     assert (
         read(tmp_path, labels=labels, label_column="kind", groups=r"s/0(\d)")[1].groups.tolist()
         == expected

@@ -9,10 +9,10 @@ from PIL import Image, ImageCms
 import sr_jax
 from sr_jax import config, data
 from sr_jax.building.defaults import resolve
-from sr_jax.data import images as image_files
+from sr_jax.data import picture_files
 from sr_jax.data.identity import image_key
 from sr_jax.runs import Run
-from sr_jax.runtime import parallel
+from sr_jax.runtime import memory
 from tests import formats
 from tests.data.support import classes, load, read
 from tests.support import cli_json, flags, refusal
@@ -111,7 +111,7 @@ def test_mixed_sizes_colour_and_transparency(tmp_path):
     assert load(tmp_path, test_fraction=0.01).info.shape == (12, 8, 3)
     assert load(tmp_path, image_size="6,20").splits["test"].images.shape[1:3] == (6, 20)
     Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    assert (image_files.read(tmp_path / "clear.png", (2, 2, 3)) == 255).all()
+    assert (picture_files.read_published(tmp_path / "clear.png", (2, 2, 3)) == 255).all()
 
 
 @pytest.mark.parametrize("keep", [0, 60])
@@ -186,9 +186,9 @@ def test_large_images_with_many_classes_are_refused_before_they_are_read(tmp_pat
         for index in range(2):
             Image.new("RGB", (227, 227), (label, index, 0)).save(tmp_path / f"{label}/{index}.png")
     # The weights alone take 1.4 GB.
-    monkeypatch.setattr(parallel, "device_memory", lambda device: 4 << 30)
+    monkeypatch.setattr(memory, "on_device", lambda device: 4 << 30)
     monkeypatch.setattr(
-        image_files, "decode", lambda *arguments: pytest.fail("an image was decoded")
+        picture_files, "decode", lambda *arguments: pytest.fail("an image was decoded")
     )
     words = ["--config=custom_sr", f"--config.data.path={tmp_path}", "--config.data.image_size=227"]
     message = refusal(*words, f"--workdir={tmp_path / '.run'}")
@@ -212,7 +212,8 @@ GREY = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 
 
 def decoded(file, channels=1, **options):
-    return image_files.decode(file, (8, 8, channels), **options).pixels.squeeze()
+    pixels, _ = picture_files.decode(file, picture_files.Reading((8, 8, channels), **options))
+    return pixels.squeeze()
 
 
 def test_a_tiff_whose_zero_is_white(tmp_path):
@@ -251,8 +252,9 @@ def test_an_icc_profile_is_applied(tmp_path):
         Image.fromarray(pixels).save(file := tmp_path / "a.png", icc_profile=profile)
         channels = np.atleast_3d(pixels).shape[2]
         assert np.abs(decoded(file, channels).astype(int) - shown).max() <= error
-        np.testing.assert_array_equal(decoded(file, channels, follow_tags=False), pixels)
-        assert image_files.decode(file, (8, 8, 3)).key == image_key(np.atleast_3d(pixels))
+        np.testing.assert_array_equal(decoded(file, channels, follows_tags=False), pixels)
+        _, (key, *_) = picture_files.decode(file, picture_files.Reading((8, 8, 3)))
+        assert key == image_key(np.atleast_3d(pixels))
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])

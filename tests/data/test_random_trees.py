@@ -1,15 +1,17 @@
 """Seeded random folders: each file is used or named, and equivalent layouts give the same data."""
 
 import random
+import re
+import shutil
 import unicodedata
 
 import pytest
 
-import sr_jax
 from tests import formats
-from tests.data.support import png, read
+from tests.data.support import png, read, refused, save
 
 SEEDS = range(25)
+STRAY, NEW = formats.pixels(4, 4, seed=1000), "stray_folder"
 CLASSES = ["cat", "Dog", "train", "café", "a b", "[x]", "猫", "10", "2", "test tube"]
 SPLITS = {
     "train": ["train", "Training", "train_set", "seg_train/seg_train", "TrainData"],
@@ -84,36 +86,63 @@ def test_equivalent_layouts_give_the_same_data(tmp_path, seed):
         assert found[pixels.tobytes()] == (split or "train", name)
 
 
+def random_tree(root, chance):
+    """Lays out a random set. Returns its contents, its fields, and each folder's role.
+
+    A role is the (split, class) of the folder's images. The class is `NEW` where a folder within it
+    would be one more class. The role is None where no image may lie.
+    """
+    images, kind = random_set(chance), chance.choice(["splits", "splits", "classes", "table"])
+    paths, fields = lay_out(root, images, chance, kind)
+    expected, roles = {}, {}
+    for (split, name, _, pixels), path in zip(images, paths, strict=True):
+        expected[pixels.tobytes()] = place = (split or "train", name)
+        folders = [folder for folder in path.parents if folder.is_relative_to(root)]
+        depth = 0 if kind == "table" else 2 if folders[0].name == "images" else 1
+        roles |= dict.fromkeys(folders) | dict.fromkeys(folders[:depth], place)
+        if kind != "table" and (split is None or (kind, split) == ("splits", "train")):
+            roles[folders[depth]] = ("train", NEW)
+    return expected, fields, roles
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_each_file_is_used_or_named(tmp_path, seed, capsys):
+def test_what_is_no_image_is_named_and_changes_nothing(tmp_path, seed, capsys):
     chance = random.Random(seed)
-    images = random_set(chance)
-    paths, fields = lay_out(
-        tmp_path, images, chance, chance.choice(["splits", "splits", "classes", "table"])
-    )
-    folders = sorted(
-        {folder for path in paths for folder in path.parents if folder.is_relative_to(tmp_path)}
-    )
-    strays = {}
-    for index in range(chance.randint(1, 4)):
-        pixels = formats.pixels(4, 4, seed=1000 + index)
-        name = chance.choice(
-            ["{}.png", "{}.txt", ".{}.png", "{}", "{}.heic", "{}/x.png", "{}/a/x.png", "{}.jpg"]
-        )
-        path = chance.choice(folders) / name.format(f"stray{index}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if chance.random() < 0.2:
-            path.symlink_to(chance.choice(["nowhere", ".."]))
+    expected, fields, roles = random_tree(tmp_path, chance)
+    files = ["stray.txt", ".stray.png", "stray", "stray.heic"]
+    links = {"stray_up": "..", "stray_up.png": ".", "stray.md": "nowhere"}
+    for name in files:
+        (chance.choice(sorted(roles)) / name).write_bytes(png(STRAY))
+    for name, target in links.items():
+        (chance.choice(sorted(roles)) / name).symlink_to(target)
+    assert contents(tmp_path, **fields) == expected
+    named = re.findall(r"\.?stray[\w.]*", capsys.readouterr().err)
+    assert sorted(named) == sorted([*files, *links])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_empty_image_or_a_dead_link_is_refused_wherever_it_lies(tmp_path, seed):
+    chance = random.Random(seed)
+    expected, fields, roles = random_tree(tmp_path, chance)
+    stray = chance.choice(sorted(roles)) / "stray.jpg"
+    for make in (stray.touch, lambda: stray.symlink_to("nowhere")):
+        make()
+        refused(tmp_path, "stray.jpg", **fields)
+        assert contents(tmp_path, exclude="stray.jpg", **fields) == expected
+        stray.unlink()
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_an_image_is_used_where_it_has_a_class_and_refused_elsewhere(tmp_path, seed):
+    chance = random.Random(seed)
+    expected, fields, roles = random_tree(tmp_path, chance)
+    for folder, role in roles.items():
+        name = chance.choice(["stray.png", f"{NEW}/x.png", f"{NEW}/a/x.png"])
+        save(folder / name, STRAY)
+        if role and (role[1] != NEW or "/" in name):
+            assert contents(tmp_path, **fields) == {**expected, STRAY.tobytes(): role}
         else:
-            path.write_bytes(b"" if path.suffix == ".jpg" else png(pixels))
-        strays[f"stray{index}"] = pixels.tobytes()
-    try:
-        found = contents(tmp_path, **fields)
-    except sr_jax.UserError as error:
-        assert "stray" in str(error)
-        found, strays = contents(tmp_path, exclude="*stray*", **fields), dict.fromkeys(strays)
-    said = capsys.readouterr().err
-    assert all(pixels in found or name in said for name, pixels in strays.items())
-    for split, name, _, pixels in images:
-        assert found[pixels.tobytes()] == (split or "train", name)
-    assert len(found) - len(images) == sum(pixels in found for pixels in strays.values())
+            refused(tmp_path, "stray", **fields)
+            assert contents(tmp_path, exclude="stray*", **fields) == expected
+        (folder / name).unlink()
+        shutil.rmtree(folder / NEW, ignore_errors=True)

@@ -8,38 +8,49 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sr_jax.data.seen import Seen
 
 from sr_jax import UserError, config, data
-from sr_jax.data import DataInfo, loading, sampling
-from sr_jax.data.splits import training_examples
+from sr_jax.building import dataset
+from sr_jax.data import DataInfo, sampling
+from sr_jax.data.trained_images import TrainedImages
 from sr_jax.data.types import Source, Table
+from tests.data.support import RULES
+
+_NOISE = np.random.default_rng(0).integers(0, 256, (1200, 8, 8, 1), np.uint8)
 
 
 def pictures(numbers):
-    """Images that spell out their numbers, so that equal numbers are copies."""
-    pixels = np.full((len(numbers), 2, 4, 1), 255, np.uint8)
-    pixels[:, 0, :, 0] = np.asarray(numbers, "<u4")[:, None].view(np.uint8)
+    """Noise whose first two pixels spell out its number, so that equal numbers are copies."""
+    pixels = _NOISE[np.asarray(numbers)]
+    pixels[:, 0, :2, 0] = np.asarray(numbers, "<u2")[:, None].view(np.uint8)
     return pixels
 
 
-def split(numbers, labels, groups=None, splits=None, earlier=None, rule=2, keys=None, **fields):
+def split(
+    numbers,
+    labels,
+    groups=None,
+    splits=None,
+    earlier=None,
+    rule=3,
+    keys=None,
+    images=None,
+    **fields,
+):
     labels = np.asarray(labels, np.int32)
     splits = np.asarray(["train"] * len(labels) if splits is None else splits)
-    table = Table(
-        pictures(numbers), labels, splits, None if groups is None else np.asarray(groups), keys
-    )
-    source = Source(DataInfo((2, 4, 1), tuple(map(str, range(labels.max() + 1)))), lambda: table)
+    images = pictures(numbers) if images is None else images
+    table = Table(images, labels, splits, None if groups is None else np.asarray(groups), keys)
+    source = Source(DataInfo((8, 8, 1), tuple(map(str, range(labels.max() + 1)))), lambda: table)
     changes = {name if name == "seed" else f"data.{name}": value for name, value in fields.items()}
     settings = config.with_values({"data": {"name": "custom"}}, changes)
-    return loading.split_source(
-        source, settings, earlier.seen.handed_on() if earlier else Seen(), rule
-    )
+    inherited = earlier.trained.handed_on() if earlier else TrainedImages()
+    return dataset.split(source, settings, inherited, RULES[rule])
 
 
 def numbers_in(result):
     return {
-        name: x.images[:, 0, :, 0].copy().view("<u4")[:, 0].tolist()
+        name: x.images[:, 0, :2, 0].copy().view("<u2")[:, 0].tolist()
         for name, x in result.splits.items()
     }
 
@@ -51,25 +62,47 @@ def class_sizes(result):
     }
 
 
-@settings(max_examples=60)
-@given(seed=st.integers(0, 10_000), has_groups=st.booleans(), has_test=st.booleans())
-def test_no_held_out_image_was_ever_trained_on(seed, has_groups, has_test):
-    """Three generations: each adds images, shuffles the files, and fine-tunes the last run with
-    another seed.
+def saved_again(pixels, random):
+    """The images with the small errors of a lossy format, in all but the row with the number."""
+    errors = random.integers(-2, 3, pixels.shape)
+    errors[:, 0] = 0
+    return (pixels + errors).clip(0, 255).astype(np.uint8)
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 10_000),
+    has_groups=st.booleans(),
+    has_test=st.booleans(),
+    keeps_old_images=st.booleans(),
+)
+def test_no_held_out_image_was_ever_trained_on(seed, has_groups, has_test, keeps_old_images):
+    """Three generations each get a folder, and fine-tune the last run with another seed.
+
+    A folder has new images, some of which are of earlier groups, and copies of earlier images. Each
+    generation spells the groups in its own way, and saves half of its images again.
     """
     random = np.random.default_rng(seed)
     label_of = random.choice(4, 900, p=[0.5, 0.35, 0.12, 0.03])
     group_of = np.arange(900) // 300 * 1000 + random.integers(0, 110, 900)
-    group_of[600:620] = group_of[:20]  # Some of the new images are of old patients.
+    returning = random.choice(np.arange(300, 900), 40, replace=False)
+    group_of[returning] = group_of[random.integers(0, returning // 300 * 300)]
     numbers, run, trained = np.zeros(0, int), None, set()
-    for size in (300, 600, 900):
-        numbers = random.permutation(
-            np.r_[numbers, size - 300 : size, random.integers(0, size, 60)]
-        )
+    for size, spelling in ((300, "P{}"), (600, "p {}"), (900, "P-{:05}")):
+        old = numbers if keeps_old_images else numbers[:0]
+        numbers = random.permutation(np.r_[old, size - 300 : size, random.integers(0, size, 60)])
+        images, is_saved_again = pictures(numbers), random.random(len(numbers)) < 0.5
+        images[is_saved_again] = saved_again(images[is_saved_again], random)
         given_splits = np.where(random.random(len(numbers)) < 0.2 * has_test, "test", "train")
-        groups = group_of[numbers] if has_groups else None
+        groups = [spelling.format(group) for group in group_of[numbers]] if has_groups else None
         run = split(
-            numbers, label_of[numbers], groups, given_splits, run, seed=int(random.integers(1000))
+            numbers,
+            label_of[numbers],
+            groups,
+            given_splits,
+            run,
+            images=images,
+            seed=int(random.integers(1000)),
         )
         found = numbers_in(run)
         trained |= set(found["train"])
@@ -238,10 +271,12 @@ def test_the_folds_of_the_digits_pool_their_test_set(capsys):
         config.load("digits_sr", {"data.folds": 3, "data.fold": fold, "seed": fold})
         for fold in range(3)
     ]
-    runs = [loading.split_source(data.open_source(each), each, Seen()) for each in settings]
-    assert sorted(np.concatenate([run.names["test"] for run in runs])) == list(range(1797))
+    runs = [dataset.split(data.open_source(each), each, TrainedImages()) for each in settings]
+    assert sorted(np.concatenate([run.details["test"].names for run in runs])) == list(range(1797))
     assert "pools the data's own splits (test, train)" in capsys.readouterr().err
-    expected = training_examples(data.open_source(settings[0]).info, settings[0])
+    expected = dataset.splitter_of(settings[0]).training_examples(
+        data.open_source(settings[0]).info
+    )
     assert abs(runs[0].info.examples["train"] - expected) < 10
 
 
@@ -254,12 +289,16 @@ def test_a_fold_loses_what_the_initial_weights_trained_on():
     assert run.info.seen == {"test": 50 - len(left)}
 
 
-def test_too_few_groups_for_the_folds(capsys):
+def test_too_few_groups_for_the_folds():
     numbers = np.arange(60)
     with pytest.raises(UserError, match="needs at least 4 groups, and the data has 3"):
         split(numbers, numbers % 2, numbers % 3, folds=4, fold=0)
-    split(numbers, numbers < 2, folds=4, fold=3)
-    assert "fold 3 has no test image of the class(es) 1." in capsys.readouterr().err
+
+
+def test_a_class_that_is_rarer_than_the_folds_is_still_tested_once():
+    numbers = np.arange(60)
+    runs = [split(numbers, numbers < 2, folds=4, fold=fold) for fold in range(4)]
+    assert sorted(class_sizes(run)["test"][1] for run in runs) == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize(

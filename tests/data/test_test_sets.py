@@ -100,7 +100,7 @@ def test_seeds_share_their_test_sample_and_their_digest():
     ],
 )
 def test_a_field_with_no_effect_is_refused(changes):
-    with pytest.raises(sr_jax.UserError, match=f"{next(iter(changes))}=.* would have no effect"):
+    with pytest.raises(sr_jax.UserError, match=f"{next(iter(changes))} would have no effect"):
         data.open_source(config.load("digits_sr", changes))
 
 

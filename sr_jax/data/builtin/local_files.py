@@ -16,7 +16,7 @@ _SEARCH_DEPTH = 3  # Enough for PARENT/smallnorb/raw and PARENT/cifar10/cifar-10
 
 
 def find(name: str, data_set: BuiltIn, path: str) -> list[Path]:
-    """The files of the set `name` at or under `path`, in the order in which its parser takes them."""
+    """The files of the set `name` at or under `path`, in the order that its parser takes."""
     root = existing(path)
     forms = data_set.forms or (tuple(file.name.removesuffix(".gz") for file in data_set.downloads),)
     comes_as_archive = any(len(form) == 1 for form in forms)

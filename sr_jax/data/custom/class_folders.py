@@ -5,6 +5,7 @@ Decides which folders are splits and which are classes, and refuses what is ambi
 
 import collections
 import re
+import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -115,15 +116,19 @@ def classes_in(folder: Folder, survey: Survey, known: Collection[str] | None = N
     If it is a split, `known` has the classes of the splits before it.
     """
     names = [inner.name for inner in folder.with_images]
+    # As test/images and test/test do.
     only_holds_images = (
-        known and len(names) == 1 and names[0] not in known and IMAGES.fullmatch(names[0])
+        known
+        and len(names) == 1
+        and names[0] not in known
+        and (IMAGES.fullmatch(names[0]) or names[0] == folder.name)
     )
     if not names or only_holds_images:
         message = (
             f"{folder.path} has no class folders, so there are no labels. {_give_labels(folder)}"
         )
         if known is not None:
-            message += f" Or leave the split out with data.exclude={folder.name}."
+            message += f" Or leave the split out with data.exclude={shlex.quote(folder.name)}."
         raise UserError(message)
     _refuse_strays(folder, "beside the class folders", survey)
     return Split(str(folder.path), list(zip(names, folder.with_images, strict=True)))
@@ -238,7 +243,7 @@ def _names_against_classes(top: Folder) -> str | None:
         return (
             f"{listed(held_out)} in {top.path} could be a class, or held-out images with no "
             "labels. Leave it out with data.exclude, or sort the images into train/CLASS and "
-            "test/CLASS."
+            f"test/CLASS.{_likely_tables(top)}"
         )
     if any(map(IMAGES.fullmatch, names)) and any(map(ANNOTATIONS.fullmatch, names)):
         return (
@@ -256,15 +261,14 @@ def _contents_against_classes(top: Folder) -> str | None:
     shown = f"{listed(folder.name for folder in folders)} in {top.path}"
     contents = {folder: _names_in(unwrapped(folder, ())) for folder in folders}
     if _look_like_splits(contents):
+        shared = set[str]().union(*contents.values())
         return (
-            f"{shown} hold the same folders: {listed(sorted(max(contents.values(), key=len)))}. "
+            f"{shown} hold the same folders: {listed(sorted(shared))}. "
             "If they are splits, rename them to train, val and test, give one as data.path, or "
             "leave some out with data.exclude."
         )
 
-    # If every folder has folders of its own, those are patients or the like, and one class may well
-    # be the commonest.
-    if all(contents.values()):
+    if _hold_patients(contents.values()):  # One class may well be by far the commonest.
         return None
     total = len(top.all_images())
     for folder, inner_names in contents.items():
@@ -276,10 +280,18 @@ def _contents_against_classes(top: Folder) -> str | None:
     return None
 
 
+def _hold_patients(contents: Collection[set[str]]) -> bool:
+    """Whether all folders are divided as by patient: into several folders, or numbered ones."""
+    are_numbered = all(re.search(r"\d", name) for names in contents for name in names)
+    return min(map(len, contents), default=0) >= (1 if are_numbered else 2)
+
+
 def _look_like_splits(contents: dict[Folder, set[str]]) -> bool:
     """Whether folders with these inner folders are like a/cat, a/dog, b/cat and b/dog."""
-    inner_names: set[str] = max(contents.values(), key=len, default=set())
-    if len(contents) < 2 or len(inner_names) < 2 or not all(map(_could_be_a_class, inner_names)):
+    if len(contents) < 2:
+        return False
+    inner_names = max(contents.values(), key=len)
+    if len(inner_names) < 2 or not all(map(_could_be_a_class, inner_names)):
         return False
     if not all(names and names <= inner_names for names in contents.values()):
         return False
@@ -303,17 +315,22 @@ def _could_be_a_class(name: str) -> bool:
 
 
 def _give_labels(folder: Folder) -> str:
-    advice = (
+    return (
         "Give each class a folder of its own, or give a CSV of file names and labels as "
-        "data.labels."
+        f"data.labels.{_likely_tables(folder)}"
     )
+
+
+def _likely_tables(folder: Folder) -> str:
+    """A sentence that suggests the tables under `folder` as the labels, if it has any."""
     tables = [file for file in folder.all_others() if _LABEL_TABLE.search(file.name)]
     if not tables:
-        return advice
+        return ""
     of_splits = [
         file for file in tables if split_name(file.stem).role or split_name(file.parent.name).role
     ]
-    return f"{advice} Is it data.labels={','.join(map(str, of_splits or tables[:1]))}?"
+    likely = ",".join(map(str, of_splits or tables[:1]))
+    return f" Is it data.labels={shlex.quote(likely)}?"
 
 
 def _refuse_strays(folder: Folder, where: str, survey: Survey) -> None:

@@ -6,6 +6,7 @@ If the headers do not settle it, the user must.
 import dataclasses
 import functools
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from sr_jax.data.custom.found_images import Where
 from sr_jax.data.custom.options import Options
 from sr_jax.data.custom.split_names import split_name
 from sr_jax.data.custom.survey import Survey, listed
+from sr_jax.data.identity import THOUSANDS
 from sr_jax.errors import UserError
 
 # These are headers as `key` gives them.
@@ -107,7 +109,7 @@ def has_image_suffix(cell: str) -> bool:
 
 
 def could_be_labels(column: Column) -> bool:
-    """Whether a column is headed as the labels, or has a few values that each come several times."""
+    """Whether a column is headed as the labels, or has a few values that are repeated."""
     distinct = len(set(column.texts))
     if distinct < 2 or _is_splits(column):
         return False
@@ -211,7 +213,7 @@ def meanings(
     """
     group_column = next(iter(matching(columns, options.groups)), None) if options.groups else None
     if group_column:
-        group_names = group_column.texts
+        group_names = _as_groups(group_column)
     elif options.groups:
         group_names = groups.in_paths(options, paths, columns)
     else:
@@ -238,6 +240,8 @@ def meanings(
             if not (column.is_flags and column.header in label_column.cells)
         ]
 
+    _refuse_unclear_numbers(label_column, where, survey)
+
     split_columns = [
         column for column in split_columns if follows_splits and not survey.excludes(column.header)
     ]
@@ -245,6 +249,27 @@ def meanings(
     uses = ((label_column, "labels"), (split_column, "splits"), (group_column, "groups"))
     used = {column: what for column, what in uses if column}
     return Meanings(label_column, roles or [role] * len(paths), group_names, used)
+
+
+def _refuse_unclear_numbers(column: Column, where: Where, survey: Survey) -> None:
+    """The label 1.000 is plainly one only if all labels are written with such zeros."""
+    shortened = {
+        cell for cell in set(column.cells) if isinstance(cell, str) and whole_number(cell) != cell
+    }
+    unclear = sorted(filter(THOUSANDS.fullmatch, shortened))
+    if unclear and shortened != set(column.cells):
+        survey.problem(
+            f"The label {unclear[0]!r} on {where(column.cells.index(unclear[0]))} could have "
+            "decimals or a separator of thousands. Write whole numbers with digits only."
+        )
+
+
+def _as_groups(column: Column) -> list[str]:
+    """A column's texts, except that beside 1.001, the cell 1.000 is a thousand and not one."""
+    if not any(map(THOUSANDS.fullmatch, column.texts)):
+        return column.texts
+    cells = zip(map(str, column.cells), column.texts, strict=True)
+    return [cell if THOUSANDS.fullmatch(cell) else text for cell, text in cells]
 
 
 def _splits(
@@ -362,7 +387,7 @@ def _roles(column: Column, of_table: str, where: Where, survey: Survey) -> list[
     if not any(roles) and len(set(column.texts)) == 1:
         return None  # One value, such as `all`, divides nothing.
 
-    remedy = f"Fix that, or leave the column out with data.exclude={column.header}."
+    remedy = f"Fix that, or leave the column out with data.exclude={shlex.quote(column.header)}."
     unknown: dict[str, int] = {}
     for row, role in enumerate(roles):
         if not role:

@@ -1,4 +1,4 @@
-"""Decodes many pictures, from files or from a table's rows, and names all the broken ones at once."""
+"""Decodes the pictures of files or of a table's rows, and names all the broken ones at once."""
 
 import dataclasses
 import functools

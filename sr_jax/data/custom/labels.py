@@ -18,6 +18,7 @@ _MISSING = re.compile(
     r"\s*(|nan|n/?a|<na>|null|\?|-?inf|unlabell?ed|#n/a|#[\w/]+[!?])\s*", re.IGNORECASE
 )
 _DECIMAL = re.compile(r"-?\d*[.,]\d+")
+_OBJECT = re.compile(r"\{.+:.+\}")
 _PYTHON_LIST = re.compile(r"""\[\s*(?:(?:'[^']*'|"[^"]*"|\d+\b)[,\s]*){2,}\]""")
 
 
@@ -90,6 +91,13 @@ def _check_names(names: dict[str, str], counts: collections.Counter[str], survey
     if len(decimals) > max(10, counts.total() / 2):
         raise UserError(
             f"The labels, such as {shown(decimals[:1])}, are measurements, not classes."
+        )
+
+    nested = [name for name in names if _OBJECT.fullmatch(name)]
+    if nested:
+        survey.problem(
+            f"A label must be a name or a number, and these are objects: {shown(nested[:3])}. "
+            "Give the class a column of its own."
         )
 
     several = [name for name in names if _is_several(name, names)]

@@ -57,7 +57,7 @@ def refuse_by_name(found: Sequence[File], per_branch: Mapping[str, int], survey:
         file.label for file in found if file.label.lower() in ("unlabeled", "unlabelled")
     }:
         survey.problem(
-            f"A missing label is not a class. Set data.exclude={label} to leave out those images."
+            f"A missing label is not a class. Leave those images out with data.exclude={label}."
         )
 
 
@@ -162,7 +162,7 @@ def _refuse_class_of_copies(found: Sequence[File], facts: np.ndarray, survey: Su
         return len(np.unique(labels[pairs[(labels[pairs] == label).any(axis=1)]]))
 
     # If `all` holds everything, each real class is all copies too, but only of that one folder.
-    worst = max(suspects, key=classes_copied)
+    worst = max(suspects.tolist(), key=classes_copied)
     survey.problem(
         f"{int(copies[worst]):,} of the {sizes[worst]:,} images of the class {classes[worst]} are "
         "copies of images in other classes. Leave that folder out with "

@@ -3,6 +3,7 @@ test set.
 """
 
 import contextlib
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -183,7 +184,8 @@ def _warn_of_held_out_beside(root: Path) -> None:
             path for path, name in siblings.items() if name.is_held_out and name.rest == own.rest
         ]
         if held_out:
-            console.warn(f"{listed(held_out)} is not used. To use it, set data.path={root.parent}.")
+            parent = shlex.quote(str(root.parent))
+            console.warn(f"{listed(held_out)} is not used. To use it, set data.path={parent}.")
 
 
 def _find(root: Path, options: Options, survey: Survey) -> FoundImages:

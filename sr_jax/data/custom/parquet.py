@@ -162,7 +162,7 @@ def _roles_of_files(paths: list[Path], survey: Survey) -> dict[Path, str]:
         )
 
     splits = split_names.by_split({**by_role, "train": by_role["train"] or by_role[""]}, survey)
-    roles = {}
+    roles: dict[Path, str] = {}
     for split, patterns in splits.items():
         split_names.require_one(split, [survey.name(pattern) for pattern in patterns], survey)
         roles |= dict.fromkeys(series[patterns[0]], split if len(splits) > 1 else "")

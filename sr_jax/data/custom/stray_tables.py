@@ -37,7 +37,7 @@ class _Rows(NamedTuple):
 
 
 def hub_tables(top: Folder, options: Options, survey: Survey) -> list[Path]:
-    """The tables of a download from Hugging Face or Roboflow, if they say more than the folders do."""
+    """The tables from Hugging Face or Roboflow, if they say more than the folders do."""
     tables = [file for file in top.all_others() if file.name in HUB_TABLES]
     if not tables:
         return []
@@ -65,7 +65,7 @@ def hub_tables(top: Folder, options: Options, survey: Survey) -> list[Path]:
 def refuse_other_labels(
     top: Folder, files: Sequence[File], refused: Collection[Path], survey: Survey
 ) -> None:
-    """Refuses a table that names images of several class folders, and may give them other classes."""
+    """Refuses a table that names images of several classes, and may give them other ones."""
     class_of = {file.path: file.label for file in files}
     candidates = [file for file in _tables_in(top, (*_READ, *_NOT_READ)) if file not in refused]
     if not candidates:

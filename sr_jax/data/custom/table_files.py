@@ -98,7 +98,8 @@ def _json_lines(table: Path, content: str) -> dict[int, dict[str, Any]]:
             ) from error
         if not isinstance(records[number], dict):
             raise UserError(
-                f'Line {number} of {table} is not an object, such as {{"file_name": "7.png", "label": "cat"}}.'
+                f"Line {number} of {table} is not an object, such as "
+                '{"file_name": "7.png", "label": "cat"}.'
             )
     if not records:
         raise UserError(f"{table} has no rows.")

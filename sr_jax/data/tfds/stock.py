@@ -42,7 +42,7 @@ def find(name: str, root: Path) -> Path | None:
 
 
 def builtin_records(builder: Any, split: str, data_set: BuiltIn) -> Iterator[Record]:
-    """The records of stock TFDS's copy of a built-in set, in the form that our own builders store."""
+    """The records of stock TFDS's copy of a built-in set, in the form that our builders store."""
     records: Iterable[Record] = prepared.records(builder, split)
     # Stock TFDS shuffles the records. Without an id, their order is lost.
     if "id" in builder.info.features:

@@ -14,10 +14,11 @@ import sr_jax
 from sr_jax import UserError, config
 from sr_jax.building import run_data
 from sr_jax.config.model_names import PRETRAINED_MODELS
-from sr_jax.data import seen
+from sr_jax.data import near_copies
 from sr_jax.data.identity import image_key
-from sr_jax.runs import Run
+from sr_jax.runs import Run, pretrained
 from sr_jax.runs.loading import open_run
+from tests.data.support import save
 from tests.support import TINY, cli, cli_json, refusal, tiny_config
 
 NOISE = np.random.RandomState(0).randint(0, 256, (120, 8, 8), np.uint8)
@@ -60,10 +61,11 @@ def copy(first, tmp_path):
     return tmp_path
 
 
-def test_the_record_has_eight_bytes_an_image(first):
-    record = seen.read(Run(first / "run").path)
-    assert (record.own.shape, record.own.dtype, len(record.inherited)) == ((72,), np.uint64, 0)
-    assert (first / "run/seen.npz").stat().st_size < 8 * 72 + 1000
+def test_the_record_has_a_few_bytes_an_image_and_no_name(first):
+    record = Run(first / "run").trained_images()
+    assert (len(record.own.signatures), len(record.inherited.keys)) == (72, 0)
+    assert (first / "run/seen.npz").stat().st_size < (2 * 8 + near_copies.SIZE) * 72 + 2000
+    assert {x.dtype.kind for x in np.load(first / "run/seen.npz").values()} <= set("biu")
 
 
 def test_scoring_the_training_folder_counts_only_unseen_images(copy):
@@ -87,6 +89,7 @@ def test_a_run_whose_data_has_grown_is_not_scored_on_its_training_images(copy):
     assert not trained & contents(opened.split("test"), opened.split("validation"))
 
 
+@pytest.mark.slow
 def test_fine_tuning_an_export_on_grown_data_holds_out_nothing_seen_even_once_the_source_is_gone(
     copy,
 ):
@@ -110,10 +113,10 @@ def test_fine_tuning_an_export_on_grown_data_holds_out_nothing_seen_even_once_th
 
 
 def test_a_run_without_a_record_gets_one_from_its_data(copy):
-    before = seen.read(Run(copy / "run").path).own
+    before = Run(copy / "run").trained_images().own.keys
     (copy / "run/seen.npz").write_bytes(b"damaged")
     assert open_run(copy / "run", test_set=copy / "data").seen("test") == 72
-    np.testing.assert_array_equal(seen.read(Run(copy / "run").path).own, before)
+    np.testing.assert_array_equal(Run(copy / "run").trained_images().own.keys, before)
 
 
 def test_changed_data_of_a_run_without_a_record_is_refused(copy):
@@ -123,7 +126,7 @@ def test_changed_data_of_a_run_without_a_record_is_refused(copy):
     with pytest.raises(UserError, match="no image there can be held out"):
         run_data.load(Run(copy / "second"), own(copy / "data", {"train.init_from": copy / "run"}))
     finished = cli("eval", copy / "run", f"--data={copy / 'data'}", "--json")
-    assert (json.loads(finished.out)["seen"], "not recorded" in finished.err) == (None, True)
+    assert (json.loads(finished.out)["seen"], "not all recorded" in finished.err) == (None, True)
 
 
 def test_another_seed_validates_a_built_in_set_on_unseen_images(trained_runs, tmp_path):
@@ -145,9 +148,10 @@ def test_the_pretrained_models_know_their_training_images(shared):
     assert tuned.info.fingerprints == original.info.fingerprints
     keys = np.unique(np.fromiter(map(image_key, original.splits["train"].images), np.uint64))
     for name in (name for name in PRETRAINED_MODELS if name.startswith("cifar10")):
-        np.testing.assert_array_equal(seen.read(seen.folder_of(name)).handed_on().inherited, keys)
+        np.testing.assert_array_equal(pretrained.named(name).trained_images().everything.keys, keys)
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_and_a_replaced_source_are_said_to_be_so(copy, capsys):
     tuned = own(copy / "data", {"train.init_from": copy / "run"})
     sr_jax.train(tuned, copy / "second")
@@ -172,3 +176,21 @@ def test_names_and_keys_follow_the_images_that_are_left(first, tmp_path):
         assert len(names) + opened.seen("test") == (120 if test_set else 20)
         assert names == (rows if test_set and test_set.is_file() else files)
         assert opened.keys("test")[:, 0].tolist() == [image_key(image) for image in images]
+
+
+def test_a_test_set_takes_the_runs_groups_unless_it_is_told_not_to(copy):
+    """The later images are other noise, so only their names tell whose they are."""
+    run, settings = Run(copy / "run"), own(copy / "data", {"data.groups": r"patient(\d+)"})
+    stored = json.loads((file := copy / "run/config.json").read_text())
+    stored["data"]["groups"] = settings.data.groups
+    file.write_text(json.dumps(stored))
+    run.write_trained_images(run_data.load(run, settings).trained)
+    for row in range(100):
+        save(copy / f"later/class{row % 4}/patient{row}_b.png", 255 - NOISE[row])
+    opened = open_run(copy / "run", test_set=copy / "later")
+    assert (len(opened.split("test").labels), opened.seen("test")) == (28, 72)
+
+    save(copy / "later/class0/anonymous.png", NOISE[100])
+    with pytest.raises(UserError, match=r"anonymous\.png.*data\.groups=none"):
+        opened.on_test_set(copy / "later")
+    assert len(opened.on_test_set(copy / "later", groups="none").split("test").labels) == 101
