@@ -39,8 +39,12 @@ def of_share(outcomes: np.ndarray, clusters: np.ndarray | None = None) -> list[f
 def effective_size(outcomes: np.ndarray, clusters: np.ndarray | None) -> float:
     """How many independent images would give the share p of `outcomes` as precisely as these do.
 
-    With G clusters it is p (1 − p) / var(p) · (z / t_{G−1})², where var(p) comes from the clusters'
-    totals (Korn and Graubard, 1998).
+    It is N divided by the design effect, which G clusters estimate as var(p) / (p (1 − p) / N) ·
+    (t_{G−1} / z)², where var(p) comes from the clusters' totals (Korn and Graubard, 1998).
+
+    Only the clusters that have the rarer outcome can show how alike a cluster's images are, and a
+    few of them usually show too little. So the estimate is averaged with the worst case, that they
+    are all alike, which has the weight of half such a cluster.
     """
     count = len(outcomes)
     if clusters is None:
@@ -49,19 +53,24 @@ def effective_size(outcomes: np.ndarray, clusters: np.ndarray | None) -> float:
     if len(sizes) == count:
         return count
 
+    worst_effect = float(np.sum(sizes**2)) / count
     share = float(np.mean(outcomes))
     variance = _variance_of_mean(outcomes - share, clusters)
-    if variance < 1e-12:  # The outcomes cannot show how alike a cluster is, so assume the worst.
-        return count**2 / float(np.sum(sizes**2))
-    size = share * (1 - share) / variance * (_Z / student(len(sizes) - 1)) ** 2
-    return min(size, count)
+    if variance < 1e-12:  # The outcomes show nothing of how alike a cluster is.
+        return count / worst_effect
+
+    estimate = variance * count / (share * (1 - share)) * (student(len(sizes) - 1) / _Z) ** 2
+    evidence = min(len(np.unique(clusters[outcomes == outcome])) for outcome in (False, True))
+    effect = (evidence * estimate + worst_effect / 2) / (evidence + 1 / 2)
+    return count / max(effect, 1)
 
 
 def of_difference(differences: np.ndarray, clusters: np.ndarray, seeds: np.ndarray) -> Interval:
     """The interval for the mean of paired differences, over both the images and the seeds.
 
-    The variance over clusters includes the noise of each seed on each image. So the variance over
-    seeds adds only what exceeds that noise (Cameron, Gelbach and Miller, 2011).
+    The variance over clusters includes the noise of each seed on each image (Cameron, Gelbach and
+    Miller, 2011). So Student's interval over the seeds adds only what exceeds the interval of that
+    noise. A few seeds may agree by chance, which is why it keeps its whole factor.
 
     Args:
       differences: [N], each −1, 0 or 1: one model's outcome on an image, minus the other's.
@@ -86,8 +95,8 @@ def of_difference(differences: np.ndarray, clusters: np.ndarray, seeds: np.ndarr
     squared_half = student(cluster_count - 1) ** 2 * _variance_of_mean(residuals, clusters)
     if seed_count > 1:
         noise = _variance_of_mean(residuals, clusters * seed_count + seeds)
-        excess = max(_variance_of_mean(residuals, seeds) - noise, 0)
-        squared_half += student(seed_count - 1) ** 2 * excess
+        over_seeds = student(seed_count - 1) ** 2 * _variance_of_mean(residuals, seeds)
+        squared_half += max(over_seeds - _Z**2 * noise, 0)
     half = math.sqrt(squared_half)
     return max(mean - half, -1.0), min(mean + half, 1.0)
 
