@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from sr_jax.evaluation import metrics
+from sr_jax.evaluation.chosen_images import count_groups
 from sr_jax.evaluation.summary import Arrays, Summary, in_percent, interval_in_percent
 from sr_jax.runtime import phrases
 from sr_jax.types import Json
@@ -75,7 +76,8 @@ def pool(folds: Sequence[tuple[Json, Arrays | None]]) -> Json | None:
             np.concatenate([arrays[key] for arrays in stored])
             for key in ("log_probs", "labels", "clusters")
         )
-        return first | metrics.of_outputs(outputs, labels, classes, clusters)
+        figures = metrics.of_outputs(outputs, labels, classes, clusters)
+        return first | figures | {"groups": count_groups(clusters)}
 
     if not all(result["confusion"] for result, _ in folds):
         return None

@@ -112,7 +112,7 @@ class Pool:
         )
 
     def fools_in_8_bits(self, numbers: np.ndarray, adversarial: np.ndarray) -> np.ndarray:
-        """Whether each adversarial image is still misclassified after it is rounded to 256 levels."""
+        """Whether each adversarial image is still misclassified when rounded to 256 levels."""
         rounded = (np.rint(adversarial * 255) / 255).astype(adversarial.dtype)
         return np.asarray(self._scores(rounded).argmax(axis=1) != self.labels[numbers])
 

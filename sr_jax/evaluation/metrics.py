@@ -75,7 +75,6 @@ def of_predictions(
     clusters: np.ndarray | None = None,
 ) -> Json:
     """The figures that depend only on each image's predicted class.
-    `sr_jax.evaluation.accuracy.evaluate` lists them.
 
     A class with no image has no recall, so `balanced_accuracy` leaves it out. It counts in
     `macro_f1`, as 0, only if it is predicted.
@@ -163,7 +162,7 @@ def _auc(scores: np.ndarray, is_of_class: np.ndarray) -> float:
 
 
 def _calibration_error(confidence: np.ndarray, is_correct: np.ndarray) -> float:
-    """Σ_b (n_b / N) |accuracy_b − mean confidence_b|, over bins of equal width (Guo et al., 2017)."""
+    """Σ_b (n_b / N) |accuracy_b − mean confidence_b|, over equal bins (Guo et al., 2017)."""
     edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
     gaps = np.bincount(np.digitize(confidence, edges, right=True), is_correct - confidence)
     return float(np.abs(gaps).sum() / len(confidence))

@@ -140,13 +140,18 @@ def _figures(arrays: dict[str, np.ndarray], clusters: np.ndarray) -> Json:
 
 
 def _interval_of_median(distances: np.ndarray, clusters: np.ndarray) -> tuple[float, float]:
-    """The two order statistics that hold the median at 95%."""
+    """The two order statistics that hold the median at 95%.
+
+    With fewer than six independent images, not even the least and the greatest do.
+    """
     ordered, count = np.sort(distances), len(distances)
     independent = max(
         1, round(intervals.effective_size(distances <= np.median(distances), clusters))
     )
     share_below = scipy.stats.binom.ppf(0.025, independent, 0.5) / independent
-    rank = max(round(share_below * count), 1)
+    if not share_below:
+        return 0.0, math.inf
+    rank = round(share_below * count)
     return ordered[rank - 1], ordered[count - rank]
 
 

@@ -1,4 +1,4 @@
-"""The paper's evaluation of a run: how often FGSM or BIM succeeds on a correctly classified image."""
+"""The paper's evaluation: how often FGSM or BIM succeeds on a correctly classified image."""
 
 import dataclasses
 import functools

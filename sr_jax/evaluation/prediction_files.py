@@ -18,7 +18,8 @@ _BYTE_ORDER_MARK = "\ufeff"
 # In many countries a spreadsheet starts a new cell at a semicolon.
 _BEFORE_FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@])""")
 _OUR_HEADER = re.compile(
-    rb'(\xef\xbb\xbf)?(model,seed,fold,)?(split,)?(file|index),(label,)?prediction,"?probability_'
+    rb"(\xef\xbb\xbf)?(model,seed,fold,)?(split,)?(file|index),(label,)?prediction"
+    rb'(,probability_[^,"\r\n]*|,"probability_([^"]|"")*")+\n'
 )
 
 
@@ -48,13 +49,16 @@ def spreadsheet_text(text: str) -> str:
 def checked(path: storage.PathLike) -> epath.Path:
     """Where the predictions go.
 
-    They replace only earlier predictions, and so never a table of labels.
+    They replace only earlier predictions. So they never replace a table of labels, or predictions
+    to which a column was added.
     """
     file = storage.locate(path)
     if file.suffix.lower() != ".csv":
         raise UserError(
             f"The predictions are written as CSV, so the file's name must end in .csv, not {path}."
         )
+    if storage.is_folder(file):
+        raise UserError(f"{path} is a folder. Choose another name for the predictions.")
     content = storage.read(file) if storage.exists(file) else b""
     if content and not _OUR_HEADER.match(content):
         raise UserError(f"{path} exists, and it is not a file of predictions. Choose another name.")

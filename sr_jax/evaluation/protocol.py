@@ -1,4 +1,4 @@
-"""What a sweep asks of an evaluation: which results it stores, and to make those that are missing."""
+"""What a sweep asks of an evaluation: the names of its results, and to make the missing ones."""
 
 import dataclasses
 from typing import Any, Protocol, runtime_checkable

@@ -1,4 +1,4 @@
-"""Scores a model on shifted images, and measures how well its poses and features follow the shift."""
+"""Scores a model on shifted images, and how well its poses and features follow the shift."""
 
 import functools
 from typing import NamedTuple

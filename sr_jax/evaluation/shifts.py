@@ -70,9 +70,9 @@ def measure(
 
     Returns:
       For each severity: `shift`, `severity`, `examples`, `accuracy` and its 95% `interval`. Under a
-          geometric shift, a
-      model from `sr_jax.load` also gets `pose_equivariance`, `feature_equivariance`, `pose_change`
-      and `feature_change`, which are otherwise None. docs/shifts.md defines them.
+      geometric shift, a model from `sr_jax.load` also gets `pose_equivariance`,
+      `feature_equivariance`, `pose_change` and `feature_change`, which are otherwise None.
+      docs/shifts.md defines them.
 
     Example:
       >>> brighter_half = lambda x: jnp.stack([x[:, 0].sum((1, 2)), x[:, 1].sum((1, 2))], axis=1)

@@ -1,4 +1,4 @@
-"""The transfer of attacks: how a model does on adversarial images that were made for other models."""
+"""The transfer of attacks: how a model does on adversarial images made for other models."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -10,7 +10,7 @@ import numpy as np
 from sr_jax import intervals
 from sr_jax.attacks import norms, projected_gradient
 from sr_jax.attacks.checks import check_counts, checked_radii
-from sr_jax.attacks.core import Problem, repeat
+from sr_jax.attacks.core import Problem, has_no_gradient, repeat
 from sr_jax.building import run_data
 from sr_jax.data import builtin
 from sr_jax.data.split_data import fingerprint
@@ -79,12 +79,13 @@ def measure(
                 pool = Pool(source, images, labels, devices)
                 problem = pool.problem(norms.named(norm), eps, jax.random.key(0))
                 memo[key] = pool.apply(_last_point, problem, np.arange(len(labels)))
-            adversarial, met_nan = memo[key]
-            if met_nan.any():
-                console.warn(
-                    f"the gradient of {path} was NaN for {met_nan.sum()} image(s), so its attack "
-                    "is weaker."
-                )
+            adversarial, met_nan, is_flat = memo[key]
+            for cause, affected in (("NaN", met_nan), ("exactly 0", is_flat)):
+                if affected.any():
+                    console.warn(
+                        f"the gradient of {path} was {cause} for {affected.sum()} image(s), so its "
+                        "attack is weaker."
+                    )
 
             was_correct = log_probs(target.model, images, devices).argmax(axis=1) == labels
             is_correct = log_probs(target.model, adversarial, devices).argmax(axis=1) == labels
@@ -95,7 +96,8 @@ def measure(
                 "transfer_from": PurePath(str(path)).name,
             }
             figures = _figures(was_correct, is_correct, target.clusters("test")[rows])
-            result = files.write({**asked, **figures, "nan_gradients": int(met_nan.sum())})
+            faults = {"nan_gradients": int(met_nan.sum()), "zero_gradients": int(is_flat.sum())}
+            result = files.write(asked | figures | faults)
         results.append(result)
     return results
 
@@ -147,11 +149,12 @@ def _unseen_rows(target: LoadedRun, source: storage.PathLike) -> np.ndarray:
     return np.flatnonzero(~is_seen)
 
 
-def _last_point(problem: Problem) -> tuple[Array, Array]:
-    """PGD's last point, and whether it met a NaN.
+def _last_point(problem: Problem) -> tuple[Array, Array, Array]:
+    """PGD's last point, whether it met a NaN, and whether it failed where the gradient is 0.
 
     Its first success lies on the boundary, and would rarely transfer.
     """
     (search,) = projected_gradient.searches(problem.classes)
     state = repeat(search.step, search.steps - 1, search.start(problem), problem)
-    return state.x, state.found.met_nan
+    is_flat = has_no_gradient(problem, state.x) & ~state.found.succeeded
+    return state.x, state.found.met_nan, is_flat

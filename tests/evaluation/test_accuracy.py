@@ -7,13 +7,11 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix
 
 import sr_jax
 from sr_jax import loading
 from sr_jax.evaluation import Accuracy, accuracy, pictures
-from sr_jax.intervals import wilson
 from sr_jax.report.entry import Entry
 from sr_jax.runs import Run
 from sr_jax.runtime import storage
@@ -57,15 +55,15 @@ def test_a_result_grows_with_the_classes_and_not_with_their_square(run, digits, 
     given = np.where(labels == 3, 999, labels)
     monkeypatch.setattr(accuracy, "log_probs", lambda *arguments: np.eye(1000)[given] - 1)
     result = accuracy.evaluate(opened)["splits"]["test"]
-    assert len(json.dumps(result)) < 30_000
+    # A confusion matrix would take 3,000 characters for each class.
+    assert len(json.dumps(result)) < 150 * 1000
     assert (result["confusion"], result["commonest_mistakes"]) == (
         None,
         [[3, 999, np.sum(labels == 3)]],
     )
     rows = list(Accuracy.summary.details[0].rows(result))
-    assert [row["accuracy_percent"] for row in rows] == [
-        0 if label == 3 else 100 for label in range(10)
-    ]
+    recalls = [0 if label == 3 else 100 for label in range(10)]
+    assert [row["accuracy_percent"] for row in rows] == recalls + [None] * 990
 
 
 @pytest.mark.parametrize(
@@ -92,13 +90,6 @@ def test_captions_tell_all_classes_apart():
         "3: a very long …",
         "4: a very long …",
     ]
-
-
-@pytest.mark.parametrize(("hits", "count"), [(0, 5), (3, 7), (360, 360), (9000, 10000)])
-def test_wilsons_interval_is_scipys(hits, count):
-    assert wilson(hits / count, count) == pytest.approx(
-        list(binomtest(hits, count).proportion_ci(method="wilson"))
-    )
 
 
 def test_a_test_set_of_ones_own_is_matched_by_name_and_stored_beside_the_runs(

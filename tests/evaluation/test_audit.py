@@ -11,7 +11,9 @@ import pytest
 import sr_jax
 from sr_jax.attacks import auto_pgd, projected_gradient
 from sr_jax.attacks.table import Settings
+from sr_jax.data.disk_images import DiskImages
 from sr_jax.evaluation import audit as audits
+from sr_jax.evaluation.attack_pool import Pool
 from sr_jax.evaluation.audit import Auditor, audit
 from sr_jax.loading import Model
 from tests.attacks.linear import MISBEHAVING, linear_case, true_distances
@@ -62,6 +64,40 @@ def test_a_model_that_would_give_a_wrong_figure_is_refused(fault):
     spoil, cause = MISBEHAVING[fault]
     with pytest.raises(sr_jax.UserError, match=cause):
         audit(spoil(MODEL), IMAGES[:1], LABELS[:1], 0.03)
+
+
+def test_one_step_without_a_gradient_is_not_taken_for_robustness():
+    def blocked(x):
+        return MODEL(jax.lax.stop_gradient(x))
+
+    report = audit(blocked, IMAGES, LABELS, 0.2, attacks="fgsm")
+    assert report["results"][0]["robust_accuracy"] == 1
+    assert "the gradient is exactly 0 for 48 of 48 images" in report["warnings"][0]
+    with pytest.raises(sr_jax.UserError, match="gradient is exactly 0"):
+        sr_jax.attacks.pgd(blocked, IMAGES, LABELS, 0.2)
+
+
+def test_an_audit_reads_and_holds_a_bounded_number_of_images(monkeypatch, tmp_path):
+    pixels, reads, held = np.uint8(255 * IMAGES), [], []
+    labels = np.asarray(MODEL(pixels / np.float32(255)).argmax(axis=1))
+    apply = Pool.apply
+
+    def read(rows):
+        reads.append(len(rows))
+        return pixels[rows % 48]
+
+    def counted(self, function, shared, numbers, *arguments, **options):
+        held.append(len(numbers))
+        return apply(self, function, shared, numbers, *arguments, **options)
+
+    monkeypatch.setattr(Pool, "apply", counted)
+    most = []
+    for count in (600, 1800):
+        images = DiskImages(read, np.arange(count), tmp_path / "notes")
+        report = audit(MODEL, images, labels[np.arange(count) % 48], 0.03, attacks="fgsm")
+        assert 0 < report["results"][0]["robust_accuracy"] < 1
+        most.append((max(reads), max(held)))
+    assert most[0] == most[1]
 
 
 def test_images_in_half_precision_are_attacked_within_eps():

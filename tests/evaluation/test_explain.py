@@ -16,7 +16,7 @@ from sr_jax.loading import Model
 from sr_jax.models import Classifier
 from sr_jax.models.classifier import variable_shapes
 from tests import own_parts
-from tests.support import cli_json, refusal
+from tests.support import cli, cli_json, refusal
 
 IMAGE = np.random.default_rng(0).uniform(size=(10, 14, 1)).astype(np.float32)
 
@@ -160,3 +160,16 @@ def test_the_command_draws_a_picture_and_gives_the_shares(run, tmp_path):
     assert "would replace" in refusal("explain", run, file, f"--out={file}")
     assert ".png" in refusal("explain", run, file, "--out=why.jpg")
     assert "not a file" in refusal("explain", run, tmp_path)
+
+
+@pytest.mark.usefixtures("_without_gradient")
+def test_an_explanation_replaces_only_an_earlier_one_unless_it_is_asked_to(run, tmp_path):
+    file, photo = tmp_path / "digit.png", tmp_path / "photo.png"
+    for path in (file, photo):
+        Image.fromarray(np.eye(8, dtype=np.uint8) * 255).save(path)
+    words = ("explain", run, file, f"--out={photo}")
+    assert "--overwrite" in refusal(*words)
+    assert photo.read_bytes() == file.read_bytes()
+    assert cli(*words, "--overwrite").code == 0
+    assert photo.read_bytes() != file.read_bytes()
+    assert cli(*words).code == 0

@@ -14,7 +14,7 @@ import sr_jax
 from sr_jax import attacks, data, loading
 from sr_jax.attacks import auto_pgd, gradient_sign, minimum_norm
 from sr_jax.attacks.table import Settings
-from sr_jax.evaluation import Attacks, Audit, Minimum, audit_run, paper_attacks
+from sr_jax.evaluation import Attacks, Audit, Minimum, audit_run, minimum, paper_attacks
 from sr_jax.evaluation.audit import audit
 from sr_jax.evaluation.chosen_images import Selection
 from sr_jax.loading import Model
@@ -47,7 +47,7 @@ def test_the_releases_adversarial_images(name, targeted):
     with jax.enable_x64(True):
         model = Model(variables, network, (32, 32, 3), tuple("abc"))
         spec = paper_attacks.PaperAttack(name, "released", targeted)
-        found, _ = paper_attacks.perturb(
+        found, *_ = paper_attacks.perturb(
             model, jnp.asarray(file["images"][:2] / 255), file["attack/labels"], 0.3, spec
         )
         assert_close(
@@ -103,6 +103,35 @@ def test_attack_counts_and_stores_each_image(run, digits):
     assert (nothing["succeeded"], some["attacked"]) == (0, attacked.sum())
     assert some["success_rate"] == stored["succeeded"].sum() / attacked.sum() > 0
     assert len(list((run / "results").glob("attack*.png"))) == 2
+
+
+def test_the_papers_attack_holds_a_bounded_number_of_adversarial_images(run, monkeypatch):
+    held, in_batches = [], paper_attacks.in_batches
+
+    def counted(function, *arguments):
+        outputs = in_batches(function, *arguments)
+        if isinstance(outputs, tuple):
+            held.append(len(outputs.outcome.images))
+        return outputs
+
+    monkeypatch.setattr(paper_attacks, "in_batches", counted)
+    monkeypatch.setattr(paper_attacks, "_BATCHES_AT_ONCE", 1)
+    opened = loading.open_run(run)
+    (result,) = paper_attacks.attack(opened, paper_attacks.PaperAttack(), [0.1])["results"]
+    assert max(held) == opened.model.batch_size < result["attacked"] / 3
+    assert sum(held) >= result["attacked"]
+    stored = Run(run).arrays(paper_attacks.PaperAttack().result_name(0.1))
+    assert {len(array) for array in stored.values() if array.ndim == 4} == {8}
+
+
+@pytest.mark.parametrize(
+    ("count", "groups", "interval"),
+    [(100, 100, (40, 61)), (6, 6, (1, 6)), (5, 5, (0, np.inf)), (100, 4, (0, np.inf))],
+)
+def test_the_interval_of_the_median_counts_independent_images(count, groups, interval):
+    """The ranks are those of the sign test."""
+    distances, clusters = np.arange(1.0, count + 1), np.arange(count) * groups // count
+    assert minimum._interval_of_median(distances, clusters) == interval
 
 
 @pytest.mark.slow

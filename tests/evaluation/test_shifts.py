@@ -6,7 +6,7 @@ import pytest
 from scipy import ndimage
 
 import sr_jax
-from sr_jax import loading
+from sr_jax import intervals, loading
 from sr_jax.errors import UserError
 from sr_jax.evaluation import Shifts, equivariance, shifts
 from sr_jax.evaluation.transforms import SHIFTS, shifted
@@ -170,8 +170,10 @@ def test_a_bad_shift_is_refused_before_the_run_is_opened(flag, why):
 
 def test_an_affine_result_in_the_old_order_is_neither_reused_nor_mixed_with_a_new_one(run):
     (new,) = Shifts("affine:1", limit=8).run(loading.open_run(run))["results"]
-    old = {key: value for key, value in new.items() if key != "affnist_order"}
     assert "shift_affine1_test8" not in Run(run).results("shift")
+    stored = {key: value for key, value in new.items() if key != "groups"}
+    Run(run).write_result("shift_affine1_test8", stored)
+    old = Run(run).result("shift_affine1_test8")
     assert [row["shift"] for r in (new, old) for row in Shifts.summary.rows(r)] == [
         "affine",
         "affine, old order",
@@ -219,9 +221,9 @@ def test_the_command_scores_the_shifted_images_and_goes_on_from_what_is_stored(r
     )
 
     Run(run).result_file("shift_noise0.3_test200").write_text("{")
-    measured, wilson = [], shifts.wilson
+    measured, of_share = [], intervals.of_share
     monkeypatch.setattr(
-        shifts, "wilson", lambda *values: measured.append(values) or wilson(*values)
+        intervals, "of_share", lambda *values: measured.append(values) or of_share(*values)
     )
     assert cli_json(*words)["results"] == results
     assert len(measured) == 1

@@ -1,11 +1,14 @@
+import dataclasses
 import shutil
 
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import sr_jax
 from sr_jax import loading
-from sr_jax.data import seen
+from sr_jax.data.trained_images import Known, TrainedImages
 from sr_jax.evaluation import transferred_attacks
 from sr_jax.runs import Run
 
@@ -38,8 +41,28 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
 
 def test_images_that_the_source_trained_on_are_left_out(run):
     other, target = shutil.copytree(run, run.with_name("other")), loading.open_run(run)
-    seen.write(Run(other).path, seen.Seen(np.unique(target.keys("test")[5:])))
+    identities = target.dataset.details["test"].identities
+    Run(other).write_trained_images(TrainedImages(Known.of(identities[5:])))
     assert transferred_attacks.measure(target, [other], 0.2, limit=32)[0]["examples"] == 5
-    seen.write(Run(other).path, seen.Seen(np.unique(target.keys("test"))))
+    Run(other).write_trained_images(TrainedImages(Known.of(identities)))
     with pytest.raises(sr_jax.UserError, match="trained on all"):
         transferred_attacks.measure(target, [other], 0.1)
+
+
+def test_a_source_without_gradients_does_not_pass_for_one_that_fails_to_transfer(
+    run, monkeypatch, capsys
+):
+    class Blocked(nn.Module):
+        def __call__(self, images):
+            return nn.log_softmax(
+                jax.lax.stop_gradient(0 * images.reshape(len(images), -1)[:, :10])
+            )
+
+    target = loading.open_run(run)
+    blocked = dataclasses.replace(target.model, network=Blocked())
+    monkeypatch.setattr(transferred_attacks, "load", lambda path: blocked)
+    (result,) = transferred_attacks.measure(target, [run], 0.1, limit=32)
+    # It answers 0 for every image, so on all other images the attack has nothing left to do.
+    zeros = np.sum(target.split("test").labels[:32] == 0)
+    assert result["zero_gradients"] == zeros > 0
+    assert f"exactly 0 for {zeros} image(s)" in capsys.readouterr().err
