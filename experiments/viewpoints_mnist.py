@@ -1,6 +1,4 @@
-"""The viewpoint study of docs/findings.md: each head learns translated MNIST, and is tested under
-other maps.
-"""
+"""Each head learns translated MNIST, and is tested under affine maps and rotations."""
 
 from sr_jax.sweep import Runs, Shifts, study
 

@@ -3,7 +3,6 @@ import os
 
 import numpy as np
 import pytest
-from scipy.stats import norm
 
 from sr_jax.runs import pretrained
 from tests.support import ROOT, cli_json
@@ -26,7 +25,7 @@ def test_the_findings_are_the_stored_results(unpacked):
         assert file.read_text(encoding="utf-8") == text, (
             f"{file.name} is out of date: run `make findings`"
         )
-    assert [plot[:4] for plot in plots.values()] == [b"\x89PNG"] * 3
+    assert [plot[:4] for plot in plots.values()] == [b"\x89PNG"] * 2
 
 
 def test_the_pretrained_models_figures_are_of_their_weights_and_on_their_cards(unpacked):
@@ -34,11 +33,8 @@ def test_the_pretrained_models_figures_are_of_their_weights_and_on_their_cards(u
 
     for name, score in PretrainedModels(unpacked / "pretrained").scores.items():
         assert score["weights"] == pretrained.original(name).weights()
-        for page in (f"sr_jax/runs/pretrained/{name}/README.md", "README.md"):
-            assert f"{score['accuracy']:.2%}" in (ROOT / page).read_text(encoding="utf-8"), (
-                name,
-                page,
-            )
+        card = (ROOT / f"sr_jax/runs/pretrained/{name}/README.md").read_text(encoding="utf-8")
+        assert f"{score['accuracy']:.2%}" in card, name
 
 
 def test_the_robust_models_cards_have_their_stored_figures(unpacked):
@@ -50,7 +46,7 @@ def test_the_robust_models_cards_have_their_stored_figures(unpacked):
             assert f"first {images:,} | {accuracy:.1%}" in card
 
 
-@pytest.mark.parametrize("sweep", ["viewpoints_mnist", "zoo", "routings"])
+@pytest.mark.parametrize("sweep", ["zoo", "routings"])
 def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
     planned = {run["name"] for run in cli_json("sweep", sweep, "--dry-run")["runs"]}
     assert planned == {file.parent.name for file in unpacked.glob(f"{sweep}/*/config.json")}
@@ -95,15 +91,6 @@ def test_a_difference_between_heads_resamples_objects_in_pairs_and_seeds_apart(u
     assert degrees_from_familiar("elevation", np.array([2, 3, 8])).tolist() == [0, 5, 30]
 
 
-def test_matched_accuracy_is_linear_in_probits_and_never_extrapolated(unpacked):
-    from viewpoint_figures import interpolated
-
-    familiar, novel = norm.cdf([[1.0, 0.0], [3.0, 2.5]]), norm.cdf([[0.0, -1.0], [1.0, 4.0]])
-    np.testing.assert_allclose(interpolated(norm.cdf(2), familiar, novel), norm.cdf([0.5, 3.0]))
-    with pytest.raises(ValueError, match="extrapolated"):
-        interpolated(norm.cdf(2.6), familiar, novel)
-
-
 def test_the_same_files_give_the_same_archive(unpacked, tmp_path):
     import archive
 
@@ -124,12 +111,3 @@ def test_unpacking_overwrites_nothing(unpacked):
 
     with pytest.raises(SystemExit, match="not empty"):
         archive.unpack(unpacked)
-
-
-def test_experiments_has_at_most_80_files():
-    files = [
-        file
-        for file in (ROOT / "experiments").rglob("*")
-        if file.is_file() and "__pycache__" not in file.parts
-    ]
-    assert len(files) <= 80

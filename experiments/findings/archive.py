@@ -1,5 +1,6 @@
-"""Packs a folder of results as results.tar.xz, or unpacks that: `python archive.py pack|unpack
-FOLDER`.
+"""Packs a folder of results as results.tar.xz, or unpacks that.
+
+    python archive.py pack|unpack FOLDER
 
 The archive holds only the files' names and bytes, in sorted order, so the same files always give
 the same archive.
@@ -28,7 +29,8 @@ def pack(folder: Path, archive: Path = ARCHIVE) -> int:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:xz", format=tarfile.PAX_FORMAT, preset=9) as tar:
         for name in names:
-            content, member = (folder / name).read_bytes(), tarfile.TarInfo(name)
+            content = (folder / name).read_bytes()
+            member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
     archive.write_bytes(buffer.getvalue())

@@ -1,5 +1,6 @@
 """The tables and the plot on attacks in docs/findings.md, from what `sr-jax report` computes."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,9 @@ from sr_jax.report.collect import Variant, collect
 from sr_jax.runs import SweepFolder
 from sr_jax.types import Json
 
-PROTOCOLS, ATTACKS, AIMS = ("released", "corrected"), ("fgsm", "bim"), ("untargeted", "targeted")
+PROTOCOLS = ("released", "corrected")
+ATTACKS = ("fgsm", "bim")
+AIMS = ("untargeted", "targeted")
 EPS = 0.1
 
 
@@ -31,9 +34,11 @@ class Study:
         self.by_label = {variant.label: variant for variant in self.variants}
         self.searches = SweepFolder(folder).searches()
         self.attacks = [row for row in tables.attacks(self.variants).rows if "label" in row]
-        self.audits, self.pairs = (
-            tables.of_summary(Audit.summary, self.variants).rows,
-            pairs.pairs(self.variants).rows,
+        self.audits = tables.of_summary(Audit.summary, self.variants).rows
+        labels = list(self.by_label)
+        self.pairs = sorted(
+            (row for row in pairs.pairs(self.variants).rows if row["attack"] != pairs.NO_ATTACK),
+            key=lambda row: (labels.index(row["model"]), labels.index(row["against"])),
         )
 
     def quotable(self) -> dict[str, dict[str, str]]:
@@ -42,7 +47,7 @@ class Study:
         def key(label: str) -> str:
             return f"{self.by_label[label].model}/{self.by_label[label].config.train.epochs}"
 
-        def trial(row: Json) -> str:
+        def setting(row: Json) -> str:
             what = (
                 ("attack", "eps")
                 if row["attack"] == "audit"
@@ -56,7 +61,7 @@ class Study:
                 for label, variant in self.by_label.items()
             },
             "success": {
-                f"{key(r['label'])} {trial(r)}": f"{r['success_percent'].mean:.0f}%"
+                f"{key(r['label'])} {setting(r)}": f"{r['success_percent'].mean:.0f}%"
                 for r in self.attacks
             },
             "robust": {
@@ -64,7 +69,7 @@ class Study:
                 for r in self.audits
             },
             "gap": {
-                f"{key(r['model'])} {key(r['against'])} {trial(r)}": _gap(r) for r in self.pairs
+                f"{key(r['model'])} {key(r['against'])} {setting(r)}": _gap(r) for r in self.pairs
             },
         }
 
@@ -72,7 +77,8 @@ class Study:
         """Accuracy, and the search that chose each learning rate."""
         rows = []
         for variant in self.variants:
-            result, start = self._result(variant), variant.entries[0].name.partition("_lr")[0]
+            result = self._result(variant)
+            start = variant.entries[0].name.partition("_lr")[0]
             error = 100 * math.sqrt(
                 result["accuracy"] * (1 - result["accuracy"]) / result["examples"]
             )
@@ -167,14 +173,13 @@ class Study:
         models = list(dict.fromkeys(variant.model for variant in self.variants))
         for row, protocol in zip(grid, PROTOCOLS, strict=True):
             row[0].set_ylabel(f"{protocol} protocol\nsuccess, %")
-            for axes, (aim, attack) in zip(
-                row, [(aim, attack) for aim in AIMS for attack in ATTACKS], strict=True
-            ):
+            for axes, (aim, attack) in zip(row, itertools.product(AIMS, ATTACKS), strict=True):
                 for label, variant in self.by_label.items():
                     found = _where(
                         self.attacks, label=label, attack=attack, aim=aim, protocol=protocol
                     )
-                    style, epochs = models.index(variant.model), variant.config.train.epochs
+                    style = models.index(variant.model)
+                    epochs = variant.config.train.epochs
                     is_long = epochs > self.variants[0].config.train.epochs
                     axes.plot(
                         [r["eps"] for r in found],

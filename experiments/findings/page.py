@@ -1,8 +1,6 @@
-"""Writes docs/findings.md, its plots, and what other pages take from results.tar.xz: `make
-findings`.
+"""Writes docs/findings.md, its plots, and the tables of other pages, from results.tar.xz.
 
-The prose is in template.md, which begins with the README's summary. Every figure in it is filled in
-from the results.
+`make findings` runs it. The prose is in template.md, whose figures are filled in from the results.
 """
 
 import re
@@ -14,73 +12,53 @@ import zoo_figures
 from figures import Study
 from pretrained_figures import PretrainedModels
 from smallnorb_figures import SmallNorb
-from viewpoint_figures import Viewpoints
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+DOCS = HERE.parents[1] / "docs"
+_BETWEEN_MARKERS = re.compile(r"(?s)(?<=<!-- finding -->\n).*?(?=<!-- end -->)")
 
 
 def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
     """The text of each page and the bytes of each plot, from the unpacked archive."""
-    pretrained, viewpoints = (
-        PretrainedModels(folder / "pretrained"),
-        Viewpoints(folder / "viewpoints_mnist"),
-    )
-    study = Study(
-        folder / "robustness", {score["weights"]: score for score in pretrained.scores.values()}
-    )
+    pretrained = PretrainedModels(folder / "pretrained")
+    scores_by_weights = {score["weights"]: score for score in pretrained.scores.values()}
+    study = Study(folder / "robustness", scores_by_weights)
     norb = SmallNorb(folder / "viewpoints_smallnorb")
-    page = (
-        (HERE / "template.md")
-        .read_text(encoding="utf-8")
-        .format(
-            **study.quotable(),
-            **viewpoints.quotable(),
-            **pretrained.quotable(),
-            **norb.quotable(),
-            smallnorb=norb.table(),
-            smallnorb_gaps=norb.gaps_table(),
-            smallnorb_picking=norb.picking_table(),
-            smallnorb_checks=norb.checks_table(),
-            models=study.models_table(),
-            untargeted=study.pairs_table("untargeted"),
-            targeted=study.pairs_table("targeted"),
-            audits=study.audits_table(),
-            viewpoints=viewpoints.table(),
-        )
+
+    template = (HERE / "template.md").read_text(encoding="utf-8")
+    findings = template.format(
+        **study.quotable(),
+        **pretrained.quotable(),
+        **norb.quotable(),
+        smallnorb=norb.table(),
+        smallnorb_gaps=norb.gaps_table(),
+        smallnorb_picking=norb.picking_table(),
+        smallnorb_checks=norb.checks_table(),
+        models=study.models_table(),
+        untargeted=study.pairs_table("untargeted"),
+        targeted=study.pairs_table("targeted"),
+        audits=study.audits_table(),
     )
-    summary = (
-        page.split("\n\n", 1)[1]
-        .split("\n\n## ")[0]
-        .replace("](smallnorb.png)", "](docs/smallnorb.png)")
-    )
-    tables = f"{pretrained.table()}\n\n{pretrained.attacks_table()}"
-    parts = {
-        ROOT / "README.md": [summary],
-        ROOT / "docs/pretrained.md": [tables],
-        ROOT / "docs/zoo.md": [
-            zoo_figures.networks_table(folder / "zoo"),
-            zoo_figures.routings_table(folder / "routings"),
-        ],
+    pretrained_tables = [f"{pretrained.table()}\n\n{pretrained.attacks_table()}"]
+    zoo_tables = [
+        zoo_figures.networks_table(folder / "zoo"),
+        zoo_figures.routings_table(folder / "routings"),
+    ]
+    pages = {
+        DOCS / "findings.md": findings,
+        DOCS / "pretrained.md": _filled(DOCS / "pretrained.md", pretrained_tables),
+        DOCS / "zoo.md": _filled(DOCS / "zoo.md", zoo_tables),
     }
-    plotted = {"findings": study, "viewpoints": viewpoints, "smallnorb": norb}
-    return (
-        {
-            ROOT / "docs/findings.md": page,
-            **{file: _filled(file, some) for file, some in parts.items()},
-        },
-        {ROOT / f"docs/{name}.png": source.plot() for name, source in plotted.items()},
-    )
+    plots = {DOCS / "findings.png": study.plot(), DOCS / "smallnorb.png": norb.plot()}
+    return pages, plots
 
 
-def _filled(file: Path, parts: list[str]) -> str:
-    """The file's text, with one of `parts` between each pair of markers."""
-    text, waiting = file.read_text(encoding="utf-8"), iter(parts)
-    return re.sub(
-        r"(?s)(<!-- finding -->\n).*?(?=<!-- end -->)",
-        lambda m: f"{m[1]}\n{next(waiting)}\n\n",
-        text,
-    )
+def _filled(file: Path, tables: list[str]) -> str:
+    """The file's text, with one of `tables` between each pair of markers."""
+    text, *pieces = _BETWEEN_MARKERS.split(file.read_text(encoding="utf-8"))
+    for table, piece in zip(tables, pieces, strict=True):
+        text += f"\n{table}\n\n{piece}"
+    return text
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from markdown_table import table
 from sr_jax.config.model_names import PRETRAINED_MODELS, model_name
-from sr_jax.evaluation.protocol import wilson_percent
+from sr_jax.intervals import wilson
 from sr_jax.runs import Run
 from sr_jax.types import Json
 
@@ -89,5 +89,5 @@ def _on_all_images(run: Run) -> Json:
 
 
 def _with_interval(accuracy: float, examples: int, decimals: int = 1) -> str:
-    low, high = wilson_percent(accuracy, examples)
-    return f"{accuracy:.{decimals}%} ({low:.1f} to {high:.1f})"
+    low, high = wilson(accuracy, examples)
+    return f"{accuracy:.{decimals}%} ({100 * low:.1f} to {100 * high:.1f})"

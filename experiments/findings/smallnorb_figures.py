@@ -119,7 +119,8 @@ class SmallNorb:
         published = {key: "{:.2f} ± {:.2f}".format(*figure) for key, figure in _published().items()}
         rows = []
         for experiment, head in itertools.product(EXPERIMENTS, HEADS):
-            if cell := self.cells.get((experiment, head)):
+            cell = self.cells.get((experiment, head))
+            if cell:
                 figures = []
                 for views in ("familiar", "novel"):
                     figures.append(_with_deviation(cell.final(views == "novel").mean(axis=1)))
@@ -170,11 +171,12 @@ class SmallNorb:
         return table(columns, rows)
 
     def picking_table(self) -> str:
-        """Seed 0's errors at its last epoch, and at the epoch that is best on the novel test views."""
+        """Seed 0's errors at its last epoch, and at its best epoch on the novel test views."""
         rows = []
         for head in HEADS:
             for run in self.runs.get(("elevation", head), ()):
-                if picked := run.result("picked_on_novel_views"):
+                picked = run.result("picked_on_novel_views")
+                if picked:
                     errors = [*_last_errors(run), picked["familiar_error"], picked["novel_error"]]
                     rows.append(
                         [head, *(f"{100 * error:.2f}" for error in errors), str(picked["epoch"])]
@@ -226,7 +228,8 @@ class SmallNorb:
             experiments, figure.subplots(1, len(experiments), squeeze=False)[0], strict=True
         ):
             for index, head in enumerate(HEADS):
-                if cell := self.cells.get((experiment, head)):
+                cell = self.cells.get((experiment, head))
+                if cell:
                     angles = np.unique(cell.degrees)
                     curves = np.array(
                         [cell.errors(cell.degrees == angle)[:, -1].mean(axis=1) for angle in angles]

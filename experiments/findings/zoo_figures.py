@@ -5,7 +5,7 @@ from pathlib import Path
 
 from markdown_table import table
 from sr_jax import config, routing
-from sr_jax.evaluation.protocol import wilson_percent
+from sr_jax.intervals import wilson
 from sr_jax.runs import Run, SweepFolder
 
 PUBLISHED = {
@@ -21,11 +21,12 @@ PUBLISHED = {
 
 def networks_table(folder: Path) -> str:
     """Each published network beside our run of it."""
-    runs, rows = _by_head(folder), []
+    runs = _by_head(folder)
+    rows = []
     for name, (paper, error) in PUBLISHED.items():
-        if not (run := runs.get(config.load(name).model.head)):
-            continue
-        result, train = run.status()["result"], run.config().train
+        run = runs[config.load(name).model.head]
+        result = run.status()["result"]
+        train = run.config().train
         minutes = sum(epoch["train_seconds"] for epoch in run.metrics()) / 60
         rows.append(
             [
@@ -53,9 +54,11 @@ def networks_table(folder: Path) -> str:
 
 def routings_table(folder: Path) -> str:
     """Each routing's accuracy, cost and audit."""
-    runs, rows = _by_head(folder), []
+    runs = _by_head(folder)
+    rows = []
     for head in routing.BUILT_IN:
-        result, (audit,) = runs[head].status()["result"], runs[head].results("audit").values()
+        result = runs[head].status()["result"]
+        (audit,) = runs[head].results("audit").values()
         seconds = statistics.median(epoch["train_seconds"] for epoch in runs[head].metrics())
         rows.append(
             [
@@ -82,4 +85,5 @@ def _by_head(folder: Path) -> dict[str, Run]:
 
 
 def _percent(share: float, examples: int) -> str:
-    return "{:.2f} ({:.1f} to {:.1f})".format(100 * share, *wilson_percent(share, examples))
+    low, high = wilson(share, examples)
+    return f"{100 * share:.2f} ({100 * low:.1f} to {100 * high:.1f})"
