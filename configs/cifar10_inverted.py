@@ -1,4 +1,4 @@
-"""Inverted dot-product attention routing on CIFAR-10, with the simple backbone (Tsai et al., 2020)."""
+"""Inverted dot-product attention routing on CIFAR-10, on a simple backbone (Tsai et al., 2020)."""
 
 from sr_jax.config import Config, default
 

@@ -13,8 +13,9 @@ Shape = tuple[int, ...]
 
 
 def he_uniform(key: Array, shape: Shape) -> Array:
-    """For routing weights: U(±sqrt(6 / fan_in)), where fan_in is the product of all axes but the
-    first.
+    """For routing weights: U(±sqrt(6 / fan_in)).
+
+    fan_in is the product of all axes but the first.
     """
     return _uniform(key, shape, math.sqrt(6 / math.prod(shape[1:])))
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from absl import logging as absl_logging
 
@@ -14,12 +15,15 @@ from sr_jax.cli import arguments
 from sr_jax.errors import Diverged, NonFiniteGradient, UserError
 from sr_jax.runtime import console
 
+# As a shell reports SIGINT and SIGPIPE.
 _INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def run(argv: Sequence[str], owns_process: bool = False) -> int:
-    """Runs a command line, and returns its exit code: 2 for a user's mistake, and 1 for a run that
-    failed.
+    """Runs a command line, and returns its exit code.
+
+    That is 2 for a user's mistake, and 1 for a run that failed.
 
     With `owns_process`, it first applies the settings that hold for the whole process.
     """
@@ -52,8 +56,7 @@ def run(argv: Sequence[str], owns_process: bool = False) -> int:
 
 
 def _find_own_parts(argv: Sequence[str]) -> None:
-    """Lets `module:Class` name a file in the working directory, unless that directory is a run's
-    folder.
+    """Lets `module:Class` name a file in the working directory, unless that is a run's folder.
 
     A run may come from someone else, so its files are imported only if the command itself names the
     user's code.
@@ -70,20 +73,20 @@ def _find_own_parts(argv: Sequence[str]) -> None:
 
 
 def _keep_output_clean() -> None:
-    """Keeps standard output for the result, and sends what Python and libraries report through the
-    console.
-    """
+    """Keeps standard output for the result, and sends warnings and logs through the console."""
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)  # Gloo announces its connections on file descriptor 1.
 
     # Tracebacks and warnings may quote the user's text, whose control characters the console
     # escapes.
-    sys.excepthook = lambda *error: console.say(
-        "".join(traceback.format_exception(*error)).rstrip()
-    )
-    warnings.showwarning = lambda *warning: console.say(
-        warnings.formatwarning(*warning[:4]).rstrip()
-    )
+    def show_exception(*error: Any) -> None:
+        console.say("".join(traceback.format_exception(*error)).rstrip())
+
+    def show_warning(*warning: Any, **_: Any) -> None:
+        console.say(warnings.formatwarning(*warning[:4]).rstrip())
+
+    sys.excepthook = show_exception
+    warnings.showwarning = show_warning
 
     # A failed write is reported once, as a `UserError`. Orbax and gcsfs would also log it, with a
     # traceback.
@@ -101,8 +104,9 @@ def main() -> None:
     _keep_output_clean()
     try:
         code = run(sys.argv[1:], owns_process=True)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os._exit(0)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. The work may be unfinished, so this is no 0.
+        os._exit(_PIPE_CLOSED)
     # Other threads may be busy inside XLA. Every saved file is whole, so there is no need to wait.
     if code == _INTERRUPTED:
         os._exit(code)

@@ -86,8 +86,9 @@ def weighted_square(weight: Array, x: Array, centre: Array) -> Array:
 
 
 def as_linear_maps(transforms: Array) -> Array:
-    """W [N, M, P, P] -> the block-diagonal [N, M, P², P²], whose product with a flattened u is the
-    flattened u @ W.
+    """Matrices W [N, M, P, P] as block-diagonal linear maps [N, M, P², P²].
+
+    The product of such a map with a flattened u is the flattened u @ W.
     """
     n, m, p, _ = transforms.shape
     diagonal = jnp.eye(p, dtype=bool).reshape(1, 1, p, 1, p, 1)
@@ -103,8 +104,9 @@ def transpose_poses(pose: Array) -> Array:
 
 
 def with_offsets(weights: Array, pose: Array, offsets: Array | None) -> tuple[Array, Array]:
-    """W [N, M, D, C] and u [B, N, C], each with one more entry, so that their product is W u +
-    offsets [N, D].
+    """W [N, M, D, C] and u [B, N, C], each with one more entry.
+
+    Their product is then W u + offsets, where the offsets are [N, D].
     """
     if offsets is None:
         return weights, pose
@@ -127,8 +129,9 @@ def em_inverse_temperature(t: Any) -> Any:
 
 
 def log_weighted_mean(log_c: Array, weights: Array) -> Array:
-    """log(Σ_i a[i] c[i,j] / Σ_i a[i]) [M, B], from log c [N, M, B] and a [N, B]; −log M where every
-    a is 0.
+    """log(Σ_i a[i] c[i,j] / Σ_i a[i]), [M, B], from log c [N, M, B] and a [N, B].
+
+    It is −log M where every a is 0.
 
     It is summed under a common factor, so it is exact where the mean itself would underflow.
     """

@@ -150,3 +150,20 @@ def widening_optimizer(learning_rate):
 
 def no_schedule(learning_rate, steps):
     return learning_rate
+
+
+class Softmax(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, features, train):
+        return nn.softmax(nn.Dense(self.classes)(features.mean(axis=(1, 2))))
+
+
+class MixesImages(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, features, train):
+        logits = nn.Dense(self.classes)(features.mean(axis=(1, 2)))
+        return logits - logits.mean(axis=0)

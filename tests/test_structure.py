@@ -2,34 +2,18 @@ import ast
 import graphlib
 import importlib
 import itertools
+import re
 
 import pytest
 
 from tests.support import ROOT, finish, start
 
-ORDER = [
-    "errors",
-    "types",
-    "numerics",
-    "runtime",
-    "config",
-    "kernels",
-    "initializers",
-    "routing",
-    "layers",
-    "losses",
-    "models",
-    "data",
-    "attacks",
-    "runs",
-    "evaluation",
-    "training",
-    "interop",
-    "sweep",
-    "report",
-    "cli",
-    "main",
-]
+BASE = ["errors", "types", "numerics", "intervals", "parts", "runtime", "config"]
+NETWORK = ["kernels", "initializers", "routing", "layers", "losses", "models"]
+LIBRARIES = [*NETWORK, "data", "attacks", "learning"]
+STORED_WORK = ["runs", "building", "loading"]
+JOBS = ["planning", "evaluation", "training", "interop"]
+ORDER = [*BASE, *LIBRARIES, *STORED_WORK, *JOBS, "sweep", "report", "cli", "main"]
 """A package imports only those before it."""
 PACKAGE = ROOT / "sr_jax"
 MODULES = {
@@ -51,7 +35,15 @@ def imports(module):
                     yield name if name in MODULES or node.module == "sr_jax" else node.module
 
 
-GRAPH = {module: set(imports(module)) for module in MODULES}
+# These two only pass on names that the manual shows, and nothing in the package uses them.
+PASSED_ON = {
+    "sr_jax.runs.loading": "sr_jax.loading",
+    "sr_jax.data": "sr_jax.building",
+}
+GRAPH = {
+    module: {name for name in imports(module) if not name.startswith(PASSED_ON.get(module, "-"))}
+    for module in MODULES
+}
 
 
 def test_imports_go_one_way():
@@ -71,8 +63,28 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)
 
 
-def test_at_most_seven_modules_are_loose():
-    assert len(list(PACKAGE.glob("*.py"))) <= 7
+def test_the_libraries_know_nothing_of_configs():
+    for module, imported in GRAPH.items():
+        if module.split(".")[1] in LIBRARIES:
+            assert not [name for name in imported if name.startswith("sr_jax.config")], module
+
+
+def test_a_layer_and_an_attack_work_without_configs_data_or_runs():
+    script = """
+import sys
+import sr_jax.layers, sr_jax.routing, sr_jax.attacks
+print(*{name.split(".")[1] for name in sys.modules if name.startswith("sr_jax.")})
+print(*{"ml_collections", "orbax", "tensorflow_datasets"} & set(sys.modules))
+"""
+    ours, theirs = finish(start(python=("-c", script))).out.splitlines()
+    assert set(ours.split()) <= {*BASE, *NETWORK, "attacks"} - {"config"}
+    assert theirs == ""
+
+
+def test_only_the_upgrade_knows_of_earlier_releases():
+    for module, file in MODULES.items():
+        names_a_release = re.search(r"85ec4b2|c24e6d2|1c7989a|\b0\.[123]\.0\b", file.read_text())
+        assert bool(names_a_release) == (module == "sr_jax.runs.upgrade"), module
 
 
 @pytest.mark.parametrize("name", sorted(file.parent.name for file in PACKAGE.glob("*/__init__.py")))
@@ -90,7 +102,7 @@ def test_the_networks_files_do_not_know_their_platform():
     assert not [
         module
         for module in used
-        if module.startswith(("sr_jax.kernels.", "sr_jax.runtime.parallel"))
+        if module.startswith(("sr_jax.kernels.", "sr_jax.runtime.devices"))
     ]
 
 

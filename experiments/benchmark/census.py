@@ -28,9 +28,11 @@ from cases import PAPER
 from census_cards import CARDS
 from sr_jax import config
 from sr_jax.building.defaults import resolve
+from sr_jax.building.network import network_of
+from sr_jax.building.training_task import task_of
 from sr_jax.data import Examples, open_source
 from sr_jax.kernels import platforms
-from sr_jax.training import step
+from sr_jax.runtime.devices import on_one_device
 
 RESULTS, PAGE = (
     Path(__file__).with_name("census.json"),
@@ -63,13 +65,13 @@ def measure(card: str, model: str, implementation: str, dtype: str, heaviest: in
         info, mean=(0.5,) * channels, std=(0.25,) * channels, examples={"train": images}
     )
     with platforms.tracing_for("gpu"):
-        task = step.Task.of(resolved, info)
+        task = task_of(resolved, network_of(resolved, info), info)
         *inputs, _ = task.input_shapes(BATCH)
     data = Examples(
         np.zeros((images, *(info.stored_shape or info.shape)), np.uint8), np.zeros(images, np.int32)
     )
     inputs += jax.eval_shape(lambda: (data, np.zeros((steps, BATCH), np.int32)))
-    dispatch = step.on_one_device(
+    dispatch = on_one_device(
         functools.partial(task.steps_on_device, steps), device, donate_argnums=(0, 1)
     )
     jaxpr, compiled, report = census_cards.compile_for(card, dispatch, *inputs)

@@ -15,7 +15,8 @@ from sr_jax.kernels.pallas.cards import RESERVED_BYTES
 REGISTERS, THREADS = 65_536, 128
 _SCALAR = {"add", "sub", "mul", "min", "convert_element_type"}
 _REPORT = re.compile(
-    r"Function properties for (\w+?)_mosaic_gpu_kernel\w*\s+\d+ bytes stack frame, (\d+) bytes spill stores"
+    r"Function properties for (\w+?)_mosaic_gpu_kernel\w*"
+    r"\s+\d+ bytes stack frame, (\d+) bytes spill stores"
     r".*?Used (\d+) registers",
     re.DOTALL,
 )

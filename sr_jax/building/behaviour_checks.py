@@ -1,5 +1,6 @@
-"""Refuses a network that would train wrongly although all its shapes are right. This runs it on a
-few random images.
+"""Refuses a network that would train wrongly although all its shapes are right.
+
+To find that out, it runs the network on a few random images.
 
 The weights are random too, because layers that start at zero would hide what the network does.
 """

@@ -1,5 +1,4 @@
-"""Digests of what the user's own parts compute, so that no result is reused or continued after an
-edit.
+"""Digests of what the user's own parts compute, so that an edit is noticed.
 
 A digest is of the traced program with its constants. So it notices a changed global, file or helper
 function, and it ignores comments, names and code that is never run. `sr_jax.runs.code_record`
@@ -36,9 +35,8 @@ from sr_jax.runs import Run, code_record
 from sr_jax.runtime import digests
 from sr_jax.types import Array, PyTree
 
-_LIBRARIES = digests.of_json([__version__, jax.__version__, flax.__version__, optax.__version__])[
-    :4
-]
+_VERSIONS = [__version__, jax.__version__, flax.__version__, optax.__version__]
+_LIBRARIES = digests.of_json(_VERSIONS)[:4]
 _SAME_ARITHMETIC = {
     "model.implementation": "fast",
     "model.dtype": "float32",
@@ -207,9 +205,8 @@ def _pieces_of_program(program: Any) -> Iterator[bytes]:
             if isinstance(variable, Literal):
                 yield from _pieces(variable.val)
             else:
-                yield (
-                    f"{numbers.setdefault(variable, len(numbers))} {variable.aval.str_short()};"
-                ).encode()
+                number = numbers.setdefault(variable, len(numbers))
+                yield f"{number} {variable.aval.str_short()};".encode()
 
     yield from of_variables([*program.constvars, *program.invars])
     for equation in program.eqns:

@@ -65,8 +65,7 @@ _BUILT_IN_PARTS: dict[str, Mapping[str, Any]] = {
 def resolve(
     config: Config, conventions: Conventions = CURRENT, stored: Config | None = None
 ) -> Config:
-    """`config` as a run stores it: checked, and with the loss, optimiser, learning rate and
-    augmentation decided.
+    """`config` as a run stores it: checked, and with every default decided.
 
     Args:
       config: as the user gave it. Resolving the result again changes nothing.
@@ -100,8 +99,9 @@ def _require_pixel_units(adversary: Config) -> None:
 
 
 def _built_in_names(config: Config) -> dict[str, Any]:
-    """A built-in part that was given as a class or a function gets its name, and so makes the same
-    run.
+    """The names of built-in parts that were given as a class or a function.
+
+    Both ways of giving a part then make the same run.
     """
     if not own_parts(config):
         return {}

@@ -32,8 +32,7 @@ class Experiment:
 
     @classmethod
     def of(cls, config: Config, basis: run_data.SplitBasis) -> "Experiment":
-        """Builds the objects of a resolved config, or raises a `UserError` that names the field at
-        fault.
+        """Builds the objects of a resolved config. A `UserError` names any field at fault.
 
         What would merely have no effect is refused only for a new run, so that a stored one can
         always go on.
@@ -44,7 +43,6 @@ class Experiment:
         source = basis.open_source(config)
         if is_new:
             unused_fields.check(config, source.info)
-            _require_weights_to_start_from(config)
 
         network = network_of(config, source.info)
         part_checks.check_network(config, network, source.info.shape)
@@ -54,6 +52,8 @@ class Experiment:
             freezing.require_parts(
                 variable_shapes(network, source.info.shape)["params"], config.train.freeze
             )
+        if is_new:
+            _require_weights_to_start_from(config)
         task = task_of(config, network, source.info)
         part_checks.check_training_parts(config, task, is_new)
         return cls(config, basis, source, task)

@@ -29,7 +29,7 @@ Path = tuple[str, ...]
 
 
 class _Source(NamedTuple):
-    """The run that fine-tuning starts from: its config's `model` section, its data, and its arrays."""
+    """The run that fine-tuning starts from: its `model` section, its data, and its arrays."""
 
     name: str
     model: Config
@@ -87,9 +87,7 @@ def _open_source(config: Config) -> _Source:
         source = _Source(name, run.config().model, run.data_info(), flatten_dict(variables))
 
     def identity(model: Config) -> object:
-        """A folder's weights are known by their description, and those on Hugging Face by their
-        name.
-        """
+        """The description of a folder's weights, or the name of those on Hugging Face."""
         return model.backbone_args.to_dict() or model.backbone
 
     if parts.is_timm(config.model.backbone) and identity(source.model) != identity(config.model):
@@ -117,16 +115,14 @@ def _from_run(config: Config, network: Classifier, info: DataInfo, source: _Sour
             for path in paths
         }
         fitted = {path: array for path, array in arrays.items() if array is not None}
-        has_no_known_class = any(path in class_axes for path in paths) and not set(
-            info.classes
-        ) & set(source.info.classes)
+        has_classes = any(path in class_axes for path in paths)
+        has_no_known_class = has_classes and set(info.classes).isdisjoint(source.info.classes)
+        part, name = layer[0], layer[-1]
         if not any(path in source.arrays for path in paths):
             afresh[layer] = "it has no such layer"
         elif has_no_known_class:
             afresh[layer] = "other classes"
-        elif layer[0] == "head" and _head_of(source.model, layer[1]) != _head_of(
-            config.model, layer[1]
-        ):
+        elif part == "head" and _head_of(source.model, name) != _head_of(config.model, name):
             afresh[layer] = "another head"
         elif len(fitted) < len(paths):
             afresh[layer] = "other shapes"

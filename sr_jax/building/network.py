@@ -57,9 +57,7 @@ def network_of(config: Config, info: DataInfo) -> Classifier:
 def head_alone(
     network: Classifier, image_shape: tuple[int, ...]
 ) -> tuple[Classifier, tuple[int, ...]]:
-    """A network that takes the backbone's map in place of images, and the shape of that map, (H',
-    W', C').
-    """
+    """The network without its backbone, and the shape (H', W', C') of the map that it takes."""
     head = network.clone(backbone=_NoBackbone, backbone_args={}, mean=(0.0,), std=(1.0,))
     return head, feature_shape(network, image_shape)
 

@@ -1,6 +1,4 @@
-"""Refuses a part of the user's own that breaks its contract, as far as tracing it on shapes can
-show.
-"""
+"""Refuses a part of the user's own that breaks its contract, by tracing it on shapes."""
 
 import contextlib
 import dataclasses
@@ -79,8 +77,9 @@ def check_training_parts(config: Config, task: Task, is_new: bool) -> None:
 
 @contextlib.contextmanager
 def blaming(suspects: Mapping[str, str]) -> Iterator[None]:
-    """Turns any error into a `UserError` that names the parts, {field: name}, and the line in the
-    user's file.
+    """Turns any error into a `UserError` that names the parts and the line in the user's file.
+
+    `suspects` has each part's name, by its field.
     """
     try:
         yield
@@ -174,20 +173,20 @@ def _check_both_modes(
 
 
 def _check_sharing(network: Classifier, image_shape: tuple[int, ...]) -> None:
-    """A subclass of a built-in routing inherits `can_share`, even if it makes its weights in
-    another way.
+    """Refuses a routing that says it `can_share` its weights, and does not.
+
+    A subclass of a built-in routing inherits that trait, even if it makes its weights in another
+    way.
     """
     if not (network.layers and network.plan[-1].shared):
         return
     *others, class_layer = network.layers
     unshared = network.clone(layers=[*others, {**class_layer, "shared": False}])
-    has_several_positions = class_layer_children(network, image_shape) < class_layer_children(
-        unshared, image_shape
-    )
+    children = class_layer_children(network, image_shape)
+    has_several_positions = children < class_layer_children(unshared, image_shape)
     if has_several_positions:
-        has_fewer_weights = variable_shapes(network, image_shape) != variable_shapes(
-            unshared, image_shape
-        )
+        shapes = variable_shapes(network, image_shape)
+        has_fewer_weights = shapes != variable_shapes(unshared, image_shape)
         require(
             has_fewer_weights, "to share its weights, it must take them from `self.child_param`."
         )

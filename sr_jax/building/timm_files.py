@@ -1,5 +1,6 @@
-"""Reads a pretrained backbone in timm's format: config.json and model.safetensors, from a folder or
-Hugging Face.
+"""Reads a pretrained backbone in timm's format, from a folder or from Hugging Face.
+
+The format has two files, config.json and model.safetensors.
 """
 
 import hashlib
@@ -38,9 +39,7 @@ show anyway.
 
 
 class TimmWeights(NamedTuple):
-    """A backbone's `params` and `batch_stats`, and each channel's mean and standard deviation that
-    they expect.
-    """
+    """A backbone's variables, and the mean and standard deviation that they expect of images."""
 
     variables: PyTree
     mean: tuple[float, ...]
@@ -48,8 +47,7 @@ class TimmWeights(NamedTuple):
 
 
 def describe(name: str, recorded: Mapping[str, Any]) -> Json:
-    """The `model.backbone_args` of `model.backbone=name`, from which the network can be built
-    without any file.
+    """The `model.backbone_args` from which the backbone `name` can be built without any file.
 
     Nothing is downloaded: a name on Hugging Face says what the architecture is, and needs no
     arguments.
@@ -86,9 +84,8 @@ def read(name: str, described: Mapping[str, Any]) -> TimmWeights:
             "from."
         )
     architecture, mean, std = _read_config(name)
-    if imagenet.attributes(name, architecture) != imagenet.attributes(
-        name, parts.hashable(described)
-    ):
+    expected = imagenet.attributes(name, parts.hashable(described))
+    if imagenet.attributes(name, architecture) != expected:
         raise UserError(
             f"model.backbone={name}: its {_CONFIG} describes another architecture: {architecture}."
         )
@@ -150,9 +147,7 @@ def _their_name(path: tuple[str, ...]) -> str:
 
 
 def _read_config(name: str) -> tuple[Json, tuple[float, ...], tuple[float, ...]]:
-    """The `architecture` with any sizes that were changed, and the images' mean and standard
-    deviation.
-    """
+    """The `architecture` with any changed sizes, and the images' mean and standard deviation."""
     file = _file(name, _CONFIG)
     values = storage.read_json(storage.locate(file))
     try:
@@ -196,9 +191,7 @@ def _folder(name: str) -> Path:
 
 
 def _file(name: str, file: str) -> Path:
-    """The file in the backbone's folder, or else in Hugging Face's cache, to which it is downloaded
-    if need be.
-    """
+    """The file in the backbone's folder, or else in Hugging Face's cache, after a download."""
     folder = _folder(name)
     if folder.is_dir():
         if not (folder / file).is_file():

@@ -1,6 +1,4 @@
-"""Finds the config fields that would have no effect, so that nobody believes a setting which was
-ignored.
-"""
+"""Finds the config fields that would have no effect, so that no setting is silently ignored."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -201,7 +199,7 @@ def _apply(rows: list[Unused], config: Config) -> None:
 
 
 def why_unread(field: str, config: Config) -> str | None:
-    """Why the data set of `config` has no use for a field that describes the user's files, or None."""
+    """Why the data set of `config` has no use for a field about the user's files, or None."""
     of_files = ("path", "cache", "mirror", "labels", "groups", "file_column", "label_column")
     if field.removeprefix("data.") not in of_files:
         return None

@@ -45,8 +45,9 @@ def workdir_of(arguments: Namespace, file: str) -> str:
 def typed(
     wanted: str, read: Callable[[str], Any], holds: Callable[[Any], bool]
 ) -> Callable[[str], Any]:
-    """A flag's type for argparse: `read` parses the text, `holds` checks the value, and `wanted`
-    describes it.
+    """A flag's type for argparse.
+
+    `read` parses the text, `holds` checks the value, and `wanted` describes it.
     """
 
     def convert(text: str) -> Any:

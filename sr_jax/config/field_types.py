@@ -102,8 +102,9 @@ def part(*names: str, also: str, pattern: str = OWN_PART) -> FieldType:
 
 
 def several(wanted: str, each: FieldType, least: int = 0) -> FieldType:
-    """A tuple of at `least` so many values, from one value, a list, or text such as `1,2` or
-    `32x32`.
+    """A tuple of at `least` so many values.
+
+    They may be given as one value, as a list, or as text such as `1,2` or `32x32`.
     """
 
     def convert(value: Any) -> tuple[Any, ...]:

@@ -13,8 +13,9 @@ from sr_jax.errors import UserError
 
 
 def load(name: str | Path, changes: Mapping[str, Any] | None = None) -> Config:
-    """The config in a file, or the built-in one called `name`, with `changes` such as
-    {"model.head": "em"}.
+    """The config in a file, or the built-in one called `name`.
+
+    `changes` has new values for its fields, as in {"model.head": "em"}.
     """
     path = find(name, "configs")
     config = call(path, "get_config")
@@ -26,14 +27,15 @@ def load(name: str | Path, changes: Mapping[str, Any] | None = None) -> Config:
 
 
 def shipped_folder(name: str) -> Path:
-    """The folder `name` that lies beside the package in a checkout, and inside it once installed."""
+    """The folder `name` that is beside the package in a checkout, and inside it once installed."""
     package = Path(__file__).resolve().parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def find(name: str | Path, folder: str) -> Path:
-    """The Python file `name`, or the built-in one in `folder` as `NAME`, `NAME.py` or
-    `folder/NAME.py`.
+    """The Python file `name`, or else the built-in one of that name in `folder`.
+
+    A built-in file may be written as `NAME`, `NAME.py` or `folder/NAME.py`.
     """
     path = Path(name).expanduser()
     if path.is_file():

@@ -28,9 +28,7 @@ HEAD_ORDER = (*CNN_HEADS, *ROUTINGS)
 
 
 def model_name(model: Any) -> str:
-    """The name of the head in a resolved config's `model` section, such as `SR-2`, or `EM+SR-2`
-    with two routings.
-    """
+    """The name of the head in a resolved config's `model` section, such as `SR-2` or `EM+SR-2`."""
     if model.head in CNN_HEADS:
         return CNN_HEADS[model.head]
     heads = [layer.get("routing", model.head) for layer in model.layers[1:]] or [model.head]

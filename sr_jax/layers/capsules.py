@@ -79,8 +79,7 @@ class PrimaryCaps(nn.Module):
 
 
 class ConvCaps(nn.Module):
-    """Routes each window of a map, with weights shared between windows; then BN, if the routing
-    wants it.
+    """Routes each window of a map with the same weights, and then normalises the poses.
 
     Children are ordered (row, column, capsule). Those in the padding have pose 0 and activation 0.
 
@@ -92,7 +91,8 @@ class ConvCaps(nn.Module):
     Example:
       >>> from sr_jax.routing import SelfRouting
       >>> children = Capsules(jnp.ones((1, 4, 4, 2, 16)), jnp.ones((1, 4, 4, 2)))
-      >>> parents, _ = ConvCaps(SelfRouting(3), stride=2).init_with_output(jax.random.key(0), children)
+      >>> layer = ConvCaps(SelfRouting(3), stride=2)
+      >>> parents, _ = layer.init_with_output(jax.random.key(0), children)
       >>> parents.pose.shape
       (1, 2, 2, 3, 16)
     """
@@ -157,8 +157,9 @@ class ClassCaps(nn.Module):
 
 
 def windows(x: Array, kernel: int, stride: int, padding: int) -> Array:
-    """[B, H, W, K, ...] -> [B, H', W', kernel² · K, ...], zero-padded, in the order (row, column,
-    K).
+    """Cuts a zero-padded map into windows: [B, H, W, K, ...] -> [B, H', W', kernel² · K, ...].
+
+    A window's capsules are in the order (row, column, K).
     """
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding)] + [(0, 0)] * (x.ndim - 3))
     rows, columns = x.shape[1] - kernel + 1, x.shape[2] - kernel + 1
@@ -179,15 +180,14 @@ def _normalised(pose: Array, norm: str, axis_name: str | None, train: bool) -> A
         return batch_norm()(pose.reshape(*pose.shape[:3], -1), train).reshape(pose.shape)
     if norm == "capsule":
         return batch_norm()(pose.swapaxes(3, 4), train).swapaxes(3, 4)
-    return (
-        nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose) if norm == "layer" else pose
-    )
+    if norm == "layer":
+        return nn.LayerNorm(1e-5, use_fast_variance=False, name="norm")(pose)
+    return pose
 
 
 def _require_activations_are_used(children: Capsules, routing: Routing) -> None:
-    if isinstance(children, _WithLearnedActivations) and (
-        routing.squashes or not routing.has_activations
-    ):
+    ignores_activations = routing.squashes or not routing.has_activations
+    if isinstance(children, _WithLearnedActivations) and ignores_activations:
         setting = "squashes=True" if routing.squashes else "has_activations=False"
         raise UserError(
             f"{type(routing).__name__} does not use its children's activations, so PrimaryCaps "

@@ -13,8 +13,9 @@ from sr_jax.types import Array
 
 
 class ConvNorm(nn.Module):
-    """BN(conv(x)) + shortcut: [B, H, W, C] -> [B, H', W', features], where H' = (H + 2 padding −
-    size) // stride + 1.
+    """BN(conv(x)) + shortcut: [B, H, W, C] -> [B, H', W', features].
+
+    H' = (H + 2 padding − size) // stride + 1.
 
     Attributes:
       dtype: the type of the convolution and of the result. By default, the input's.
@@ -78,8 +79,9 @@ def require_window_fits(layer: nn.Module, x: Array, kernel: int, padding: int) -
 
 
 class BatchNorm(nn.Module):
-    """Normalises over all axes but the last: biased variance, epsilon 1e-5, running = 0.9 running +
-    0.1 batch.
+    """Normalises over all axes but the last, as PyTorch does.
+
+    The variance is biased, epsilon is 1e-5, and running = 0.9 running + 0.1 batch.
 
     The statistics are float32 or wider, and shared over the `pmap` axis `axis_name`. They are
     folded into one factor and one offset a channel, so that the backward pass is two sums and one

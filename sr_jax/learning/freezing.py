@@ -25,9 +25,8 @@ def is_within(path: Sequence[str], parts: Sequence[str]) -> bool:
 
 def without(tree: PyTree, parts: Sequence[str]) -> PyTree:
     """What `tree` has outside `parts`."""
-    return unflatten_dict(
-        {path: x for path, x in flatten_dict(tree).items() if not is_within(path, parts)}
-    )
+    outside = {path: x for path, x in flatten_dict(tree).items() if not is_within(path, parts)}
+    return unflatten_dict(outside)
 
 
 def updated(tree: PyTree, changes: PyTree) -> PyTree:
@@ -49,8 +48,9 @@ def require_parts(params: PyTree, parts: Sequence[str]) -> None:
 
 
 def interceptor(parts: Sequence[str], axis_name: str | None) -> Callable[..., Any]:
-    """For `nn.intercept_methods`: runs `parts` in inference mode, and makes every BatchNorm share
-    its statistics.
+    """An interceptor for `nn.intercept_methods` that runs `parts` in inference mode.
+
+    It also makes every BatchNorm share its statistics over `axis_name`.
 
     The user's modules know nothing of freezing or of devices, so this is the only way to reach the
     layers inside them.

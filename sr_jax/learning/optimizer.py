@@ -1,6 +1,4 @@
-"""The optimiser of a run: an Optax transformation, its schedule, and a state that a checkpoint can
-hold.
-"""
+"""The optimiser of a run: an Optax transformation, its schedule, and its state."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -30,7 +28,9 @@ class Optimizer:
 
     Example:
       >>> optimizer, params = Optimizer(optax.sgd, Schedule(0.5)), {"w": jnp.ones(1)}
-      >>> optimizer.update(params, {"w": jnp.ones(1)}, optimizer.init(params), step=0)[0]["w"].tolist()
+      >>> grads = {"w": jnp.ones(1)}
+      >>> params, _ = optimizer.update(params, grads, optimizer.init(params), step=0)
+      >>> params["w"].tolist()
       [0.5]
     """
 
@@ -70,8 +70,9 @@ class Optimizer:
         return optax.apply_updates(params, updates), after
 
     def weights_to_score(self, params: PyTree, stored: dict[str, PyTree]) -> PyTree | None:
-        """The optimiser's result, if that is not the `params` at which it takes gradients, as with
-        an average.
+        """The optimiser's result, if that is not the `params` at which it takes gradients.
+
+        An optimiser that averages its weights has such a result.
         """
         _, state = self._restore(params, stored, 0)
         return wrappers.weights_to_score(state, params)

@@ -1,6 +1,4 @@
-"""An optimiser's state as plain dicts of arrays, so that a checkpoint does not depend on Optax's
-classes.
-"""
+"""An optimiser's state as plain dicts of arrays, so that checkpoints need no class of Optax's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,9 +33,7 @@ def to_stored(layout: str | None, state: optax.OptState) -> dict[str, PyTree]:
 def from_stored(
     layout: str | None, stored: Mapping[str, PyTree], fresh: optax.OptState, step: Any
 ) -> optax.OptState:
-    """Undoes `to_stored`, given the `fresh` state of the transformation for this step's learning
-    rate.
-    """
+    """Undoes `to_stored`, given the transformation's `fresh` state at this step's rate."""
     if layout in _OPTAX_NAMES:
         fields = {theirs: stored[ours] for ours, theirs in _OPTAX_NAMES[layout].items()}
         if layout == "adamw":

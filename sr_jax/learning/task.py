@@ -71,8 +71,9 @@ class _Observed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """The parts of a training, as objects. Runs that differ only in their seed have equal tasks,
-    and share a program.
+    """The parts of a training, as objects.
+
+    Runs that differ only in their seed have equal tasks, and so they share a compiled program.
 
     Attributes:
       image_shape, stored_shape: (H, W, C) of an image after and before augmentation.
@@ -196,8 +197,7 @@ class Task:
         data: Examples,
         order: Array,
     ) -> tuple[PyTree, EpochMetrics]:
-        """Up to `most` steps, stopping at the epoch's end, on a training set that the device holds
-        whole.
+        """Up to `most` steps of an epoch, on a training set that the device holds whole.
 
         `order` is [steps of the epoch, this device's share of a batch]. The loop's length is fixed,
         since a GPU would wait for the host to learn any other, so steps past the epoch's end are
@@ -231,9 +231,7 @@ class Task:
         return {**variables, "optimizer": self.optimizer.init(trainable), "step": jnp.int32(0)}
 
     def first_metrics(self) -> EpochMetrics:
-        """The metrics before an epoch's first step, with a zero for each loss that the network
-        sows.
-        """
+        """The metrics before an epoch's first step, with a zero for each loss that is sown."""
         network = self.network.clone(axis_name=None)
 
         def sown_losses(variables: PyTree) -> dict[str, Array]:
@@ -251,7 +249,7 @@ class Task:
         return EpochMetrics(sown=dict.fromkeys(names, np.float32(0)))
 
     def input_shapes(self, images: int) -> tuple[Any, ...]:
-        """The shapes of the arguments of `step`, for a device that has so many images of a batch."""
+        """The shapes of the arguments of `step`, for a device with so many images of a batch."""
 
         def inputs() -> tuple[Any, ...]:
             pixels: Any = jnp.zeros((images, *self.stored_shape), jnp.uint8)
@@ -270,9 +268,7 @@ class Task:
         return None if scored is None else freezing.updated(state["params"], scored)
 
     def with_data(self, info: DataInfo, class_weights: tuple[float, ...] | None) -> "Task":
-        """The same task, with what only reading the images shows: their statistics, channels and
-        number.
-        """
+        """The same task, with the statistics, channels and number of the images as read."""
         steps = max(1, info.examples["train"] // self.batch_size)
         decoded_shape = info.shape if self.reconstruction else None
         schedule = dataclasses.replace(self.optimizer.schedule, steps_per_epoch=steps)

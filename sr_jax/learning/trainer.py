@@ -116,8 +116,7 @@ class Trainer:
         return metrics
 
     def checkpoint(self) -> tuple[PyTree, list[PyTree]]:
-        """The state as NumPy arrays, and a copy of its `params` and `batch_stats` on each of this
-        host's devices.
+        """The state as NumPy arrays, and a copy of its variables on each local device.
 
         Those two are always the variables to score. If the optimiser trains at other weights, as a
         schedule-free one does, the checkpoint holds these under `training`.
@@ -130,8 +129,9 @@ class Trainer:
         return {**state, **variables_of(measured), "training": variables_of(state)}, copies
 
     def _with_new_statistics(self, state: PyTree) -> tuple[PyTree, list[PyTree]]:
-        """Measures BatchNorm's statistics for other weights than it was trained with, by steps that
-        change no weight.
+        """Measures BatchNorm's statistics for other weights than it was trained with.
+
+        It does that by steps that change no weight.
         """
         standing_still = Optimizer(optax.sgd, Schedule(0.0))
         task = dataclasses.replace(
@@ -161,8 +161,9 @@ class Trainer:
 def compiled(
     task: Task, group: DeviceGroup, steps_per_call: int | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """The `pmap` of `steps_per_call` steps on resident data, or with None, of one step on a
-    streamed batch.
+    """The `pmap` of `steps_per_call` steps on data that the devices hold.
+
+    With None, it is that of one step on a streamed batch.
 
     It returns the state, the metrics, and a copy of `bad_step` that outlives the next call's
     donation.

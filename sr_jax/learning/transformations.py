@@ -40,8 +40,7 @@ def sgd_muon(
     muon_rate: float = 0.1,
     muon_decay: float = 0.05,
 ) -> Any:
-    """Muon (Jordan et al., 2024) for the backbone's convolutions, and Nesterov's `sgd` for all
-    other weights.
+    """Muon (Jordan et al., 2024) for the backbone's convolutions, and Nesterov's SGD elsewhere.
 
     Muon makes a kernel's momentum, as a matrix [9 C, F], nearly orthogonal:
     p −= muon_rate · learning_rate · (orthogonalised(m) + muon_decay · p).
@@ -71,9 +70,7 @@ BUILT_IN: dict[str, Make] = {"sgd": sgd, "adamw": adamw, "sgd_muon": sgd_muon}
 
 @functools.cache
 def in_optax() -> dict[str, Make]:
-    """Optax's optimisers: its functions that start with a learning rate and are not a part of a
-    chain.
-    """
+    """Optax's optimisers: its functions that take a learning rate first and are complete."""
     found: dict[str, Make] = {}
     for prefix, module in (("", optax), ("contrib.", optax.contrib)):
         for name, function in vars(module).items():

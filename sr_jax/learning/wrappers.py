@@ -1,6 +1,4 @@
-"""Makes Optax's unusual optimisers work as the others do: lookahead, SAM, schedule-free, and line
-searches.
-"""
+"""Makes lookahead, SAM, schedule-free optimisers and line searches work as the others do."""
 
 import logging
 from typing import Any, NamedTuple
@@ -16,8 +14,9 @@ _LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLin
 
 
 class _WithSlowWeights(NamedTuple):
-    """The state of a lookahead optimiser, and the slow weights, which Optax expects to find among
-    the parameters.
+    """The state of a lookahead optimiser, with its slow weights.
+
+    Optax expects to find those among the parameters.
     """
 
     inner: optax.OptState
@@ -25,9 +24,7 @@ class _WithSlowWeights(NamedTuple):
 
 
 def adapted(made: Any, params: PyTree) -> optax.GradientTransformationExtraArgs:
-    """What an optimiser function returned, as a transformation that takes plain `params` and any
-    extra argument.
-    """
+    """An optimiser function's result, made to take plain `params` and any extra argument."""
     if not (hasattr(made, "init") and hasattr(made, "update")):
         raise TypeError(
             f"it must return an optax.GradientTransformation, not {type(made).__name__}"
@@ -70,7 +67,7 @@ def adapted(made: Any, params: PyTree) -> optax.GradientTransformationExtraArgs:
 
 
 def _is_not_about_lookahead(record: logging.LogRecord) -> bool:
-    """Optax warns whenever lookahead's state is made from plain parameters, which is intended here."""
+    """Optax warns when lookahead's state is made from plain parameters, as is intended here."""
     return "lookahead init" not in str(record.msg)
 
 
@@ -96,9 +93,7 @@ def _kept_weights(state: Any) -> PyTree | None:
 
 
 def _scored_by(state: Any, params: PyTree) -> PyTree:
-    """Lookahead's slow weights, a schedule-free optimiser's average, or SAM's weights before its
-    uphill step.
-    """
+    """Lookahead's slow weights, a schedule-free average, or SAM's weights before its step up."""
 
     def is_masked(kept: Any) -> bool:
         return isinstance(kept, optax.MaskedNode)

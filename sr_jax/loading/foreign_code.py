@@ -1,4 +1,4 @@
-"""Keeps Python from importing a file in a run's folder, because a run may come from someone else."""
+"""Keeps Python from importing a file in a run's folder, as a run may come from someone else."""
 
 import importlib.machinery
 import json
@@ -14,8 +14,9 @@ from sr_jax.runs import Run
 
 
 def refuse_code_in_folder(run: Run, config: Config, trusted_fields: Collection[str]) -> None:
-    """Refuses a part that could import such a file, unless the user has named the part in one of
-    `trusted_fields`.
+    """Refuses a part that could import a file in the run's folder.
+
+    A part that the user has named in one of `trusted_fields` is allowed.
     """
     for field in NETWORK_FIELDS:
         if field in trusted_fields:
@@ -32,9 +33,7 @@ def refuse_code_in_folder(run: Run, config: Config, trusted_fields: Collection[s
 
 
 def _importable_file(folder: Path, module: str) -> Path | None:
-    """A file of code in `folder` that importing `module` might run, or would if `folder` were on
-    the path.
-    """
+    """A file of code in `folder` that importing `module` might run, with `folder` on the path."""
     if module in sys.modules:
         return None
     files = sorted(

@@ -49,21 +49,18 @@ class LoadedRun(NamedTuple):
         return Examples(resizing.centre_crop(pixels, self.model.image_shape), labels)
 
     def names(self, split: str) -> np.ndarray:
-        """[N], for the images of a split: each one's file below the data's folder, or else its
-        index in the data.
-        """
+        """For each image of a split, its file below the data's folder, or else its index. [N]."""
         return self.dataset.details[split].names
 
     def keys(self, split: str) -> np.ndarray:
-        """uint64 [N, 2], for the images of a split: the hashes by which a run knows the images that
-        it trained on.
-        """
+        """The hashes by which a run knows the images of a split, uint64 [N, 2]."""
         identities = self.dataset.details[split].identities
         return np.stack([identities["stored"], identities["original"]], axis=1)
 
     def clusters(self, split: str) -> np.ndarray:
-        """uint32 [N], for the images of a split: a number that copies, variants and the images of
-        one group share.
+        """A number for each image of a split, uint32 [N].
+
+        Copies, variants and the images of one group share their number.
 
         It is a hash of one of those images, so runs that hold out the same group give it the same
         number.
@@ -166,17 +163,16 @@ class LoadedRun(NamedTuple):
         )
 
     def with_full_precision(self) -> "LoadedRun":
-        """For attacks: a float32 model whose precision is `default` multiplies in full float32 on
-        an accelerator too.
+        """The run, made to multiply in full float32 on an accelerator too, for attacks.
+
+        This changes only a float32 model whose precision is `default`.
 
         That is what `default` means on a CPU, so results keep their names and are shared with those
         made on one.
         """
         network = self.model.network
-        if jax.default_backend() == "cpu" or (network.dtype, network.precision) != (
-            "float32",
-            "default",
-        ):
+        has_defaults = network.dtype == "float32" and network.precision == "default"
+        if jax.default_backend() == "cpu" or not has_defaults:
             return self
         return self._replace(
             model=dataclasses.replace(self.model, network=network.clone(precision="highest"))

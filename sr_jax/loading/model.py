@@ -45,8 +45,9 @@ _USUAL_BATCH = 64
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """Images in [0, 1] -> log-probabilities, in inference mode. It works under `jit`, `grad` and
-    `vmap`.
+    """Images in [0, 1] -> log-probabilities, in inference mode.
+
+    It works under `jit`, `grad` and `vmap`.
 
     It is a pytree, so passing it to a jitted function does not turn its weights into constants.
 
@@ -135,9 +136,7 @@ class Model:
         )
 
     def read(self, *files: storage.PathLike) -> np.ndarray:
-        """Image files as the model takes them, float [N, H, W, C] in [0, 1], prepared as its
-        training images were.
-        """
+        """Reads image files as the training images were read: float [N, H, W, C] in [0, 1]."""
         return np.asarray(to_unit(read_pictures(files, self.data_info)))
 
     @property
@@ -146,8 +145,7 @@ class Model:
         return isinstance(self.network, Classifier) and bool(self.network.plan)
 
     def routing(self, images: Any) -> dict[str, dict[str, Array]]:
-        """What each capsule layer did, by name: `primary`, `conv_caps0`, ... and `classes`, in that
-        order.
+        """What each capsule layer did, in order: `primary`, `conv_caps0`, ... and `classes`.
 
         Each has `activation`, [B, H, W, M], and `pose`, [B, H, W, M, D]. A ConvCaps also has
         `coefficients`, [B, H, W, N, M]. `classes` has `activation`, [B, M], and `coefficients`, [B,
@@ -242,9 +240,7 @@ def _apply(model: Model, method: str, *inputs: Array) -> Any:
 
 @jax.jit
 def log_probs(model: Model, images: Array) -> Any:
-    """`model(images)` without the check of the pixels, which would make the host wait for the
-    device.
-    """
+    """`model(images)` without the check of the pixels, which waits for the device."""
     return model.network.apply(model.variables, images)
 
 

@@ -78,9 +78,8 @@ def open_run(
     }
     config = _config_of(run, changes, reads_data=False)
     no_data = SplitData(run.data_info(), {}, {}, TrainedImages())
-    return LoadedRun(run, config, _restore(run, config), no_data).on_test_set(
-        test_set, split, **reading
-    )
+    without_data = LoadedRun(run, config, _restore(run, config), no_data)
+    return without_data.on_test_set(test_set, split, **reading)
 
 
 def _config_of(run: Run, changes: Mapping[str, Any], reads_data: bool) -> Config:
@@ -100,12 +99,10 @@ def _config_of(run: Run, changes: Mapping[str, Any], reads_data: bool) -> Config
         is_changed = FIELDS[field].neutral and value not in (stored[field], None)
         reason = is_changed and unused_fields.why_ignored_on_opening(field, config, reads_data)
         if reason:
-            advice = (
-                " To score other images, use `eval RUN --data=PATH`."
-                if field == "data.path"
-                else ""
-            )
-            raise UserError(f"{field}={value} would have no effect: {reason}.{advice}")
+            message = f"{field}={value} would have no effect: {reason}."
+            if field == "data.path":
+                message += " To score other images, use `eval RUN --data=PATH`."
+            raise UserError(message)
     refuse_code_in_folder(run, config, trusted_fields=changes.keys())
     return config
 
@@ -128,9 +125,8 @@ def _restore(run: Run, config: Config) -> Model:
         )
 
     edited = code_digest.edited_parts(run, config, code)
-    if jax.tree.map(jnp.shape, variables) != jax.tree.map(
-        jnp.shape, variable_shapes(network, info.shape)
-    ):
+    expected_shapes = jax.tree.map(jnp.shape, variable_shapes(network, info.shape))
+    if jax.tree.map(jnp.shape, variables) != expected_shapes:
         cause = f"The code of {edited} has changed." if edited else "Was either changed?"
         raise UserError(
             f"The checkpoint of {run.path} does not fit the model in its config.json and "
@@ -142,9 +138,7 @@ def _restore(run: Run, config: Config) -> Model:
 
 
 def _own_data(run: Run, config: Config) -> SplitData:
-    """The run's splits, as its data is now, without the held-out images that the weights have
-    trained on.
-    """
+    """The run's splits of its data as that is now, without held-out images that it trained on."""
     data, before = run_data.load(run, config), run.data_info()
     if (data.info.shape, data.info.classes) != (before.shape, before.classes):
         raise UserError(
@@ -193,9 +187,9 @@ def _gives_stored_loss(opened: LoadedRun) -> bool | None:
     if not stored or stored["dtype"] != opened.config.model.dtype:
         return None
     split = stored["split"]
-    if stored["fingerprint"] != opened.dataset.info.fingerprints.get(split) or (
-        stored.get("seen") or 0
-    ) != (opened.seen(split) or 0):
+    has_same_images = stored["fingerprint"] == opened.dataset.info.fingerprints.get(split)
+    leaves_out_as_many = (stored.get("seen") or 0) == (opened.seen(split) or 0)
+    if not (has_same_images and leaves_out_as_many):
         return None
     pixels, labels = opened.split(split)
     log_probs = in_batches(Model.__call__, model, [pixels], min(model.batch_size, len(labels)))

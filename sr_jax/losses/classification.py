@@ -45,7 +45,8 @@ def smoothed_cross_entropy(
       [B].
 
     Example:
-      >>> print(f"{smoothed_cross_entropy(jnp.log(jnp.array([[0.8, 0.2]])), jnp.array([0]), 0.5)[0]:.3f}")
+      >>> log_scores = jnp.log(jnp.array([[0.8, 0.2]]))
+      >>> print(f"{smoothed_cross_entropy(log_scores, jnp.array([0]), 0.5)[0]:.3f}")
       0.570
 
     Reference:

@@ -50,8 +50,9 @@ class ResNet(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """The six convolutions of the paper's 7-layer CNN: -> [B, H/8, W/8, 8 · channels], sizes
-    rounded up.
+    """The six convolutions of the paper's 7-layer CNN.
+
+    It gives [B, H/8, W/8, 8 · channels], with sizes rounded up.
     """
 
     channels: int = 16
@@ -65,8 +66,9 @@ class ConvNet(nn.Module):
 
 
 class OneConv(nn.Module):
-    """One convolution and a ReLU, as under most published capsule networks: -> [B, H', W',
-    channels].
+    """One convolution and a ReLU, as under most published capsule networks.
+
+    It gives [B, H', W', channels].
 
     Attributes:
       batch_norm: the convolution has BN in place of a bias.
@@ -98,8 +100,9 @@ class OneConv(nn.Module):
 
 
 class EfficientConvs(nn.Module):
-    """Efficient-CapsNet's four convolutions, with leaky ReLU and instance norm: 48×48 -> [B, 8, 8,
-    4 · channels].
+    """Efficient-CapsNet's four convolutions, with leaky ReLU and instance norm.
+
+    From images of 48×48, it gives [B, 8, 8, 4 · channels].
     """
 
     channels: int = 32

@@ -93,8 +93,9 @@ class Classifier(nn.Module):
 
     @nn.compact
     def log_scores(self, images: Array, train: bool = False, votes_only: bool = False) -> Array:
-        """The log of the class activations, not normalised; for a CNN head, the log-probabilities.
-        [B, classes].
+        """The log of the class activations, [B, classes], which are not normalised.
+
+        A CNN head gives its log-probabilities.
 
         With `votes_only`, the logits of the vote attack's surrogate, which only a capsule head has.
         """
@@ -128,8 +129,9 @@ class Classifier(nn.Module):
 
     @nn.compact
     def decode(self, poses: Array, labels: Array) -> Array:
-        """The images [B, H, W, C] that the decoder draws from the poses [B, classes, D] of the
-        classes `labels`.
+        """The images [B, H, W, C] that the decoder draws for the classes `labels`.
+
+        The poses are [B, classes, D].
         """
         if self.decoded_shape is None:
             raise UserError(

@@ -10,8 +10,9 @@ from sr_jax.types import Array
 
 
 class Decoder(nn.Module):
-    """Draws an image from one class's pose: the other poses are set to 0, and dense layers end in a
-    sigmoid.
+    """Draws an image from one class's pose.
+
+    The other poses are set to 0, and dense layers end in a sigmoid.
 
     Attributes:
       image_shape: (H, W, C).
@@ -19,7 +20,8 @@ class Decoder(nn.Module):
 
     Example:
       >>> import jax
-      >>> images, _ = Decoder((8, 8, 1)).init_with_output(jax.random.key(0), jnp.ones((2, 10, 16)), jnp.array([3, 7]))
+      >>> poses, labels = jnp.ones((2, 10, 16)), jnp.array([3, 7])
+      >>> images, _ = Decoder((8, 8, 1)).init_with_output(jax.random.key(0), poses, labels)
       >>> images.shape
       (2, 8, 8, 1)
 

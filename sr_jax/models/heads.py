@@ -30,8 +30,9 @@ def _max_pool(x: Array) -> Array:
 
 
 class CNNHead(nn.Module):
-    """Pooling over the whole map, or conv, BN, ReLU and flatten; then a dense layer and
-    log-softmax.
+    """A CNN's head, which ends in a dense layer and log-softmax.
+
+    Before those, it pools over the whole map, or it applies conv, BN and ReLU, and flattens.
     """
 
     kind: str

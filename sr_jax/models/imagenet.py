@@ -59,17 +59,14 @@ class ImageNetBlock(nn.Module):
             y = self.conv(**arguments, relu=True, name=f"conv{number}")(y, train)
         if self.stride > 1 or x.shape[-1] != last["features"]:
             shortcut = self.conv(last["features"], self.stride, size=1, name="downsample")(x, train)
-        return self.conv(**last, relu=True, name=f"conv{len(self.convolutions)}")(
-            y, train, shortcut
-        )
+        closing = self.conv(**last, relu=True, name=f"conv{len(self.convolutions)}")
+        return closing(y, train, shortcut)
 
 
 class ResNet(nn.Module):
     """Standardised images [B, H, W, C] -> [B, H/32, W/32, F], sizes rounded up.
 
-    By default it is ResNet-18.
-
-    F is the last of `channels`, or four times that with `bottleneck`.
+    By default it is ResNet-18. F is the last of `channels`, or four times that with `bottleneck`.
 
     Attributes:
       layers, channels: the number of blocks and the width of each stage.

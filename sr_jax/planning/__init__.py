@@ -1,5 +1,3 @@
-"""What is decided before a task is trained: its cost, whether it fits, and how it computes on this
-machine.
-"""
+"""What is decided before training: the cost, whether it fits, and how to compute."""
 
 __all__: list[str] = []

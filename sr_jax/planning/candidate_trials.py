@@ -1,5 +1,4 @@
-"""Checks and times one candidate for `auto`: a form of the routing layers, or an option of the
-compiler.
+"""Checks and times one candidate for `auto`: a form of the routings, or a compiler option.
 
 A trial is a plain function that returns a `Verdict`. `trial_process` runs it in a separate process.
 """
@@ -25,6 +24,7 @@ _ROUNDING_ERRORS = 8
 """A candidate may differ from the reference by this many times the effect of rounding the inputs
 once.
 """
+_ROUTING_METHODS = ("__call__", "log_activation", "class_pose")
 _MOST_ROUNDS = 15
 _TIMING_SECONDS = 3.0
 _RESULT_NAMES = ("its outputs", "the weights' gradients", "the children's gradients")
@@ -48,9 +48,7 @@ class Verdict(NamedTuple):
 
 
 class RoutingCall(NamedTuple):
-    """A routing as a network calls it: the method, and the shape [rows, N, C] of the children's
-    poses.
-    """
+    """A routing as a network calls it. `shape` is that of the children's poses, [rows, N, C]."""
 
     routing: Routing
     method: str
@@ -77,19 +75,13 @@ class RoutingCall(NamedTuple):
 
 
 def layers_with_kernels(network: Classifier, batch_shape: tuple[int, ...]) -> list[RoutingCall]:
-    """The distinct routing layers for which `pallas` and `fast` are different programs on this
-    platform.
-    """
+    """The distinct routing layers whose `pallas` and `fast` forms differ on this platform."""
     found, is_inside_a_layer = [], False
 
     def note(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         nonlocal is_inside_a_layer
         module, name = context.module, context.method_name
-        is_layer = isinstance(module, Routing) and name in (
-            "__call__",
-            "log_activation",
-            "class_pose",
-        )
+        is_layer = isinstance(module, Routing) and name in _ROUTING_METHODS
         if is_inside_a_layer or not is_layer:
             return method(*args, **kwargs)
         found.append(RoutingCall(module.clone(parent=None, name=None), name, args[0].pose.shape))
@@ -119,9 +111,7 @@ def _has_kernel(layer: RoutingCall) -> bool:
 
 
 def try_form(layers: Sequence[RoutingCall], implementation: str, precision: str) -> Verdict:
-    """Compares the layers' values and gradients in that form with the plain form's, on random
-    inputs.
-    """
+    """Compares the layers' values and gradients with the plain form's, on random inputs."""
     cases = [(layer, _random_inputs(layer)) for layer in layers]
 
     def run(implementation: str) -> list[PyTree]:
@@ -145,9 +135,7 @@ def try_form(layers: Sequence[RoutingCall], implementation: str, precision: str)
 def try_options(
     network: Classifier, batch_shape: tuple[int, ...], options: Mapping[str, Any]
 ) -> Verdict:
-    """Compares the network's gradients, compiled with `options`, with those that it has without
-    them.
-    """
+    """Compares the network's gradients when it is compiled with `options` and without them."""
     random = np.random.default_rng(0)
     variables = _normal(random, variable_shapes(network, batch_shape[1:]), 0.1)
     inputs = jax.device_put((variables["params"], random.random(batch_shape, np.float32)))
@@ -273,8 +261,7 @@ def _rounded(tree: PyTree, roundoff: float) -> PyTree:
 
 
 def _excess_error(found: PyTree, expected: PyTree, rounded: PyTree, roundoff: float) -> float:
-    """The relative error of the first array that is further from `expected` than rounding explains,
-    or else 0.
+    """The relative error of the first array that differs by more than rounding, or else 0.
 
     `rounded` is what `expected` becomes when the inputs are rounded once.
     """

@@ -1,5 +1,4 @@
-"""Decides how a run computes on this machine: the form of its routing, the compiler's options, and
-its devices.
+"""Decides how a run computes on this machine: its routing's form, compiler options and devices.
 
 The candidates differ in speed and in the last bits of their results. Each is tried before it is
 used, and the verdict is remembered, so that two runs with the same seed on one machine still give
@@ -50,9 +49,7 @@ _Attempt = Callable[[str, trial_process.Trial], Verdict]
 
 
 class Choice(NamedTuple):
-    """How the train step is built: a `model.implementation` other than `auto`, and
-    `compiler_options` for `jax.jit`.
-    """
+    """How the train step is built: a `model.implementation`, and options for `jax.jit`."""
 
     implementation: str
     compiler_options: dict[str, Any]
@@ -79,9 +76,7 @@ def devices_that_help(group: DeviceGroup, batch_size: int, step_flops: float) ->
 
 
 def recorded_in(environment: Json, group: DeviceGroup) -> Choice | None:
-    """What an unfinished run has used so far, unless the devices or JAX have changed since it was
-    checked.
-    """
+    """What an unfinished run has used so far, unless its devices or JAX have changed since."""
     then = (
         environment.get("device_kind"),
         environment.get("device_count"),
@@ -93,12 +88,8 @@ def recorded_in(environment: Json, group: DeviceGroup) -> Choice | None:
     # A run's folder is data. It may name one of our candidates, but it cannot pass options of its
     # own to the compiler.
     known_options = [{}, *(options for _, options in COMPILER_OPTIONS.values())]
-    is_known = choice.compiler_options in known_options and choice.implementation in (
-        "fast",
-        "plain",
-        "pallas",
-    )
-    return choice if is_known else None
+    is_known_form = choice.implementation in ("fast", "plain", "pallas")
+    return choice if is_known_form and choice.compiler_options in known_options else None
 
 
 def choose(

@@ -35,7 +35,7 @@ def of_training(
 
 
 def size(network: Classifier, image_shape: tuple[int, ...]) -> tuple[int, int]:
-    """The parameters, and the multiply-adds for one image, of the classifier without its decoder."""
+    """The classifier's parameters, and its multiply-adds for one image, without its decoder."""
     network = network.clone(implementation="plain", axis_name=None, mean=(0.0,), std=(1.0,))
     variables = variable_shapes(network, image_shape)
     parameters = count({part: x for part, x in variables["params"].items() if part != "decoder"})
@@ -50,8 +50,7 @@ def _apply(network: Classifier, variables: Any, images: Any) -> Any:
 
 
 def multiply_adds(jaxpr: Any) -> int:
-    """Counts the products that are summed, whether in a convolution, a matrix product or `(a *
-    b).sum()`.
+    """Counts the products that are summed: in convolutions, matrix products or `(a * b).sum()`.
 
     Other elementwise work is not counted.
     """

@@ -36,7 +36,7 @@ def require_fits(task: Task, group: DeviceGroup) -> int:
 
 
 def of_train_step(task: Task, group: DeviceGroup) -> int:
-    """The bytes of a train step on one device, as the compiler lays them out, without the data set."""
+    """The bytes of a train step on one device, by the compiler's count, without the data set."""
     weights_and_gradients = 2 * _FLOAT_BYTES * _parameters(task)
     # Far larger arrays would crash the compiler.
     if weights_and_gradients > memory.on_device(group.local[0]):
@@ -46,8 +46,8 @@ def of_train_step(task: Task, group: DeviceGroup) -> int:
     step = on_one_device(task.step, group.local[0], donate_argnums=(0, 1))
     try:
         usage = step.lower(*task.input_shapes(share)).compile().memory_analysis()
-    # An accelerator's compiler refuses what does not fit.
     except jax.errors.JaxRuntimeError as error:
+        # An accelerator's compiler refuses what does not fit.
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return max(upper_bound(task, share), memory.on_device(group.local[0]) + 1)
@@ -56,8 +56,9 @@ def of_train_step(task: Task, group: DeviceGroup) -> int:
 
 
 def upper_bound(task: Task, batch: int) -> int:
-    """An upper bound on a step's memory for the paper's networks: several copies of the weights,
-    maps and votes.
+    """An upper bound on a step's memory for the paper's networks.
+
+    It allows for several copies of the weights, maps and votes.
     """
     network = task.network
     height, width, channels = task.image_shape

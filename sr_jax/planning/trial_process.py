@@ -47,8 +47,7 @@ def can_remember() -> bool:
 
 
 def verdict_of(name: str, trial: Trial, device: Device, may_try_here: bool = False) -> Verdict:
-    """Runs `trial` on `device`, or returns the verdict that is stored for this kind of device and
-    software.
+    """Runs `trial` on `device`, unless a verdict is stored for such a device and this software.
 
     Args:
       name: of the candidate, for the message.

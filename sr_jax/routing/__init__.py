@@ -32,9 +32,9 @@ __all__ = [
 __getattr__, _, _ = lazy_loader.attach(__name__, ["conformance"])
 
 BUILT_IN: dict[str, type[Routing]] = {
+    "self": SelfRouting,
     "dynamic": DynamicRouting,
     "em": EMRouting,
-    "self": SelfRouting,
     "variational": VariationalRouting,
     "inverted_attention": InvertedAttentionRouting,
     "self_attention": SelfAttentionRouting,

@@ -208,7 +208,5 @@ def takes_train(method: Callable[..., Any]) -> bool:
 
 
 def call(method: Callable[..., Any], children: Capsules, train: bool) -> Any:
-    """Calls a routing's method, and tells it whether the network is training if it declares
-    `train`.
-    """
+    """Calls a routing's method, and passes `train` on if the method declares it."""
     return method(children, train=train) if takes_train(method) else method(children)

@@ -1,5 +1,6 @@
-"""The checks that every routing must pass, ours and yours: `python -m sr_jax.routing.conformance
-module:Class`.
+"""The checks that every routing must pass, ours and yours.
+
+Run them with `python -m sr_jax.routing.conformance module:Class`.
 """
 
 import functools
@@ -21,8 +22,9 @@ _BATCH, _CHILDREN, _PARENTS, _POSE = 5, 12, 3, 16
 
 
 def check(routing_class: type[Routing]) -> None:
-    """Raises `AssertionError`, naming the broken rule, unless the class keeps the contract as both
-    kinds of layer.
+    """Checks that the class keeps the contract, as a hidden layer and as a class layer.
+
+    Otherwise it raises `AssertionError`, naming the broken rule.
     """
     require_train_is_passed_on(routing_class)
     for is_class_layer in (False, True):
@@ -35,8 +37,9 @@ def check(routing_class: type[Routing]) -> None:
 
 
 def require_train_is_passed_on(routing_class: type[Routing]) -> None:
-    """Raises `AssertionError` if `__call__` takes `train`, but a method that the class layer calls
-    does not.
+    """Checks that a class layer's methods take `train` if `__call__` does.
+
+    Otherwise it raises `AssertionError`.
     """
     for name in ("log_activation", "class_pose"):
         if takes_train(routing_class.__call__) and not takes_train(getattr(routing_class, name)):
@@ -161,8 +164,10 @@ def _route(
 
 
 def _with_gradients(layer: Routing, train: bool = False) -> Callable[..., Any]:
-    """(variables, children) -> ((parents, log_activation), the gradients of the parameters and of
-    the children).
+    """A function of (variables, children) that gives the routing's outputs and gradients.
+
+    The outputs are (parents, log_activation). The gradients are of the parameters and of the
+    children.
     """
     options: dict[str, Any] = (
         {"mutable": ["batch_stats"], "rngs": jax.random.key(0)} if train else {"mutable": []}

@@ -31,7 +31,8 @@ class EMRouting(Routing):
     From r = 1, iteration t does
 
         w = r a;   mass[j] = Σ_i w;   mu[j], var[j] = the votes' moments, weighted by w / mass
-        a'[j]  = sigmoid(λ_t (beta_a[j] − mass[j] Σ_h (beta_u[j] + ½ log var[j,h]))),   λ_t = 0.01 (1 − 0.95^t)
+        a'[j]  = sigmoid(λ_t (beta_a[j] − mass[j] Σ_h (beta_u[j] + ½ log var[j,h])))
+        λ_t    = 0.01 (1 − 0.95^t)
         r[i,j] = softmax_j(log a'[j] + log N(v[i,j]; mu[j], var[j]))
 
     and u' = mu. W is [N, M, P, P]; beta_u and beta_a are [M].
@@ -100,8 +101,9 @@ class EMRouting(Routing):
 
 
 def _alike(key: Array, shape: tuple[int, ...]) -> Array:
-    """A random rotation for each child, nearly the same for all of its parents, so that assignments
-    start soft.
+    """A random rotation for each child, nearly the same for all of its parents.
+
+    The assignments then start soft.
 
     An assignment is hard once a variance is small, and then passes back only noise. From He weights
     that happens by the second iteration, as a parent fits one child. With one transform for all

@@ -86,7 +86,7 @@ class SelfRouting(Routing):
 
     @nn.compact
     def vote_logits(self, children: Capsules) -> Array:
-        """Σ_i a[i] (W2[i,j] · u[i] + b2[i,j]) / Σ_i a[i]: the class layer has no votes to average."""
+        """Σ_i a[i] (W2[i,j] · u[i] + b2[i,j]) / Σ_i a[i]: a class layer has no votes to average."""
         a = children.activation.T[:, None]
         return safe_divide(jnp.sum(a * self._logits(children), axis=0), a.sum(axis=0)).T
 

@@ -23,8 +23,9 @@ than 1.
 
 
 class VariationalRouting(Routing):
-    """Fits a Bayesian mixture of Gaussians to the votes v[i,j] = u[i] @ W[i,j], where a pose is a
-    P×P matrix.
+    """Fits a Bayesian mixture of Gaussians to the votes v[i,j] = u[i] @ W[i,j].
+
+    A pose is a P×P matrix.
 
     With D = P², h = 0 … D − 1 and the digamma function ψ, and from r = 1/M, each iteration does
 
@@ -78,7 +79,7 @@ class VariationalRouting(Routing):
 
 
 def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array, Array]:
-    """The votes and activations, laid out as in `route_votes` -> r, m and ½ exp(E) (D log 2πe − L)."""
+    """From the votes and activations of `route_votes`, gives r, m and ½ exp(E) (D log 2πe − L)."""
     d = v.shape[ENTRY]
     r = jnp.full_like(v[:, :, :1], 1 / v.shape[PARENT])
     for t in range(1, iterations + 1):
@@ -100,8 +101,9 @@ def _fit(v: Array, a: Array, total: Sum, iterations: int) -> tuple[Array, Array,
 
 
 def _sum_of_digammas(nu: Array, d: int) -> Array:
-    """Σ_h ψ((ν − h) / 2) for h = 0 … D − 1. ψ is slow, so all but the last two come from ψ(x + 1) =
-    ψ(x) + 1/x.
+    """Σ_h ψ((ν − h) / 2) for h = 0 … D − 1.
+
+    ψ is slow, so all terms but the last two come from ψ(x + 1) = ψ(x) + 1/x.
     """
     h = jnp.arange(d)[:, None]
     x = (nu - h) / 2

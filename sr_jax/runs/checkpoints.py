@@ -94,8 +94,8 @@ def restore(folder: epath.Path, epoch: int) -> PyTree:
                 tree = checkpointer.restore(local)
             if re.fullmatch(b"[0-9a-f]{64}", expected) and expected.decode() != _digest(tree):
                 raise ValueError(f"its arrays do not match {_DIGEST}")
-        # Orbax and TensorStore raise many kinds, plain Exception among them.
         except Exception as error:
+            # Orbax and TensorStore raise many kinds, plain Exception among them.
             cause = (
                 phrases.first_line(error).replace(str(local), str(source))[:200]
                 or type(error).__name__
@@ -124,7 +124,7 @@ def set_aside(folder: epath.Path, epoch: int) -> epath.Path:
 
 
 def _remove(checkpoint: epath.Path) -> None:
-    """First makes a checkpoint invisible to readers in one atomic step, and then deletes its files."""
+    """Hides a checkpoint from readers in one atomic step, and then deletes its files."""
     if storage.is_remote(checkpoint):
         storage.remove(checkpoint / _COMPLETE)
     elif checkpoint.exists():
@@ -145,9 +145,7 @@ def _copy(source: epath.Path, target: epath.Path) -> epath.Path:
 
 
 def _digest(tree: PyTree) -> str:
-    """A digest of the arrays that ignores their order, because Orbax restores a named tuple as a
-    dict.
-    """
+    """A digest of the arrays in any order, because Orbax restores a named tuple as a dict."""
     each = sorted(
         hashlib.sha256(np.asarray(leaf).tobytes()).digest() for leaf in jax.tree.leaves(tree)
     )

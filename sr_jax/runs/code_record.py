@@ -30,9 +30,7 @@ def edited_fields(before: Code, now: Code) -> list[str]:
 
 
 def as_edits_of(before: Code, now: Code) -> dict[str, str]:
-    """`now`, in a form that counts as an edit of `before`, for code that is known in another way to
-    differ.
-    """
+    """`now`, made to count as an edit of `before`, for code that is otherwise known to differ."""
     return {
         field: f"{_libraries(before.get(field, ''))}:{digest.rpartition(':')[2]}"
         for field, digest in now.items()

@@ -1,5 +1,6 @@
-"""Copies of runs for other people: with no optimiser state, no image of the data, and no path of
-this machine.
+"""Copies of runs for other people.
+
+They have no optimiser state, no image of the data, and no path of this machine.
 """
 
 import os
@@ -74,9 +75,7 @@ def export(source: storage.PathLike, target: storage.PathLike, weights: bool = T
 
 
 def copy_run(source: Run, target: Run, weights: bool = True) -> None:
-    """Makes `target` a run with the config, metrics and results of `source`, and its best weights
-    if wanted.
-    """
+    """Gives `target` the config, metrics and results of `source`, and if wanted its weights."""
     _copy(source, target, _best(source, is_required=True) if weights else None)
 
 

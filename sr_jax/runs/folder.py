@@ -102,7 +102,7 @@ class Run:
 
     @contextlib.contextmanager
     def skipping_damage(self) -> Iterator[None]:
-        """If the block meets a damaged file, this notes the damage and skips the rest of the block."""
+        """If the block meets a damaged file, this notes the damage and skips the rest."""
         try:
             yield
         except UserError as error:
@@ -118,9 +118,7 @@ class Run:
         absolute_paths: bool = True,
         conventions: Conventions = CURRENT,
     ) -> None:
-        """Writes the run's description. config.json is written last, because it marks the folder as
-        a run.
-        """
+        """Writes the run's description. config.json comes last, since it marks a run."""
         storage.write_json(self.path / "data.json", dataclasses.asdict(info))
         storage.write_json(
             self.path / "environment.json", {**environment, "digests": _digests(config, info)}
@@ -199,21 +197,17 @@ class Run:
         return {}
 
     def initial_weights(self) -> str | None:
-        """The digest of the weights that `train.init_from` had when the run began, if it was
-        recorded.
-        """
+        """The digest of the weights in `train.init_from` when the run began, if recorded."""
         return self.readable_environment().get("initial_weights")
 
     def trained_code(self) -> dict[str, str]:
-        """For each field that names a part of the user's own, the digest of its code at training,
-        if recorded.
-        """
+        """The digest of each of the user's own parts as it was trained, by field, if recorded."""
         # The final result repeats the network's digests, and outlasts a damaged environment.json.
         of_result = self.status().get("result", {}).get("code", {})
         return dict(of_result | self.readable_environment().get("code", {}))
 
     def check_description(self) -> None:
-        """Warns if config.json or data.json has changed in a way that affects the model's output."""
+        """Warns if config.json or data.json has a change that affects the model's output."""
         recorded = self.readable_environment().get("digests", {})
         for name, digest in _digests(self.config(), self.data_info()).items():
             if recorded.get(name, digest) != digest:
@@ -255,8 +249,10 @@ class Run:
     # How far the run has come.
 
     def status(self) -> Json:
-        """`state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`; `unreadable` for
-        a damaged file.
+        """The content of status.json.
+
+        Its `state` is `finished`, `imported`, `diverged`, `failed` or `unfinished`, or `unreadable`
+        if the file is damaged.
         """
         file = self.path / "status.json"
         if not storage.exists(file):
@@ -278,8 +274,9 @@ class Run:
         return status.get("result", status).get("weights")
 
     def best_checkpoint(self) -> int | None:
-        """The epoch of the final weights, or else the best epoch so far. None if its checkpoint is
-        missing.
+        """The epoch of the final weights, or else the best epoch so far.
+
+        It is None if that epoch's checkpoint is missing.
 
         Epoch 0 has the weights that were imported, or those that fine-tuning started from.
         """

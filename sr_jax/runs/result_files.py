@@ -1,4 +1,4 @@
-"""Stores an evaluation's result, and reuses it only while its data, weights and code are unchanged."""
+"""Stores an evaluation's result, and reuses it while its data, weights and code are the same."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -16,9 +16,7 @@ _SUFFIXES = (".npz", ".png", ".json")
 
 
 def differences(run: Run, result: Json) -> Json:
-    """The result's data, dtype, precision and code, where they differ from those that the run was
-    trained with.
-    """
+    """The result's data, dtype, precision and code, where they differ from those of training."""
     model = run.config().model
     own = {
         "fingerprint": _own_fingerprint(run, result.get("split", "")),
@@ -68,8 +66,9 @@ def name_of(name: str, different: Json) -> str:
 
 @dataclasses.dataclass
 class ResultFiles:
-    """The files of one result. An outdated result reads as missing, and a failed write is only a
-    warning.
+    """The files of one result.
+
+    An outdated result reads as missing, and a failed write is only a warning.
 
     Attributes:
       run: the run that they lie in.
@@ -171,9 +170,7 @@ class ResultFiles:
             )
 
     def _set_aside_other_result(self) -> None:
-        """If a result on other data or with other arithmetic has this name, it gets its own, and so
-        is not lost.
-        """
+        """Renames a result on other data or arithmetic that has this name, to keep it."""
         old = self._stored()
         if old is None or self._is_current(old):
             return

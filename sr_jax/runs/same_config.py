@@ -31,15 +31,12 @@ def require_same_config(run: Run, config: Config) -> None:
 
 
 def _started_from(run: Run, source: str) -> bool:
-    """Whether `source` is the run that this one started from, even if that has moved or was
-    deleted.
-    """
+    """Whether this run started from `source`, even if that has moved or was deleted."""
     before = run.config().train.init_from
     if not before:
         return False
-    if before == source or (
-        source not in PRETRAINED_MODELS and before == str(storage.locate(source))
-    ):
+    is_same_folder = source not in PRETRAINED_MODELS and before == str(storage.locate(source))
+    if before == source or is_same_folder:
         return True
     recorded, weights = run.initial_weights(), Run(source).weights()
     if recorded and weights:

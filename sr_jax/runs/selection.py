@@ -6,8 +6,9 @@ from sr_jax.types import Json
 
 
 def merit(record: Json, ties_by_loss: bool = True) -> tuple[float, float]:
-    """Higher is better: the validation accuracy, then minus the loss. Under adversarial training,
-    the robust ones.
+    """The validation accuracy, and then minus the loss, so that higher is better.
+
+    Under adversarial training, these are the robust figures.
 
     If the record's `selected_by` is `balanced_accuracy`, that takes the place of the accuracy.
     """
@@ -26,8 +27,7 @@ def balanced_figures(record: Json) -> Json:
 
 
 def best_epoch(records: list[Json], ties_by_loss: bool = False) -> int:
-    """The epoch of the first record with the best `merit`, or the latest epoch if there is no
-    validation split.
+    """The first epoch with the best `merit`, or the latest if there is no validation split.
 
     Args:
       records: of the epochs. Where they have `validation_robust_accuracy`, that decides.

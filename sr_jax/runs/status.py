@@ -80,9 +80,7 @@ def _look_at(run: Run, name: str, planned: Json) -> Json:
 
 
 def _add_seconds_left(runs: list[Json], models: list[str]) -> None:
-    """Takes the time of an epoch from the run itself, or else from the same model, or else from all
-    runs.
-    """
+    """Estimates each run's time left from its own epochs, or its model's, or those of all runs."""
     timed = [
         (model, run["epoch_seconds"])
         for run, model in zip(runs, models, strict=True)

@@ -53,8 +53,9 @@ class SweepFolder:
         return {str(run.path)[len(str(self.path)) + 1 :]: run for run in self.runs()}
 
     def write_plan(self, runs: list[Json]) -> None:
-        """Stores the runs of the latest sweep: each one's `name`, `epochs`, `model_name`, and a
-        digest of its `model`.
+        """Stores the runs of the latest sweep.
+
+        Each has a `name`, `epochs`, a `model_name`, and a digest of its `model`.
 
         A run that waits for a search also has that `search`, and the `names` that it gets with each
         winner.

@@ -85,9 +85,7 @@ def search(record: Json) -> Json:
 
 
 def files_of_report(page: bytes, names: list[str]) -> list[str]:
-    """Which of the files beside a `page` belong to it, for a report that has no record of its
-    files.
-    """
+    """Which files beside a `page` belong to it, for a report that has no record of them."""
     is_ours = b": sr_jax report</title>" in page
     return [name for name in names if is_ours and _FIRST_REPORT_FILES.fullmatch(name)]
 

@@ -1,5 +1,4 @@
-"""Files in a bucket, such as `gs://BUCKET/run`, and the lease that takes the place of a file lock
-there.
+"""Files in a bucket, such as `gs://BUCKET/run`, and the lease that locks a folder there.
 
 The bucket's own client retries after a transient error. Each function raises `FileNotFoundError`
 for a missing file, and `Unreachable` for any other failure.
@@ -88,8 +87,8 @@ def _client(path: epath.Path) -> Iterator[Any]:
         yield fsspec.filesystem(_protocol(path), use_listings_cache=False)
     except FileNotFoundError as error:
         raise FileNotFoundError(2, "No such file or directory", str(path)) from error
-    # gcsfs's HttpError, and the errors of aiohttp and google-auth, are not OSErrors.
     except Exception as error:
+        # gcsfs's HttpError, and the errors of aiohttp and google-auth, are not OSErrors.
         raise Unreachable(
             f"Cannot reach {path}: {str(error) or type(error).__name__}. A gs:// folder needs "
             "credentials and the `gcs` extra. Nothing that was already saved is lost."
@@ -103,8 +102,9 @@ def _confirm_leases(file: epath.Path) -> None:
 
 
 class Lease:
-    """A lock on a folder in a bucket: a file that names the process that holds it, which a thread
-    keeps renewing.
+    """A lock on a folder in a bucket.
+
+    It is a file that names the process that holds it, and a thread keeps renewing it.
 
     Inside a `with` block, every write to the folder first checks that this process still holds the
     lease.

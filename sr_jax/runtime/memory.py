@@ -12,9 +12,7 @@ _GROUPS = Path("/sys/fs/cgroup")
 
 
 def on_host() -> int:
-    """The bytes that this process may still take, within the limit of its container or its Slurm
-    job.
-    """
+    """The bytes that this process may still take, within its container's or Slurm job's limit."""
     free = int(psutil.virtual_memory().available)
     for limit in _control_group_limits():
         usage = psutil.Process().memory_info()
@@ -49,6 +47,6 @@ def _control_group_limits() -> Iterator[int]:
         for folder in (group, *group.parents):
             try:
                 yield int((root / folder / name).read_text())
-            # The group is hidden from a container, or its limit is `max`.
             except (OSError, ValueError):
+                # The group is hidden from a container, or its limit is `max`.
                 continue

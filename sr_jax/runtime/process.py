@@ -73,8 +73,7 @@ def make_deterministic() -> None:
 
 
 def make_room_for_programs() -> None:
-    """Frees JAX's compiled programs if they take more than half of the memory mappings that Linux
-    allows a process.
+    """Frees JAX's compiled programs once they take half of the memory mappings Linux allows.
 
     On a CPU, each model that is trained keeps about a thousand mappings, and the usual limit is
     65,530. Beyond it the compiler crashes, which would end a long sweep. A program that is still
@@ -86,8 +85,10 @@ def make_room_for_programs() -> None:
 
 
 def _jax_has_started() -> bool:
-    """JAX has no public function for this, but it refuses to change the number of CPU devices once
-    it has started.
+    """Whether JAX has started its devices.
+
+    It has no public function for this, but it refuses to change the number of CPU devices once it
+    has started.
     """
     count = jax.config.values["jax_num_cpu_devices"]
     try:
@@ -117,9 +118,8 @@ def _keep_freed_memory() -> None:
     returned whenever JAX has compiled a program, because a new program needs buffers of other
     sizes. Setting any `MALLOC_` variable turns all this off.
     """
-    if platform.libc_ver()[0] == "glibc" and not any(
-        name.startswith("MALLOC_") for name in os.environ
-    ):
+    user_has_tuned_it = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not user_has_tuned_it:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -135,9 +135,7 @@ def make_folder(path: epath.Path) -> None:
 
 
 def write(path: epath.Path, content: bytes | str) -> None:
-    """Replaces a file atomically: it has its old content or its new content, even if the process is
-    killed.
-    """
+    """Replaces a file atomically, so that a kill leaves either its old content or its new one."""
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")
     make_folder(path.parent)

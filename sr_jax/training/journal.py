@@ -120,8 +120,9 @@ class Journal:
         return history, state
 
     def record_start(self, figures: Json | None, state: PyTree) -> None:
-        """Stores the initial weights as epoch 0, if validation `figures` let them compete with the
-        later epochs.
+        """Stores the initial weights as epoch 0, so that they compete with the later epochs.
+
+        That takes their validation `figures`.
         """
         if not figures or figures["validation_accuracy"] is None:
             return
@@ -162,9 +163,7 @@ class Journal:
             self._write()
 
     def best(self) -> tuple[Json, PyTree]:
-        """The record and the variables of the epoch to test: the best of those that have a
-        checkpoint.
-        """
+        """The record and the variables of the best epoch that has a checkpoint."""
         self.wait()
         record = self._best_record()
         if record["epoch"] == 0:

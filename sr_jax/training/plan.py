@@ -33,8 +33,9 @@ class Layout(NamedTuple):
 
 
 def plan(config: Config, measure: bool = False, devices: Devices = None) -> Json:
-    """The parameters, arithmetic and memory of a new run, from shapes. It fetches no images and no
-    pretrained weights.
+    """The parameters, arithmetic and memory of a new run, from shapes alone.
+
+    It fetches no images and no pretrained weights.
 
     It refuses the same requests as `train`.
 
@@ -99,8 +100,7 @@ def lay_out(
     environment: Json | None = None,
     may_try_here: bool = False,
 ) -> Layout:
-    """Picks the devices and the implementation. A task that cannot fit is refused before any trial
-    runs it.
+    """Picks the devices and the implementation, after refusing a task that cannot fit.
 
     Args:
       experiment: what to train.

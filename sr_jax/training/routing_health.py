@@ -42,9 +42,7 @@ def statistics(model: Model, images: np.ndarray) -> Json:
 
 @jax.jit
 def _summaries(model: Model, images: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-    """For each layer: each capsule's largest activation times M, and the mean entropy divided by
-    log M.
-    """
+    """For each layer, each capsule's largest activation times M, and the mean entropy / log M."""
     peaks, entropies = collections.OrderedDict(), collections.OrderedDict()
     for layer, recorded in model.routing(images).items():
         count = recorded["activation"].shape[-1]

@@ -31,7 +31,7 @@ _to_unit = jax.jit(to_unit)
 
 
 class Measurement(NamedTuple):
-    """The figures for an epoch's record, whether every loss was finite, and any sign of a collapse."""
+    """An epoch's figures, whether every loss was finite, and any sign of a collapse."""
 
     figures: Json
     is_finite: bool
@@ -39,8 +39,9 @@ class Measurement(NamedTuple):
 
 
 class Validator:
-    """Scores a split in equal batches. They are kept on the `devices`, or with None are read from
-    the host.
+    """Scores a split in equal batches.
+
+    They are kept on the `devices`. If that is None, they are read from the host.
 
     If the data has no such split, a few training images show whether the network is healthy. Their
     scores are never reported.
@@ -78,9 +79,7 @@ class Validator:
             ]
 
     def __call__(self, copies: Sequence[PyTree]) -> Measurement:
-        """Measures the model with other variables, of which there is one of the `copies` on each
-        device.
-        """
+        """Measures the model with other variables. Each device has one of the `copies`."""
         models = [dataclasses.replace(self._model, variables=variables) for variables in copies]
         outputs = {"validation": self._log_probs(models, None)}
         if self._adversary:
@@ -134,8 +133,10 @@ class Validator:
 def _attacked(
     adversary: Adversary, model: Model, images: Array, labels: Array, rows: Array
 ) -> Array:
-    """An image that is already misclassified keeps its clean output, so that the attack cannot
-    correct it.
+    """The outputs under attack.
+
+    An image that is already misclassified keeps its clean output, so that the attack cannot correct
+    it.
     """
     clean = model(images)
     attacked = model(adversary(model, keys_for(jax.random.key(0), rows), images, labels))

@@ -1,18 +1,13 @@
 import json
-import os
-import subprocess
-import sys
-import time
 
 import fsspec
-import psutil
 import pytest
 from etils import epath
 
 import sr_jax
-from sr_jax.runs import Run, SweepFolder, presence
-from sr_jax.runtime import buckets
-from sr_jax.sweep import runner
+from sr_jax.learning import Trainer
+from sr_jax.runs import Run, SweepFolder
+from sr_jax.runtime import buckets, locks
 from tests.report.folders import finished
 from tests.support import cli, cli_json, finish, refusal, start, tiny_config
 from tests.sweep.test_sweep import write_sweep
@@ -37,7 +32,6 @@ def test_a_training_run_is_running_and_goes_on_undisturbed(tmp_path):
     (run,) = cli_json("status", tmp_path)["runs"]
     assert (run["state"], run["epoch"], run["accuracy"]) == ("finished", 2, result["accuracy"])
     assert run["latest"] == Run(tmp_path).metrics()[-1]
-    assert not list(tmp_path.glob(".working*"))
 
 
 def test_every_state_and_the_time_left(tmp_path):
@@ -50,7 +44,7 @@ def test_every_state_and_the_time_left(tmp_path):
     SweepFolder(tmp_path).write_plan(
         [{"name": name, "epochs": 10, "model": m} for name, m in models.items()]
     )
-    with presence.announced(live.path):
+    with live.lock():
         result, text = cli_json("status", tmp_path), cli("status", tmp_path).out
     assert {
         run["name"]: (run["state"], run["seconds_left"], run["is_guessed"])
@@ -79,40 +73,40 @@ def test_a_sweep_shows_the_runs_that_wait_also_in_other_shards(tmp_path, monkeyp
         seen.append(cli_json("status", tmp_path / "out"))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "complete", look)
+    monkeypatch.setattr(Trainer, "epoch", look)
     assert cli(*write_sweep(tmp_path, "seeds=3"), "--shard=1/3").code == 130
     assert [run["state"] for run in seen[0]["runs"]] == ["not started", "running", "not started"]
     assert seen[0]["seconds_left"] is None
 
 
 def test_a_killed_process_is_not_live(tmp_path):
-    with presence.announced(epath.Path(tmp_path)):
-        (own,) = tmp_path.iterdir()
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        (tmp_path / own.name.replace(f"-{os.getpid()}-", f"-{process.pid}-")).touch()
-        assert presence.is_live(tmp_path)
+    script = """
+import time
+from etils import epath
+from sr_jax.runtime import locks
+with locks.exclusive(epath.Path(".")):
+    print("locked", flush=True)
+    time.sleep(600)
+"""
+    process = start(python=("-c", script), cwd=tmp_path)
+    try:
+        assert process.stdout.readline() == "locked\n"
+        assert locks.is_held(epath.Path(tmp_path))
+    finally:
         process.kill()
-        while psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.01)
-        assert not presence.is_live(tmp_path)
-    elsewhere = tmp_path / f".working-0-{process.pid}-another-host"
-    elsewhere.touch()
-    assert presence.is_live(tmp_path)
-    os.utime(elsewhere, (0, time.time() - 121))
-    assert not presence.is_live(tmp_path)
-    with presence.announced(epath.Path(tmp_path)):
-        assert len(list(tmp_path.iterdir())) == 1
+        process.communicate()
+    assert not locks.is_held(epath.Path(tmp_path))
 
 
 def test_in_a_bucket_the_lease_shows_a_live_run(monkeypatch):
     memory, folder = fsspec.filesystem("memory"), epath.Path("gs://bucket/status")
     monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: memory)
     monkeypatch.setattr(buckets, "LEASE_SETTLE_SECONDS", 0)
-    assert not presence.is_live(folder)
+    assert not locks.is_held(folder)
     with buckets.Lease(folder / ".lock"):
-        assert presence.is_live(folder)
+        assert locks.is_held(folder)
         monkeypatch.setattr(buckets, "LEASE_SECONDS", 0)
-        assert not presence.is_live(folder)
+        assert not locks.is_held(folder)
 
 
 def test_status_writes_nothing_and_needs_neither_an_accelerator_nor_the_users_code(

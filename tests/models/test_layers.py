@@ -4,6 +4,7 @@ import json
 import sys
 
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -11,13 +12,15 @@ import pytest
 
 import sr_jax
 from sr_jax import routing
+from sr_jax.building import unused_fields
 from sr_jax.building.defaults import resolve
 from sr_jax.evaluation.explain import explain
 from sr_jax.interop import to_stablehlo
+from sr_jax.layers import ClassCaps, PrimaryCaps
 from sr_jax.models.classifier import Classifier, class_layer_children, variable_shapes
+from sr_jax.routing import DynamicRouting
 from sr_jax.runs import Run
 from sr_jax.sweep.run_groups import label
-from sr_jax.training import contracts
 from sr_jax.training.plan import plan
 from tests import own_parts
 from tests.support import assert_close, cli, cli_json, flags, last_state, refusal, tiny_config
@@ -153,7 +156,7 @@ def test_bad_layers_are_refused_before_training(tmp_path, layers, changes, cause
 )
 def test_a_field_that_every_layer_overrides_is_pointed_out(name, field, value, is_idle, capsys):
     config = resolve(sr_jax.config.load(name, {field: value}))
-    contracts.checked_task(config, sr_jax.data.open_source(config).info)
+    unused_fields.check(config, sr_jax.data.open_source(config).info)
     assert (f"{field} has no effect" in capsys.readouterr().err) == is_idle
 
 
@@ -211,3 +214,13 @@ def test_an_own_head_is_planned_resumed_attacked_converted_and_reported(tmp_path
     assert "| PooledHead " in (run / "report/errors.md").read_text()
     with pytest.raises(sr_jax.UserError, match="has no capsules"):
         sr_jax.load(run).poses(np.zeros((1, 8, 8, 1)))
+
+
+def test_primary_capsules_that_do_not_suit_their_routing_are_refused():
+    def initialise(squashes):
+        layers = [PrimaryCaps(2, squashes=squashes), ClassCaps(DynamicRouting(3))]
+        return jax.eval_shape(nn.Sequential(layers).init, jax.random.key(0), np.ones((1, 2, 2, 4)))
+
+    assert "activation" not in initialise(squashes=True)["params"]["layers_0"]
+    with pytest.raises(sr_jax.UserError, match="squashes=True"):
+        initialise(squashes=False)

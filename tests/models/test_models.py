@@ -10,7 +10,6 @@ from PIL import Image
 
 import sr_jax
 from sr_jax import kernels, losses
-from sr_jax.building.defaults import resolve
 from sr_jax.config.fields import BACKBONES, HEADS
 from sr_jax.data import DataInfo
 from sr_jax.models.classifier import (
@@ -20,7 +19,7 @@ from sr_jax.models.classifier import (
     initialise,
     variable_shapes,
 )
-from tests.support import assert_close, tiny_config
+from tests.support import assert_close
 
 
 def small(head, **fields):
@@ -123,7 +122,7 @@ def test_any_image_size(backbone, height, width, depth, first_stride):
     router = variable_shapes(network, (height, width, 5))["params"]["head"]["classes"]["routing"][
         "W2"
     ]
-    assert router.shape == (class_layer_children(network, (height, width)), 3, 16)
+    assert router.shape == (class_layer_children(network, (height, width, 5)), 3, 16)
 
 
 @pytest.mark.parametrize(
@@ -201,10 +200,8 @@ def test_a_loaded_model_composes(trained_runs):
 
 def test_picture_files_are_read_on_the_runs_scale(tmp_path):
     Image.fromarray(np.array([[0, 341], [682, 1023]], np.uint16)).save(tmp_path / "ten_bits.png")
-    config = resolve(tiny_config({"data.path": tmp_path, "data.pixel_max": 1023}, "custom_sr"))
-    model = sr_jax.Model.of(
-        config, DataInfo((2, 2, 1), ("a", "b")), {"params": {}, "batch_stats": {}}
-    )
+    info = DataInfo((2, 2, 1), ("a", "b"), pixel_max=1023)
+    model = sr_jax.Model.of(small("self"), info, {"params": {}, "batch_stats": {}}, 1)
     np.testing.assert_allclose(
         model.read(tmp_path / "ten_bits.png").ravel(), [0, 1 / 3, 2 / 3, 1], atol=1e-6
     )

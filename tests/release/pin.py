@@ -98,8 +98,10 @@ SWEEP = f"""from sr_jax.sweep import Attacks, Audit, Runs
 
 
 def get_sweep():
-    evaluations = [Attacks("fgsm", 0.3, "corrected", False, limit=16), Audit(8 / 255, 16, ("fgsm", "pgd"))]
-    return [Runs(["digits_sr"], [{ ({**TINY, "model.head": "avgpool"})!r}], 3, (0.1, 0.01), evaluations)]
+    attacks = Attacks("fgsm", 0.3, "corrected", False, limit=16)
+    evaluations = [attacks, Audit(8 / 255, 16, ("fgsm", "pgd"))]
+    model = { ({**TINY, "model.head": "avgpool"})!r}
+    return [Runs(["digits_sr"], [model], 3, (0.1, 0.01), evaluations)]
 """
 
 

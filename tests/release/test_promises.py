@@ -35,14 +35,18 @@ def stored(release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def later(tmp_path, monkeypatch):
-    """The same, for the work of c24e6d2 that the first release could not do."""
-    with tarfile.open(Path(__file__).parent / "c24e6d2/later.tar.xz") as archive:
+@pytest.fixture(params=["c24e6d2", "1c7989a"])
+def later(request, tmp_path, monkeypatch):
+    """The same, for the work that the first release could not do."""
+    with tarfile.open(Path(__file__).parent / request.param / "later.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "own_stored", raising=False)
+
+
+def written_arrays(folder):
+    return {file.name: file.stat().st_mtime_ns for file in Path(folder).glob("results/*.npz")}
 
 
 @pytest.mark.usefixtures("stored")
@@ -57,20 +61,9 @@ def test_a_finished_run_gives_its_score(folder):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stored")
-def test_stored_attacks_and_audits_are_reused_and_reported():
+def test_stored_attacks_and_audits_are_reported_and_come_out_the_same(release):
     before = Run("finished").results("a")
-    for words in pin.EVALUATIONS:
-        finished = cli(*words, "--json")
-        assert finished.code == 0, finished.err
-        assert not [
-            line for line in finished.err.splitlines() if "ε = 0.3" in line or " at 16/255" in line
-        ]
-    after = Run("finished").results("a")
-    assert after.keys() == before.keys()
-    for name, result in before.items():
-        assert {
-            key: after[name][key] for key in result if key != "warnings"
-        }.items() <= result.items()
+    assert len(before) >= len(pin.EVALUATIONS)
     cli_json("report", "finished")
     for kind, key, column in (
         ("attack", "success_rate", "success"),
@@ -83,6 +76,19 @@ def test_stored_attacks_and_audits_are_reused_and_reported():
             100 * result[key] for name, result in before.items() if name.startswith(kind)
         )
         assert sorted(float(row[f"{column}_percent"]) for row in rows) == pytest.approx(expected)
+
+    arrays = written_arrays("finished")
+    for words in pin.EVALUATIONS:
+        cli_json(*words)
+    after = Run("finished").results("a")
+    assert after.keys() == before.keys()
+    for name, result in before.items():
+        key = "success_rate" if name.startswith("attack") else "robust_accuracy"
+        assert after[name][key] == result[key]
+    # The first release stored too little for its results to be reused.
+    if release.name != "85ec4b2":
+        assert arrays
+        assert written_arrays("finished") == arrays
 
 
 def assert_ends_as(workdir, unbroken):
@@ -127,8 +133,8 @@ def test_so_does_one_with_later_features(name):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("later")
-def test_a_run_with_copies_in_its_test_set_keeps_its_splits_and_is_scored_without_them():
+@pytest.mark.parametrize("later", ["c24e6d2"], indirect=True)
+def test_a_run_with_copies_in_its_test_set_keeps_its_splits_and_is_scored_without_them(later):
     resume("copies", pin.LATER_UNFINISHED["copies"])
     resumed, unbroken = Run("unfinished/copies"), Run("unbroken/copies")
     assert resumed.data_info().fingerprints == unbroken.data_info().fingerprints
@@ -136,6 +142,13 @@ def test_a_run_with_copies_in_its_test_set_keeps_its_splits_and_is_scored_withou
     result = resumed.status()["result"]
     assert result["seen"] > 0
     assert result["examples"] + result["seen"] == unbroken.status()["result"]["examples"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("later", ["1c7989a"], indirect=True)
+def test_a_run_that_kept_copies_together_keeps_its_splits(later):
+    resume("copies", pin.LATER_UNFINISHED["copies"])
+    assert_ends_as("unfinished/copies", "unbroken/copies")
 
 
 @pytest.mark.slow

@@ -151,7 +151,7 @@ def test_guards_leave_ordinary_results_alone():
 
 @pytest.mark.parametrize("name", PAPER_ROUTINGS)
 def test_fast_form_never_holds_the_votes(name):
-    """A structural check on the traced program, forward and backward, at the paper's ConvCaps size."""
+    """A check of the traced program, forward and backward, at the paper's ConvCaps size."""
     inputs = Capsules(
         jax.ShapeDtypeStruct((1024, 288, 16), "float32"),
         jax.ShapeDtypeStruct((1024, 288), "float32"),

@@ -1,77 +1,102 @@
+"""A run knows what its user's code computed, and never runs code from its own folder."""
+
 import importlib
 import json
-import linecache
-import sys
-import types
 
 import pytest
 
-from sr_jax import UserError, config, loading
+import sr_jax
+from sr_jax import UserError, loading
 from sr_jax.building import code_digest
-from sr_jax.runs import Run
-from tests.support import finish, start
+from sr_jax.building.defaults import resolve
+from sr_jax.data import DataInfo
+from sr_jax.runs import Run, code_record
+from tests.support import finish, start, tiny_config
+from tests.training.support import Stopped, stop
 
-FILES = {
-    "own_lab/__init__.py": "",
-    "own_lab/nets/route.py": (
-        "import numpy\nfrom ..maths import scale\ndef Part():\n    import own_late\n"
-    ),
-    "own_lab/maths.py": "from own_lab import constants\nscale = 1\n",
-    "own_lab/constants.py": "import own_lab.maths\nk = 1\n",
-    "own_late.py": "x = 1\n",
-    "own_lab/unused.py": "y = 1\n",
-}
+INFO = DataInfo((8, 8, 1), tuple("abc"))
+BACKBONE = """
+import flax.linen as nn
+import own_settings
+
+UNUSED = 1
+
+def activate(x):
+    return nn.leaky_relu(x, own_settings.SLOPE)
+
+class Backbone(nn.Module):
+    @nn.compact
+    def __call__(self, images, train):
+        return activate(nn.Conv(4, (4, 4), strides=4)(images))
+"""
+LOSS = """
+import optax
+
+def loss(log_scores, labels):
+    return 1.0 * optax.softmax_cross_entropy_with_integer_labels(log_scores, labels)
+"""
+OWN_BACKBONE = {"model.backbone": "own_net:Backbone", "model.head": "avgpool", "train.epochs": 1}
 
 
-def digest(part="own_lab.nets.route:Part"):
-    return code_digest.digests(config.default(model={"head": part}))["model.head"]
+def digest():
+    return code_digest.of_network(resolve(tiny_config(OWN_BACKBONE)), INFO)
 
 
-@pytest.mark.parametrize("is_imported", [False, True])
-@pytest.mark.parametrize("edited", FILES)
-def test_a_digest_covers_what_the_part_imports_and_no_more(edited, is_imported, write_module):
-    def now():
-        if is_imported:
-            importlib.import_module("own_lab.nets.route")
-        return digest()
+@pytest.fixture
+def backbone(write_module):
+    write_module("own_settings.py", "SLOPE = 0.1")
+    write_module("own_net.py", BACKBONE)
 
-    for name, text in FILES.items():
-        write_module(name, text)
+
+@pytest.mark.usefixtures("backbone")
+@pytest.mark.parametrize(
+    ("file", "text", "is_an_edit"),
+    [
+        ("own_net.py", BACKBONE.replace("activate", "bend") + "# A comment.", False),
+        ("own_net.py", BACKBONE.replace("UNUSED = 1", "UNUSED = 2"), False),
+        ("own_net.py", BACKBONE.replace("nn.leaky_relu", "nn.elu"), True),
+        ("own_settings.py", "SLOPE = 0.2", True),
+    ],
+    ids=["names", "unused", "helper", "constant"],
+)
+def test_an_edit_is_a_change_in_what_is_computed(file, text, is_an_edit, write_module):
     before = digest()
-    assert not [name for name in sys.modules if name.startswith("own_")]
-    write_module(edited, f'"""Words."""\n\n\n{FILES[edited]}  # More words.\n')
-    assert now() == before
-    write_module(edited, FILES[edited] + "z = 2\n")
-    assert (now() == before) == (edited == "own_lab/unused.py")
+    write_module(file, text)
+    assert bool(code_record.edited_fields(before, digest())) == is_an_edit
 
 
-def test_an_edit_counts_only_once_it_is_loaded(write_module, tmp_path):
-    write_module("own_part.py", "Part = 1\n")
-    module = importlib.import_module("own_part")
-    before = digest("own_part:Part")
-    (tmp_path / "code/own_part.py").write_text("Part = 22\n")
-    assert digest("own_part:Part") == before
-    importlib.reload(module)
-    assert digest("own_part:Part") != before
+@pytest.mark.usefixtures("backbone")
+def test_another_version_of_jax_is_no_edit(write_module, monkeypatch):
+    before = digest()
+    monkeypatch.setattr(code_digest, "_LIBRARIES", "next")
+    assert digest() != before
+    assert code_record.edited_fields(before, digest()) == []
 
 
-def test_a_part_in_a_notebook(monkeypatch):
-    def of(cell):
-        monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
-        name = f"<cell {hash(cell)}>"  # IPython keeps the source of its cells in the same way.
-        monkeypatch.setitem(
-            linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name)
-        )
-        exec(compile(cell, name, "exec"), vars(sys.modules["__main__"]))
-        return digest("__main__:Part")
+@pytest.mark.slow
+@pytest.mark.usefixtures("backbone")
+def test_a_value_that_a_script_changes_between_two_runs_takes_effect(tmp_path):
+    settings = importlib.import_module("own_settings")
+    losses = []
+    for index, slope in enumerate((0.0, -1.0, 0.0)):
+        settings.SLOPE = slope
+        losses.append(sr_jax.train(tiny_config(OWN_BACKBONE), tmp_path / str(index))["loss"])
+    assert losses[0] == losses[2] != losses[1]
 
-    cell = "K = 2\nother = 3\ndef f(x): return K * x\n"
-    cell += "class Part:\n    heat = 4\n    def __call__(self, x): return f(x) + 5"
-    assert of(cell) == of("\n\n" + cell.replace("3", "9"))
-    assert (
-        len({of(cell.replace(old, "9")) for old in "245"} | {of(cell), of(cell.replace("*", "+"))})
-        == 5
-    )
+
+@pytest.mark.slow
+def test_a_run_goes_on_only_with_the_code_that_it_began_with(tmp_path, write_module):
+    config = tiny_config({"train.loss": "own_loss:loss", "model.head": "avgpool"})
+    write_module("own_loss.py", LOSS)
+    with pytest.raises(Stopped):
+        sr_jax.train(config, tmp_path / "run", on_epoch=stop)
+    write_module("own_loss.py", LOSS.replace("1.0", "2.0"))
+    with pytest.raises(UserError, match=r"the code of train\.loss=own_loss:loss changed"):
+        sr_jax.train(config, tmp_path / "run")
+    assert len(Run(tmp_path / "run").metrics()) == 1
+    write_module("own_loss.py", LOSS)
+    sr_jax.train(config, tmp_path / "run")
+    assert len(Run(tmp_path / "run").metrics()) == 2
 
 
 def rewrite_config(run, **sections):

@@ -6,11 +6,11 @@ import threading
 
 import numpy as np
 import pytest
-from sr_jax.data.seen import Seen
 
 from sr_jax import UserError
 from sr_jax.data import DataInfo
 from sr_jax.data.split_data import SplitData
+from sr_jax.data.trained_images import TrainedImages
 from sr_jax.runs import Run, checkpoints
 from sr_jax.runs.selection import best_epoch
 from sr_jax.runtime import storage
@@ -39,20 +39,18 @@ def state(epoch):
 
 
 def begin(folder, changes=None):
-    journal = Journal(
-        Run(folder), tiny_config({"train.epochs": 4, **(changes or {})}), lambda: None
-    )
-    return journal, journal.begin(SplitData(INFO, {}, {}, Seen()), DeviceGroup.of())
+    journal = Journal(Run(folder), tiny_config({"train.epochs": 4, **(changes or {})}))
+    return journal, journal.begin(SplitData(INFO, {}, {}, TrainedImages()), DeviceGroup.of(), {})
 
 
 def train(folder, epochs=4, **options):
-    journal, progress = begin(folder, **options)
-    done = len(progress.history)
-    assert progress.history == history(done)
-    assert not done or progress.state["params"]["w"].tolist() == [done] * 9
+    journal, (records, last_state) = begin(folder, **options)
+    done = len(records)
+    assert records == history(done)
+    assert not done or last_state["params"]["w"].tolist() == [done] * 9
     for epoch in range(done + 1, epochs + 1):
         journal.record_in_background(history(epoch), state(epoch))
-    return done, journal.best_epoch(history(epochs))
+    return done, journal.best()[0]["epoch"]
 
 
 @pytest.mark.parametrize(("recipe", "best"), [("quick", 3), ("paper", 2)])
@@ -93,7 +91,7 @@ def test_quick_epochs_in_a_bucket_are_stored_together(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "is_remote", lambda path: str(path) == str(tmp_path))
     for epoch in range(1, 5):
         journal.record_in_background(history(epoch), state(epoch))
-    assert (journal.best_epoch(history(4)), saved) == (3, [1, 3, 4])
+    assert (journal.best()[0]["epoch"], saved) == (3, [1, 3, 4])
     assert (checkpoints.epochs(Run(tmp_path).checkpoints), Run(tmp_path).metrics()) == (
         [3, 4],
         history(4),

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from sr_jax import UserError, config, loading
+from sr_jax import config, loading
 from sr_jax.building import code_digest
 from sr_jax.runs import Run, checkpoints, result_files
 from sr_jax.runtime import storage
@@ -110,7 +110,7 @@ def test_a_result_is_not_reused_after_the_users_code_changes(
     run.create(
         run.config(),
         run.data_info(),
-        {**run.environment(), "code": code_digest.digests(run.config())},
+        {**run.environment(), "code": code_digest.of_network(run.config(), run.data_info())},
     )
     store(loading.open_run(run.path), 1)
     write_module("own_settings.py", "GAIN = 0.5")
@@ -179,11 +179,10 @@ def test_a_field_without_effect_is_refused(change, trained_runs):
     assert "would have no effect" in refusal("eval", trained_runs(), f"--config.{change}")
 
 
-def test_a_command_that_reads_no_data_takes_no_data_field():
-    run = loading.pretrained.original("cifar10_sr1")
-    assert loading.config_of(run, {"data.path": "here"}).data.path == "here"
-    with pytest.raises(UserError, match="does not read the run's data"):
-        loading.config_of(run, {"data.path": "here"}, reads_data=False)
+def test_a_command_that_reads_no_data_takes_no_data_field(tmp_path):
+    assert "does not read the run's data" in refusal(
+        "convert", "cifar10_sr1", tmp_path / "file", "--to=safetensors", "--config.data.path=here"
+    )
 
 
 def test_the_weights_are_those_that_the_run_recorded(run, tmp_path):

@@ -7,7 +7,7 @@ import tomllib
 import jax
 import pytest
 
-from sr_jax.runtime import accelerators, gpus, parallel
+from sr_jax.runtime import accelerators, batches, devices, gpus
 from tests.runtime.gpus import pretend
 from tests.support import ROOT, finish, start
 
@@ -31,8 +31,8 @@ def said(monkeypatch, capsys):
         monkeypatch.setattr(importlib.metadata, "version", installed)
         jax.config.update("jax_platforms", platforms)
         accelerators.warn_if_unused.cache_clear()
-        parallel.DeviceGroup.of()
-        parallel.spread(lambda item, device: item, [0])
+        devices.DeviceGroup.of()
+        batches.spread(lambda item, device: item, [0])
         return capsys.readouterr().err
 
     yield say
@@ -47,6 +47,7 @@ def said(monkeypatch, capsys):
         ([H100], "535.104.05", "cuda12"),
         ([H100, "Tesla V100-SXM2-16GB"], "580.65.06", "cuda12"),
         (["NVIDIA GeForce GTX 1080 Ti"], "580.65.06", "cuda12"),
+        (["GeForce GTX 960M"], "580.65.06", "cuda12"),
         ([H100], "470.82.01", None),
         ([], "", None),
     ],

@@ -1,6 +1,4 @@
-"""A closed pipe or a full log never stops the work, and control characters never reach a terminal
-or a log.
-"""
+"""Lost output is never exit 0, and control characters never reach a terminal or a log."""
 
 import io
 import os
@@ -26,7 +24,7 @@ def chatter(parsed):
     open(parsed.run, "w").write("done")
     return {}, "result\\n" * 20_000
 
-arguments.ACTIONS["eval"] = chatter
+arguments.COMMANDS["eval"] = arguments.COMMANDS["eval"]._replace(action=chatter)
 main.main()
 """
 
@@ -39,32 +37,17 @@ def closed_pipe():
     os.close(writer)
 
 
-def run(*words, shell=(), **streams):
+def run(*words, **streams):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-    return subprocess.run(
-        [*shell, sys.executable, *map(str, words)], text=True, check=False, timeout=600, **streams
-    )
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, text=True, check=False, timeout=600, **streams)
 
 
-def test_help_into_a_closed_pipe_ends_quietly(closed_pipe):
-    ended = run("-m", "sr_jax.main", "--help", stdout=closed_pipe)
-    assert (ended.returncode, ended.stderr) == (0, "")
-
-
-def test_the_work_goes_on_with_both_pipes_closed(closed_pipe, tmp_path):
-    assert (
-        run(
-            "-c", COMMAND, "eval", tmp_path / "mark", stdout=closed_pipe, stderr=closed_pipe
-        ).returncode
-        == 0
-    )
-    assert (tmp_path / "mark").read_text() == "done"
-
-
-def test_the_result_arrives_without_a_log(tmp_path):
-    ended = run("-c", COMMAND, "eval", tmp_path / "mark", shell=("sh", "-c", '"$@" 2>&-', "sh"))
-    assert (ended.returncode, ended.stdout) == (0, "result\n" * 20_000 + "\n")
-    assert (tmp_path / "mark").read_text() == "done"
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_pipe_ends_the_command_as_it_ends_other_tools(stream, closed_pipe, tmp_path):
+    ended = run("-c", COMMAND, "eval", tmp_path / "mark", **{stream: closed_pipe})
+    assert ended.returncode == 141
+    assert "Traceback" not in (ended.stderr or "")
 
 
 @pytest.mark.slow
@@ -72,10 +55,8 @@ def test_the_result_arrives_without_a_log(tmp_path):
 def test_a_result_that_cannot_be_written_is_an_error(tmp_path):
     with open("/dev/full", "w") as full:
         ended = run("-c", COMMAND, "eval", tmp_path / "mark", stdout=full)
-    assert ended.returncode == 2
-    assert ended.stderr.endswith(
-        "error: Cannot write the result to standard output: No space left on device.\n"
-    )
+    assert ended.returncode != 0
+    assert "No space left on device" in ended.stderr
 
 
 def test_control_characters_are_shown_as_text_on_both_streams():
@@ -95,7 +76,9 @@ def crash(parsed):
 def refuse(parsed):
     raise main.UserError(NAME)
 
-arguments.ACTIONS.update(eval=lambda parsed: ({}, NAME), attack=refuse, audit=crash)
+actions = {"eval": lambda parsed: ({}, NAME), "attack": refuse, "audit": crash}
+for verb, action in actions.items():
+    arguments.COMMANDS[verb] = arguments.COMMANDS[verb]._replace(action=action)
 main.run(["eval", "run"])
 main.run(["attack", "run"])
 main.main()

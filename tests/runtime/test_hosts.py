@@ -30,10 +30,13 @@ arguments = parser.parse_args()
 os.environ["CUDA_VISIBLE_DEVICES"] = arguments.sees or "0,1,2,3"
 # As JAX does under Slurm, a process with no choice of its own is given the GPU of its local rank.
 initialize = jax.distributed.initialize
-jax.distributed.initialize = lambda *given, **options: initialize(*given[:3], given[3] or [given[2]], **options)
+def with_local_devices(*given, **options):
+    initialize(*given[:3], given[3] or [given[2]], **options)
+jax.distributed.initialize = with_local_devices
 try:
     host_flags.join(arguments)
-    print(jax.config.values["jax_cuda_visible_devices"], jax.config.values["jax_enable_compilation_cache"])
+    values = jax.config.values
+    print(values["jax_cuda_visible_devices"], values["jax_enable_compilation_cache"])
 except UserError as error:
     print(error)
 """

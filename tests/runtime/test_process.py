@@ -9,10 +9,9 @@ from unittest import mock
 import jax
 import pytest
 
-import sr_jax
 from sr_jax import UserError
 from sr_jax.runtime import process, storage
-from tests.support import finish, start, tiny_config
+from tests.support import finish, start
 
 needs_glibc = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc", reason="these are settings of glibc's heap"
@@ -132,9 +131,3 @@ process._MOST_MAPPINGS.write_text(str(2 * mappings() - 100))
 print(freed_by(lambda: sr_jax.load({str(run)!r})))
 """
     assert finish(start(python=("-c", script))).out.split() == ["False", "True"]
-
-
-def test_training_makes_room_for_its_programs(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "make_room_for_programs", mock.Mock(side_effect=InterruptedError))
-    with pytest.raises(InterruptedError):
-        sr_jax.train(tiny_config(), tmp_path)

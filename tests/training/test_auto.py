@@ -18,6 +18,7 @@ from sr_jax.planning import candidate_trials, choice, trial_process
 from sr_jax.planning.candidate_trials import Verdict
 from sr_jax.planning.choice import Choice
 from sr_jax.runs import Run
+from sr_jax.runtime import storage
 from sr_jax.runtime.devices import DeviceGroup
 from tests.support import assert_close, cli, flags, last_state, tiny_config, untimed_metrics
 from tests.training.stand_in import TRAINING_ROWS, StandIn
@@ -35,11 +36,12 @@ def remembered(tmp_path, monkeypatch):
 
     Trial processes still share the compiled programs.
     """
-    monkeypatch.setattr(
-        trial_process,
-        "storage",
-        SimpleNamespace(cache_folder=lambda name: tmp_path / "cache" / name),
-    )
+    usual = storage.cache_folder
+
+    def cache_folder(name):
+        return tmp_path / "cache" / name if name == "trials" else usual(name)
+
+    monkeypatch.setattr(storage, "cache_folder", cache_folder)
     return tmp_path / "cache/trials"
 
 
@@ -82,8 +84,7 @@ def verdicts(monkeypatch):
 
 def choose(network=NETWORK, **arguments):
     return choice.choose(
-        network,
-        (4, 8, 8, 1),
+        SimpleNamespace(network=network, batch_size=4, image_shape=(8, 8, 1)),
         DeviceGroup.of(),
         **{"asked": "auto", "train_flops": 1e15, **arguments},
     )
@@ -108,11 +109,13 @@ def train(workdir, fault):
     ],
 )
 def test_a_trial_names_what_is_wrong(fault, failure):
-    layers = [candidate_trials.Layer(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
+    layers = [candidate_trials.RoutingCall(StandIn(3, 2, fault=fault), "__call__", (40, 5, 2))]
     verdict = trial_process._attempt(
         functools.partial(candidate_trials.try_form, layers, "pallas", "default")
     )
-    assert (str(verdict.failure), verdict.is_final) == (failure, fault != "memory")
+    # An error may be the machine's, so only a result is final.
+    has_result = fault not in ("raises", "memory")
+    assert (str(verdict.failure), verdict.is_final) == (failure, has_result)
 
 
 def test_only_layers_that_have_kernels_are_tried_at_their_real_shapes():
@@ -126,12 +129,13 @@ def test_only_layers_that_have_kernels_are_tried_at_their_real_shapes():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tunes_every_run", "offers_kernels")
-def test_a_kernel_that_kills_its_process_ends_neither_this_run_nor_the_next(tmp_path):
+def test_a_kernel_that_kills_its_process_does_not_end_the_run(tmp_path, remembered):
     notice = "Not using model.implementation=pallas: it ended its process with exit code -6."
     used, said = train(tmp_path / "first", "kills")
     assert (used, notice in said, "Trying" in said) == ("fast", True, True)
-    used, said = train(tmp_path / "next", "kills")
-    assert (used, notice in said, "Trying" in said) == ("fast", True, False)
+    # A busy card can end a process too, so only the fast form's verdict is remembered.
+    verdicts = [json.loads(file.read_text()) for file in remembered.glob("*/verdict.json")]
+    assert [verdict["failure"] for verdict in verdicts] == [None]
 
 
 @pytest.mark.slow
@@ -159,7 +163,7 @@ def test_a_run_with_compiler_options_resumes_exactly_without_the_remembered_outc
     sr_jax.train(config, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         sr_jax.train(config, tmp_path / "resumed", on_epoch=stop)
-    (file,) = remembered.glob("*.json")
+    (file,) = remembered.glob("*/verdict.json")
     file.write_text(json.dumps({"failure": "it has broken since"}))
     sr_jax.train(config, tmp_path / "resumed")
     assert [
@@ -206,7 +210,7 @@ def test_running_out_of_memory_is_not_remembered(verdicts):
 def test_a_damaged_outcome_costs_only_another_trial(verdicts, remembered, content):
     verdicts += [Verdict(None, 2.0, 1.0), Verdict(None, 0.5, 1.0)]
     choose()
-    next(remembered.glob("*.json")).write_text(content)
+    next(remembered.glob("*/verdict.json")).write_text(content)
     assert choose().compiler_options == OPTION
 
 
@@ -253,8 +257,7 @@ def test_a_device_that_only_one_process_can_hold_is_tried_only_where_no_run_is_a
 def test_a_recorded_choice_counts_only_where_it_was_checked(changes, expected):
     environment = {"device_kind": "cpu", "device_count": 1, "versions": {"jax": jax.__version__}}
     environment |= {"implementation": "pallas", "compiler_options": OPTION, **changes}
-    run = SimpleNamespace(exists=lambda: True, environment=lambda: environment)
-    assert choice.recorded_choice(run, DeviceGroup.of()) == expected
+    assert choice.recorded_in(environment, DeviceGroup.of()) == expected
 
 
 @pytest.mark.parametrize(

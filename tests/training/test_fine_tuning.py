@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import flax.linen as nn
 import jax
@@ -6,13 +8,22 @@ import pytest
 from sklearn.datasets import load_digits
 
 import sr_jax
-from sr_jax.building import initial_weights
+from sr_jax.building import other_channels
 from sr_jax.building.defaults import resolve
 from sr_jax.learning import freezing
 from sr_jax.models import Classifier
 from sr_jax.runs import Run
-from tests.support import TRAINED, assert_close, cli, flags, last_state, refusal, tiny_config
-from tests.training.support import Stopped, stop
+from tests.support import (
+    TRAINED,
+    assert_close,
+    cli,
+    cli_json,
+    flags,
+    last_state,
+    refusal,
+    tiny_config,
+)
+from tests.training.support import Stopped, start_from, stop
 
 
 def fine_tune(workdir, source, changes):
@@ -74,7 +85,9 @@ def test_other_classes_sizes_and_channels_with_a_frozen_backbone(run, tmp_path):
         .repeat(2, 2)[..., None]
         .repeat(3, 3)
     )
-    np.savez(tmp_path / "parity.npz", x_train=colour, y_train=digits.target % 2)
+    np.savez(
+        tmp_path / "parity.npz", x_train=colour, y_train=np.where(digits.target % 2, "odd", "even")
+    )
     changes = {
         "data.name": "custom",
         "data.path": tmp_path / "parity.npz",
@@ -125,5 +138,50 @@ def test_a_frozen_part_runs_in_inference_mode(frozen):
 def test_another_routing_keeps_the_primary_capsules_but_no_routing_weights(trained_runs):
     source = trained_runs("uniform")  # Its W has the name and shape of dynamic routing's.
     config = resolve(tiny_config({**TRAINED, "model.head": "dynamic", "train.init_from": source}))
-    head = initial_weights.start_from(config, Run(source).data_info())[0]["params"]["head"]
+    head = start_from(config, Run(source).data_info())[0]["params"]["head"]
     assert list(head) == ["primary"]
+
+
+def start_on(source, classes, changes=None):
+    config = resolve(
+        sr_jax.config.load("digits_sr", {"train.init_from": source, **(changes or {})})
+    )
+    info = dataclasses.replace(Run(source).data_info(), classes=tuple(classes))
+    return config, start_from(config, info)[0]["params"]
+
+
+def test_a_class_keeps_its_weights_by_name(trained_runs):
+    source = trained_runs("avgpool")
+    before = sr_jax.load(source).variables["params"]["head"]["classes"]
+    _, params = start_on(source, ["7", "new", "2"], {"model.head": "avgpool"})
+    for name, array in params["head"]["classes"].items():
+        np.testing.assert_array_equal(array[..., [0, 2]], before[name][..., np.array([7, 2])])
+        assert np.isnan(array[..., 1]).all()  # It starts at random.
+
+
+def test_the_network_is_the_sources_unless_another_is_asked_for(trained_runs):
+    source = trained_runs()
+    classes = Run(source).data_info().classes
+    config, params = start_on(source, classes)
+    assert config.model.to_dict() == Run(source).config().model.to_dict()
+    assert_close(params, sr_jax.load(source).variables["params"], 0)
+    assert start_on(source, classes, {"model.capsules": 6})[0].model.capsules == 6
+
+
+def test_the_starting_weights_are_kept_if_no_epoch_is_better(run, tmp_path):
+    harmful = {"train.optimizer": "adamw", "train.learning_rate": 3.0}
+    finished = fine_tune(tmp_path / "tuned", run, harmful)
+    assert "No epoch was better" in finished.err
+    before, after = (Run(path).status()["result"] for path in (run, tmp_path / "tuned"))
+    assert (after["best_epoch"], after["accuracy"]) == (0, before["accuracy"])
+    assert cli_json("eval", tmp_path / "tuned")["accuracy"] == before["accuracy"]
+    exported = cli_json("export", tmp_path / "tuned", tmp_path / "copy")["workdir"]
+    assert_close(sr_jax.load(exported).variables, sr_jax.load(run).variables, 0)
+
+
+def test_each_colour_keeps_its_kernel_when_bands_are_added():
+    kernel = np.random.default_rng(0).normal(size=(3, 3, 3, 5)).astype(np.float32)
+    wider = other_channels.kernel_for(kernel, 4)
+    scale = wider[0, 0, 0, 0] / kernel[0, 0, 0, 0]
+    assert scale > 0
+    assert_close(wider[:, :, :3], scale * kernel, 1e-6)

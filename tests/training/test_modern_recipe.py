@@ -6,6 +6,7 @@ import pytest
 
 import sr_jax
 from sr_jax import config, losses
+from sr_jax.building import unused_fields
 from sr_jax.building.defaults import resolve
 from sr_jax.data import Augmentation
 from sr_jax.learning import Optimizer, Schedule, transformations
@@ -37,7 +38,7 @@ FIELDS = (
         (
             "cifar10_sr",
             {"train.loss": "margin", "data.reflect": False},
-            ("sgd_muon", 2, False, True, None, None),
+            ("adamw", 2, False, True, None, None),
         ),
         (
             "cifar10_sr",
@@ -63,7 +64,7 @@ def test_it_decides_only_what_was_left_open(name, changes, expected):
 )
 def test_a_refinement_without_effect_is_refused(changes):
     with pytest.raises(sr_jax.UserError, match=f"{next(iter(changes))} would have no effect"):
-        resolve(config.default(**changes))
+        unused_fields.check(resolve(config.default(**changes)))
 
 
 def test_muon_takes_the_backbones_kernels_and_sgd_the_rest():

@@ -14,14 +14,15 @@ from sklearn.datasets import load_digits
 import sr_jax
 from sr_jax import config
 from sr_jax.building.defaults import resolve
+from sr_jax.building.training_task import optimizer_of
 from sr_jax.data import DataInfo, Examples
-from sr_jax.learning import EpochMetrics, Optimizer, Schedule, Task, transformations
+from sr_jax.learning import EpochMetrics, Optimizer, Schedule, transformations
 from sr_jax.learning.schedules import linear
 from sr_jax.models import Classifier
-from sr_jax.runs import Run
+from sr_jax.runs import Run, upgrade
 from sr_jax.runtime.devices import on_one_device
 from tests.support import TRAINED, assert_close, cli_json, last_state, tiny_config
-from tests.training.support import Stopped, stop
+from tests.training.support import Stopped, stop, task_of
 
 IMAGES, LABELS = load_digits().data[:128].astype(np.float32) / 16, load_digits().target[:128]
 FIRST = {
@@ -74,7 +75,7 @@ def their_steps(transformation, steps, first=FIRST, point=lambda params: params,
 def test_each_named_optimiser_learns_with_its_defaults(name):
     """From a loss of 2.3, a linear model takes 1,000 steps. RAdam needs that many to warm up."""
     train = resolve(config.default(train={"optimizer": name, "epochs": 1, "class_rate": 1})).train
-    assert loss(our_result(Optimizer.of(train, Classifier(10), (), 1000), 1000)) < 1.8
+    assert loss(our_result(optimizer_of(train, Classifier(10), (), 1000), 1000)) < 1.8
 
 
 def sam(rate, **options):
@@ -144,7 +145,7 @@ def test_a_wrapped_optimiser_gives_optaxs_own_result(name):
 
 
 def test_apply_if_finite_skips_the_whole_step():
-    task = Task.of(
+    task = task_of(
         resolve(tiny_config({"model.head": "avgpool"})),
         DataInfo((8, 8, 1), ("a",), examples={"train": 4}),
     )
@@ -170,7 +171,7 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with():
     now = resolve(asked)
     earlier = config.with_values(now, {"train.learning_rate": 0.001, "train.schedule": None})
     assert (now.train.learning_rate, now.train.schedule) == (1, "constant")
-    assert [resolve(asked, stored) for stored in (now, earlier)] == [now, earlier]
+    assert [resolve(asked, known) for known in upgrade.EARLIER_CONVENTIONS] == [now, earlier]
 
 
 @pytest.mark.slow

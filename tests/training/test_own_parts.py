@@ -8,12 +8,12 @@ import pytest
 
 import sr_jax
 from sr_jax import config
+from sr_jax.building import run_data, unused_fields
 from sr_jax.building.defaults import resolve
+from sr_jax.building.experiment import Experiment
 from sr_jax.data import DataInfo, Examples
-from sr_jax.learning import Task
 from sr_jax.runs import Run
 from sr_jax.runtime.devices import on_one_device
-from sr_jax.training import contracts
 from tests import own_parts
 from tests.support import (
     ROOT,
@@ -29,6 +29,7 @@ from tests.support import (
     tiny_config,
     untimed_metrics,
 )
+from tests.training.support import task_of
 
 OWN = {
     "model.backbone": "tests.own_parts:Backbone",
@@ -152,6 +153,8 @@ def test_a_backbone_with_partitioning_annotations_and_no_statistics_trains_and_l
             {"model.head": "Tempered", "model.head_args.parents": 3},
             ["cannot set parents", "temperature"],
         ),
+        ({"model.head": "Softmax"}, ["it gives probabilities"]),
+        ({"model.head": "MixesImages"}, ["batch"]),
         ({"model.head": "ForgetsTrain"}, ["log_activation must take it too"]),
         ({"train.loss": "mean_loss"}, ["floats [7]", "float32 []"]),
         ({"train.loss": "absent"}, ["no function named 'absent'"]),
@@ -184,7 +187,6 @@ def test_a_broken_part_is_refused_before_training(tmp_path, changes, causes):
         ({"model.head_args.temperature": 2}, "model.head_args would have no effect"),
         ({"model.backbone_args.width": 2}, "model.backbone_args would have no effect"),
         ({"model.head_args": "[1]"}, "must be keyword arguments"),
-        ({"model.head": "avgpool", "model.pose_size": 8}, "model.pose_size would have no effect"),
         ({"model.head": "em", "model.pose_size": 8}, "square poses"),
         ({"model.head": "conv", "train.reconstruction": 0.1}, "needs a head with capsules"),
         ({"adversary.steps": 3}, "needs adversary.eps"),
@@ -200,6 +202,7 @@ def test_a_broken_part_is_refused_before_training(tmp_path, changes, causes):
             "own copy of the weights",
         ),
         ({"train.lr_drops": 0.3}, "train.lr_drops would have no effect"),
+        ({"model.head": "variational", "train.batch_size": 1}, "Use a larger batch"),
     ],
 )
 def test_a_mistake_in_the_fields_is_refused_before_training(tmp_path, changes, cause):
@@ -210,13 +213,16 @@ def test_a_mistake_in_the_fields_is_refused_before_training(tmp_path, changes, c
 
 def test_an_idle_field_stops_neither_a_run_that_exists_nor_a_built_in_config():
     idle = resolve(tiny_config({"train.lr_drops": 0.3, "train.freeze": "backbone"}))
-    assert contracts.checked_task(idle, INFO, is_new=False).frozen == ("backbone",)
-    assert (
-        contracts.checked_task(
-            resolve(tiny_config({"train.schedule": "cosine"}, "cifar10_sr")), INFO
-        ).epochs
-        == 2
-    )
+    begun = run_data.basis_of(None, idle)._replace(has_begun=True)
+    assert Experiment.of(idle, begun).task.frozen == ("backbone",)
+    with pytest.raises(sr_jax.UserError, match="would have no effect"):
+        unused_fields.check(idle)
+    unused_fields.check(resolve(tiny_config({"train.schedule": "cosine"}, "cifar10_sr")))
+
+
+def test_one_config_with_a_pose_size_serves_a_cnn_too():
+    changes = {"model.head": "avgpool", "model.pose_size": 8}
+    assert cli("plan", "--config=digits_sr", *flags(changes)).code == 0
 
 
 def test_a_routings_loss_is_added_once_and_its_dropout_and_statistics_work():
@@ -234,7 +240,7 @@ def test_a_routings_loss_is_added_once_and_its_dropout_and_statistics_work():
             "model.depth": 2,
             "train.reconstruction": 1e-4,
         }
-        task = Task.of(resolve(tiny_config({**own, **small})), INFO)
+        task = task_of(resolve(tiny_config({**own, **small})), INFO)
         before = jax.jit(task.first_state)(0)
         return before, *on_one_device(task.step, jax.devices()[0])(
             before, task.first_metrics(), np.int32(0), batch
@@ -328,10 +334,10 @@ def test_a_loss_that_a_notebook_defines_anew_is_compiled_anew(tmp_path, monkeypa
 
 def test_a_backbone_that_a_notebook_defines_anew_is_another_task(monkeypatch):
     resolved = resolve(tiny_config({"model.backbone": "tests.own_parts:Backbone"}))
-    before = Task.of(resolved, INFO)
-    assert Task.of(resolved, INFO) == before
+    before = task_of(resolved, INFO)
+    assert task_of(resolved, INFO) == before
     monkeypatch.setattr(own_parts, "Backbone", type("Backbone", (own_parts.Backbone,), {}))
-    assert Task.of(resolved, INFO) != before
+    assert task_of(resolved, INFO) != before
 
 
 def test_keyword_arguments_come_from_flags_files_and_stored_runs():

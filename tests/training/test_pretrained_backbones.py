@@ -12,15 +12,14 @@ import safetensors.numpy
 
 import sr_jax
 from sr_jax import config as configs
-from sr_jax.building import initial_weights, timm_files
+from sr_jax.building import timm_files
 from sr_jax.building.defaults import resolve
 from sr_jax.data import DataInfo
-from sr_jax.learning import Task
 from sr_jax.runtime.devices import on_one_device
 from sr_jax.sweep.run_groups import run_name
 from sr_jax.training import plan
 from tests.support import assert_close, cli, refusal
-from tests.training.support import Stopped, stop
+from tests.training.support import Stopped, start_from, stop, task_of
 
 MEAN, STD = (0.25, 0.5, 0.75), (0.125, 0.25, 0.375)
 COLOUR = DataInfo((32, 32, 3), ("a", "b"), (0.1,) * 3, (0.9,) * 3, examples={"train": 64})
@@ -83,20 +82,18 @@ def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_pa
     )
 
     longer = resolve(config_with(backbone, {"train.init_from": tmp_path / "copy"}))
-    variables, info = initial_weights.start_from(
-        longer, DataInfo((8, 8, 1), model.classes, (0.1,), (0.9,))
-    )
+    variables, info = start_from(longer, DataInfo((8, 8, 1), model.classes, (0.1,), (0.9,)))
     assert_close(variables, model.variables, 0)
     assert (info.mean, info.std) == ((0.5,), (0.25,))
     other = config_with(
         write_backbone(tmp_path / "other", seed=1), {"train.init_from": tmp_path / "copy"}
     )
     with pytest.raises(sr_jax.UserError, match="would replace the weights"):
-        initial_weights.start_from(resolve(other), info)
+        start_from(resolve(other), info)
 
 
 def test_fine_tuning_moves_the_backbone_a_tenth_as_far(tmp_path):
-    task = Task.of(resolve(config_with(write_backbone(tmp_path))), COLOUR)
+    task = task_of(resolve(config_with(write_backbone(tmp_path))), COLOUR)
     params = {"backbone": {"w": np.zeros(1, np.float32)}, "head": {"w": np.zeros(1, np.float32)}}
     after, _ = task.optimizer.update(
         params, jax.tree.map(np.ones_like, params), task.optimizer.init(params), 0
@@ -109,7 +106,7 @@ def test_fine_tuning_moves_the_backbone_a_tenth_as_far(tmp_path):
 def test_no_gradient_is_computed_through_a_frozen_backbone(tmp_path):
     def convolutions(changes):
         config = config_with(write_backbone(tmp_path), {"model.head": "avgpool", **changes})
-        task = Task.of(resolve(config), COLOUR)
+        task = task_of(resolve(config), COLOUR)
         traced = jax.make_jaxpr(on_one_device(task.step, jax.devices()[0]))(*task.input_shapes(2))
         return str(traced).count("conv_general_dilated")
 
@@ -119,9 +116,7 @@ def test_no_gradient_is_computed_through_a_frozen_backbone(tmp_path):
 
 def test_the_statistics_are_the_weights_unless_they_are_given(tmp_path):
     def statistics(changes):
-        info = initial_weights.start_from(
-            resolve(config_with(write_backbone(tmp_path), changes)), COLOUR
-        )[1]
+        info = start_from(resolve(config_with(write_backbone(tmp_path), changes)), COLOUR)[1]
         return info.mean, info.std
 
     assert statistics({}) == (MEAN, STD)

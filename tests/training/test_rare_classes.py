@@ -10,11 +10,13 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import sr_jax
 from sr_jax.building.defaults import resolve
+from sr_jax.building.training_task import class_weights_of
 from sr_jax.data import DataInfo, Examples
-from sr_jax.learning import EpochMetrics, Task, class_weights
+from sr_jax.learning import EpochMetrics, class_weights
 from sr_jax.runs import Run, selection
 from sr_jax.runtime.devices import AXIS
 from tests.support import flags, refusal, tiny_config
+from tests.training.support import task_of
 
 LABELS = np.array([0, 0, 0, 0, 0, 1, 1, 2], np.int32)
 CLASSES = ("a", "b", "c")
@@ -36,7 +38,7 @@ def test_the_loss_is_weighted_alike_however_the_batch_is_shared(loss):
     """
     changes = {"model.head": "avgpool", "model.implementation": "plain", "train.loss": loss}
     info = DataInfo((4, 4, 1), CLASSES, examples={"train": 8})
-    task = Task.of(
+    task = task_of(
         resolve(tiny_config({**changes, "train.class_weights": "balanced"})), info, LABELS
     )
     # So that each image's loss is that of inference.
@@ -106,3 +108,12 @@ def test_a_run_with_class_weights_and_given_statistics(tmp_path):
 )
 def test_plan_refuses(changes, cause):
     assert cause in refusal("plan", "--config=digits_sr", *flags(changes))
+
+
+def test_weights_can_be_given_by_name():
+    info = DataInfo((4, 4, 1), ("0", "1", "10", "2"))
+    config = tiny_config({"train.class_weights": "2:9,0:1,1:1,10:1"})
+    weights = np.array(class_weights_of(config, info, np.arange(4)))
+    np.testing.assert_allclose(weights / weights[0], [1, 1, 1, 9])
+    with pytest.raises(sr_jax.UserError, match="eleven"):
+        class_weights_of(tiny_config({"train.class_weights": "eleven:9"}), info)

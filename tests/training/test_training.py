@@ -13,13 +13,15 @@ from tensorboardX.proto.event_pb2 import Event
 import sr_jax
 from sr_jax import config, data
 from sr_jax.building.defaults import resolve
+from sr_jax.building.training_task import schedule_of
 from sr_jax.data.augment import Augmentation
 from sr_jax.kernels import platforms
-from sr_jax.learning import EpochMetrics, Schedule, Task, trainer
+from sr_jax.learning import EpochMetrics, Trainer
 from sr_jax.runs import Run, checkpoints
 from sr_jax.runs.selection import best_epoch
-from sr_jax.runtime import parallel, storage
-from sr_jax.training import validation
+from sr_jax.runtime import storage
+from sr_jax.runtime.devices import DeviceGroup
+from sr_jax.training import routing_health
 from sr_jax.training.journal import Journal
 from tests.support import (
     assert_close,
@@ -34,6 +36,7 @@ from tests.support import (
     tiny_config,
     untimed_metrics,
 )
+from tests.training.support import task_of
 
 AUGMENTED = {"data.pad": 1, "data.flip": True, "data.contrast": 0.2, "train.epochs": 4}
 # Few steps, since training multiplies the rounding in which sums over devices differ.
@@ -89,7 +92,7 @@ def test_a_run_folder_is_complete(unbroken):
         for row in history
     )
     assert checkpoints.epochs(run.checkpoints) == sorted({4, best_epoch(history)})
-    assert json.loads((unbroken / "config.json").read_text())["format_version"] == 1
+    assert json.loads((unbroken / "config.json").read_text())["format_version"] == 2
     assert run.environment()["device_count"] == 1
     assert run.data_info().examples == {"train": 1293, "validation": 144, "test": 360}
     assert cli_json("eval", unbroken, "--split=validation")["accuracy"] == max(
@@ -160,7 +163,7 @@ def test_streaming_changes_nothing(unbroken, tmp_path):
 
 def test_a_batch_that_the_devices_cannot_share():
     with pytest.raises(sr_jax.UserError, match="Use 63 or 66"):
-        parallel.DeviceGroup(tuple(jax.devices() * 3)).require_divides(64)
+        DeviceGroup(tuple(jax.devices() * 3)).require_divides(64)
 
 
 def test_more_devices_than_there_are(tmp_path):
@@ -236,18 +239,18 @@ def test_divergence_names_the_step_and_keeps_the_checkpoint(tmp_path, monkeypatc
 
 def test_collapse_is_named():
     labels = np.arange(4)
-    assert "primary" in validation.collapse(
+    assert "primary" in routing_health.collapse(
         {"layers": {"dead_capsules": {"primary": 1.0}}}, labels, labels
     )
-    assert "same class" in validation.collapse({}, np.zeros(4), labels)
+    assert "same class" in routing_health.collapse({}, np.zeros(4), labels)
     assert (
-        validation.collapse({"layers": {"dead_capsules": {"primary": 0.25}}}, labels, labels)
+        routing_health.collapse({"layers": {"dead_capsules": {"primary": 0.25}}}, labels, labels)
         is None
     )
 
 
 def test_a_collapse_under_the_quick_recipe_is_not_sent_to_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation, "collapse", lambda *arguments: "as the test says")
+    monkeypatch.setattr(routing_health, "collapse", lambda *arguments: "as the test says")
     assert (
         "as the test says. If that lasts, try another learning rate." in cli(*command(tmp_path)).err
     )
@@ -261,20 +264,18 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
     )
     monkeypatch.setattr(platforms, "tuning", lambda: tuning)
     resolved = resolve(tiny_config(AUGMENTED))
-    dataset, team = data.load(resolved), parallel.DeviceGroup.of()
-    task = Task.of(resolved, dataset.info)
+    dataset, team = data.load(resolved), DeviceGroup.of()
+    task = task_of(resolved, dataset.info)
     state = jax.device_get(jax.jit(task.first_state)(0))
-    trainer, run, calls = (
-        trainer.Trainer(task, team, state, dataset.splits["train"], 0, False),
-        trainer.Trainer.run,
-        [],
-    )
+    trainer = Trainer(task, team, state, dataset.splits["train"], 0, False)
+    run = Trainer.run
+    calls = []
 
     def guarded(*arguments):
         with jax.transfer_guard("disallow_explicit"):
             return run(*arguments)
 
-    monkeypatch.setattr(trainer.Trainer, "run", guarded)
+    monkeypatch.setattr(Trainer, "run", guarded)
     tally = trainer.epoch(1, calls.append)
     assert calls == ([1] * 20 if steps_per_dispatch == 1 else [7, 7, 6])
     assert tally.loss / 20 == pytest.approx(Run(unbroken).metrics()[0]["train_loss"], rel=1e-4)
@@ -282,13 +283,13 @@ def test_an_epoch_moves_nothing_and_compiles_once(unbroken, monkeypatch, steps_p
         assert isinstance(trainer.epoch(2), EpochMetrics)
     # The guard does see a transfer.
     with pytest.raises(Exception, match="Disallowed host-to-device"):
-        trainer.Trainer(task, team, state, dataset.splits["train"], 0, True).epoch(1)
+        Trainer(task, team, state, dataset.splits["train"], 0, True).epoch(1)
 
 
 def rates(name, changes, steps_per_epoch=1):
     resolved = resolve(config.load(name, changes))
     return np.asarray(
-        Schedule.of(resolved.train, steps_per_epoch)(
+        schedule_of(resolved.train, steps_per_epoch)(
             np.arange(resolved.train.epochs * steps_per_epoch)
         )
     )
@@ -338,7 +339,7 @@ def test_quick_schedule():
 def test_the_class_layers_rate(changes, expected):
     resolved = resolve(config.load("cifar10_sr", {"train.recipe": "quick", **changes}))
     assert (
-        Task.of(
+        task_of(
             resolved, data.DataInfo((32, 32, 3), tuple("ab"), examples={"train": 64})
         ).optimizer.class_rate
         == expected

@@ -45,8 +45,9 @@ def for_reading(run: storage.PathLike) -> Run:
 
 
 def working_folder(run: storage.PathLike) -> storage.PathLike:
-    """The folder that receives results: `run` itself, or a copy of a pretrained model in the
-    working directory.
+    """The folder that receives results: `run` itself, or a local copy of a pretrained model.
+
+    That copy is in the working directory.
     """
     if not is_meant(run):
         return run
