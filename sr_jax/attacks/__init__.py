@@ -5,9 +5,11 @@ Every attack takes the same first arguments, and returns the adversarial images:
     model:     float [B, H, W, C] in [0, 1] -> logits or log-probabilities [B, classes]
     images:    float [B, H, W, C] in [0, 1]
     labels:    int [B]: the true classes, or with `targeted=True` the classes to reach
-    eps:       in pixel units, such as 8 / 255 in L∞ or 0.5 in L2. In L∞ there may be one for each channel
+    eps:       in pixel units, such as 8 / 255 in L∞ or 0.5 in L2. In L∞ there may be one for each
+               channel
     norm:      "linf" or "l2"
-    key:       for attacks that use random numbers: one key, or one for each image. The default is `jax.random.key(0)`
+    key:       for attacks that use random numbers: one key, or one for each image. The default is
+               `jax.random.key(0)`
 
 No image leaves [0, 1] or moves by more than `eps`. In the equations, P is the projection that
 ensures this. `minimum` takes no `eps`, and also returns each image's distance. Images in half

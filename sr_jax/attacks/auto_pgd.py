@@ -1,4 +1,4 @@
-"""Auto-PGD (Croce and Hein, 2020): PGD with momentum, and a step that halves when progress stalls."""
+"""Auto-PGD (Croce and Hein, 2020): PGD with momentum, whose step halves when progress stalls."""
 
 import functools
 import itertools
@@ -15,6 +15,7 @@ from sr_jax.attacks.tracing import compiled
 from sr_jax.types import Array, LogProbFn
 
 MOST_TARGETS = 9
+_CHECKS_AT_PERCENT = (22, 41, 57, 70, 80, 87, 93, 99)
 
 
 def apgd_ce(
@@ -30,9 +31,12 @@ def apgd_ce(
 ) -> Array:
     """Auto-PGD on the cross-entropy, from a random start.
 
-    With q = P(x + η · direction(gradient)), a step goes to P(x + 0.75 (q − x) + 0.25 (x − the point
-    before)). η starts at 2ε. Where an image's loss has stalled, its η is halved and it goes back to
-    its best point.
+    With q = P(x + η · direction(gradient)), a step goes to
+
+        P(x + 0.75 (q − x) + 0.25 (x − the point before))
+
+    η starts at 2ε. Where an image's loss has stalled, its η is halved and it goes back to its best
+    point.
 
     Args:
       model, images, labels, eps, targeted, key, norm: as for every attack; see `sr_jax.attacks`.
@@ -52,9 +56,8 @@ def apgd_ce(
       parameter-free attacks, 2020.
     """
     check_counts(steps=steps)
-    return solve(
-        Problem.of(model, images, labels, eps, targeted, key, norm), [_search(None, steps)]
-    )
+    problem = Problem.of(model, images, labels, eps, targeted, key, norm)
+    return solve(problem, [_search(None, steps)])
 
 
 def apgd_t(
@@ -108,15 +111,9 @@ def searches_t(classes: int, steps: int = 100, most_targets: int = MOST_TARGETS)
 
 
 def check_intervals(steps: int) -> np.ndarray:
-    """For each step, the number of steps since the last check of progress if a check is due, and
-    otherwise 0.
-
-    Of 100 steps, checks follow 22, 41, 57, 70, 80, 87, 93 and 99.
-    """
-    marks = [
-        0,
-        *sorted({-(-percent * steps // 100) for percent in (22, 41, 57, 70, 80, 87, 93, 99)}),
-    ]
+    """For each step, the number of steps since the last check of progress, or 0 if none is due."""
+    checks = {-(-percent * steps // 100) for percent in _CHECKS_AT_PERCENT}
+    marks = [0, *sorted(checks)]
     intervals = np.zeros(steps + 1, np.int32)
     for earlier, mark in itertools.pairwise(marks):
         intervals[mark] = mark - earlier
@@ -139,73 +136,71 @@ class _State(NamedTuple):
 
 
 def _search(rank: int | None, steps: int) -> Search:
-    def start(problem: Problem) -> Any:
-        return (
-            _start(problem, None)
-            if rank is None
-            else _start(problem.reseeded(rank + 1), problem.rivals(rank))
-        )
+    """Towards the wrong class of that `rank` on the DLR loss, or with None on the cross-entropy."""
 
-    return Search(
-        start, functools.partial(_step, intervals=jnp.asarray(check_intervals(steps))), steps + 1
-    )
+    def start(problem: Problem) -> Any:
+        if rank is None:
+            return _start(problem, None)
+        return _start(problem.reseeded(rank + 1), problem.rivals(rank))
+
+    step = functools.partial(_step, intervals=jnp.asarray(check_intervals(steps)))
+    return Search(start, step, steps + 1)  # One more pass judges the last point.
 
 
 def _dlr(scores: Array, problem: Problem, rivals: Array) -> Array:
+    """The difference of logits ratio, which does not change when the scores are scaled."""
     if scores.shape[1] < 4:
         return gap(scores, problem, rivals)
     top = jax.lax.top_k(scores, 4)[0]
-    return gap(scores, problem, rivals) / jnp.maximum(
-        top[:, 0] - (top[:, 2] + top[:, 3]) / 2, 1e-12
-    )
+    spread = top[:, 0] - (top[:, 2] + top[:, 3]) / 2
+    return gap(scores, problem, rivals) / jnp.maximum(spread, 1e-12)
 
 
 @compiled
 def _start(problem: Problem, rivals: Array | None) -> _State:
-    x, zero = problem.random_start(), jnp.zeros(len(problem.labels), problem.clean.dtype)
+    x = problem.random_start()
+    zero = jnp.zeros(len(problem.labels), problem.clean.dtype)
     lowest = zero - jnp.inf
     return _State(
-        x,
-        x,
-        lowest,
-        x,
-        lowest,
-        jnp.zeros_like(x),
-        zero + 2,
-        zero,
-        lowest,
-        zero > 0,
-        rivals,
-        problem.untouched(),
+        x=x,
+        previous=x,
+        value=lowest,
+        best=x,
+        best_value=lowest,
+        best_direction=jnp.zeros_like(x),
+        scale=zero + 2,
+        raised=zero,
+        checked_value=lowest,
+        was_halved=zero > 0,
+        rivals=rivals,
+        found=problem.untouched(),
     )
 
 
 @compiled
 def _step(index: Array, state: _State, problem: Problem, intervals: Array) -> _State:
-    """Judges the point that `index` steps have reached, makes any check that is due, and takes the
-    next step.
-    """
+    """Judges the point that `index` steps have reached, makes any due check, and steps on."""
     objective = log_odds if state.rivals is None else functools.partial(_dlr, rivals=state.rivals)
     seen = probe(problem.model, objective, state.x, problem)
-    value, first = seen.value.astype(state.value.dtype), index == 0
+    value = seen.value.astype(state.value.dtype)
+    first = index == 0
     improved = (value > state.best_value) | first
-    best, best_direction = (
-        select(improved, state.x, state.best),
-        select(improved, seen.direction, state.best_direction),
-    )
+    best = select(improved, state.x, state.best)
+    best_direction = select(improved, seen.direction, state.best_direction)
     best_value = jnp.where(improved, value, state.best_value)
     raised = state.raised + ((value > state.value) & ~first)
 
+    # The paper's two conditions: too few steps raised the objective, or its best has not risen.
     due = intervals[index] > 0
     stalled = ~state.was_halved & (best_value <= state.checked_value)
     halve = due & ((raised < 0.75 * intervals[index]) | stalled)
     scale = jnp.where(halve, state.scale / 2, state.scale)
-    x, direction = select(halve, best, state.x), select(halve, best_direction, seen.direction)
+    x = select(halve, best, state.x)
+    direction = select(halve, best_direction, seen.direction)
 
     q = problem.project(x + per_image(scale, x) * problem.eps * direction)
-    following = jnp.where(
-        first, q, problem.project(x + 0.75 * (q - x) + 0.25 * (x - state.previous))
-    )
+    with_momentum = problem.project(x + 0.75 * (q - x) + 0.25 * (x - state.previous))
+    following = jnp.where(first, q, with_momentum)
     return _State(
         x=following,
         previous=x,

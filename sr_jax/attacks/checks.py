@@ -37,7 +37,8 @@ def check_images(images: Any, model: Any = None) -> None:
         raise UserError(f"{wanted}, but they are {images.dtype}. Divide uint8 images by 255.")
     if is_traced(images):
         return
-    low, high = float(np.asarray(images).min()), float(np.asarray(images).max())
+    low = float(np.asarray(images).min())
+    high = float(np.asarray(images).max())
     if not 0 <= low <= high <= 1:
         raise UserError(
             f"{wanted}, but they have values from {low:.4g} to {high:.4g}. Divide uint8 images by "
@@ -54,12 +55,10 @@ def check_labels(labels: Any, count: int, classes: int) -> None:
     """Requires the number of a class for each of `count` images."""
     if labels.shape != (count,) or not jnp.issubdtype(labels.dtype, jnp.integer):
         advice = ""
-        if labels.ndim == 2 and len(labels) == count:
-            advice = (
-                " Give labels[:, 0]."
-                if labels.shape[1] == 1
-                else " If they are one-hot, give labels.argmax(1)."
-            )
+        if labels.shape == (count, 1):
+            advice = " Give labels[:, 0]."
+        elif labels.ndim == 2 and len(labels) == count:
+            advice = " If they are one-hot, give labels.argmax(1)."
         raise UserError(
             f"labels must be one integer for each of {count} images, not {labels.dtype} "
             f"{labels.shape}.{advice}"
@@ -73,25 +72,22 @@ def check_labels(labels: Any, count: int, classes: int) -> None:
 
 def count_classes(model: LogProbFn, batch: Any) -> int:
     """Requires that a model, which is a pytree, gives one score for each image and class."""
-    outputs, count = _output_shapes.eval_shape(model, batch), batch.shape[0]
+    outputs = _output_shapes.eval_shape(model, batch)
+    count = batch.shape[0]
     shape = getattr(outputs, "shape", None)
     if shape in ((count,), (count, 1)):
         raise UserError(
             "The model has one output, but it needs one for each class, so at least two. "
             "For a binary classifier with logit z [B], return jnp.stack([0 * z, z], axis=1)."
         )
-    if (
-        shape is None
-        or len(shape) != 2
-        or shape[0] != count
-        or not jnp.issubdtype(outputs.dtype, jnp.floating)
-    ):
+    has_a_row_each = shape is not None and len(shape) == 2 and shape[0] == count
+    if not has_a_row_each or not jnp.issubdtype(outputs.dtype, jnp.floating):
         found = f"a {type(outputs).__name__}" if shape is None else f"{outputs.dtype} {list(shape)}"
         raise UserError(
             f"The model must return logits or log-probabilities, float [{count}, classes], not "
             f"{found}."
         )
-    return int(shape[1])
+    return int(outputs.shape[1])
 
 
 _output_shapes = jax.jit(lambda model, images: model(images))
@@ -126,13 +122,10 @@ def check_behaviour(model: LogProbFn, present: LogProbFn, images: Array) -> Arra
 
 @jax.jit
 def _other_batches(images: Array) -> tuple[Array, Array]:
-    """The batch with dark noise in its even rows, and the batch with every image moved down by one
-    row.
-    """
+    """The batch with dark noise in its even rows, and the batch moved down by one row."""
     noise = jax.random.uniform(jax.random.key(0), images.shape, images.dtype, maxval=0.25)
-    return jnp.where(per_image(jnp.arange(len(images)) % 2 == 0, images), noise, images), jnp.roll(
-        images, 1, axis=0
-    )
+    is_even = per_image(jnp.arange(len(images)) % 2 == 0, images)
+    return jnp.where(is_even, noise, images), jnp.roll(images, 1, axis=0)
 
 
 @jax.jit
@@ -145,8 +138,7 @@ def _faults(scores: Array, of_mixed: Array, of_moved: Array) -> tuple[Array, Arr
         return jnp.abs(other - scores) > share_of_spread * spread + 1e-5 * jnp.abs(scores)
 
     varies = differs(of_mixed, 1e-3)[1::2].any()  # The odd rows have the same images.
-    # In another row an image may be rounded differently, which in bfloat16 changes a score by about
-    # 1%.
+    # In another row an image may be rounded differently. In bfloat16 that changes a score by 1%.
     varies |= differs(jnp.roll(of_moved, -1, axis=0), 2e-2).any()
     both = jnp.concatenate([scores, of_mixed])
     sums_to_one = (jnp.abs(both.sum(axis=1) - 1) < 0.01).all()
@@ -180,7 +172,8 @@ def check_eps(eps: Any, norm: Norm, shape: Sequence[int], diameters: float = 1.0
         return
     if not _within(values, 0, _LARGEST):
         raise UserError(f"eps must be finite and not negative, not {eps}.")
-    most, diameter = values.max(), norm.diameter(shape[1:])
+    most = values.max()
+    diameter = norm.diameter(shape[1:])
     if most > diameters * diameter:
         raise UserError(
             f"ε is in pixel units, where black to white is {diameter:.4g} in {norm.symbol}. "

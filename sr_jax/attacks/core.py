@@ -1,6 +1,4 @@
-"""What all attacks share: the problem that they solve, the losses that they raise, and the loop
-over their steps.
-"""
+"""What all attacks share: their problem, the losses that they raise, and the loop of steps."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -55,10 +53,8 @@ def margin(scores: Array, problem: "Problem") -> Array:
 
 def gap(scores: Array, problem: "Problem", rivals: Array) -> Array:
     """z[rival] − z[y], or its negative when y is a target."""
-    own, rival = (
-        jnp.take_along_axis(scores, index[:, None], axis=1)[:, 0]
-        for index in (problem.labels, rivals)
-    )
+    own = jnp.take_along_axis(scores, problem.labels[:, None], axis=1)[:, 0]
+    rival = jnp.take_along_axis(scores, rivals[:, None], axis=1)[:, 0]
     return problem.goal.sign * (rival - own)
 
 
@@ -225,9 +221,8 @@ def probe(model: LogProbFn, objective: Objective, x: Array, problem: Problem) ->
 
     gradient, (value, scores) = jax.grad(total, has_aux=True)(x)
     met_nan = has_nan(gradient) | has_nan(scores)
-    return Probe(
-        value, jnp.nan_to_num(gradient), problem.goal.norm.direction(gradient), scores, met_nan
-    )
+    direction = problem.goal.norm.direction(gradient)
+    return Probe(value, jnp.nan_to_num(gradient), direction, scores, met_nan)
 
 
 class Search(NamedTuple):
@@ -248,7 +243,7 @@ class Search(NamedTuple):
 
 
 def solve(problem: Problem, searches: Iterable[Search], follows_gradient: bool = True) -> Array:
-    """Runs the searches in turn until every image has a success, and returns the `finished` images."""
+    """Runs the searches in turn until every image has a success. Returns the `finished` images."""
     found = problem.untouched()
     for search in searches:
         state = search.start(problem)
@@ -264,8 +259,7 @@ def solve(problem: Problem, searches: Iterable[Search], follows_gradient: bool =
 
 
 def require_gradient(problem: Problem, x: Array, failed: Array) -> None:
-    """Refuses to pass off a failure as robustness, where the attack had no gradient to follow at
-    its last point `x`.
+    """Refuses to count a failure as robustness, where the gradient is 0 at the last point `x`.
 
     A few images may lie where a sound model is flat. For those it warns.
     """
@@ -309,7 +303,8 @@ def repeat(
     if is_under_jit or is_traced((state, shared)):
         return jax.lax.fori_loop(0, count, lambda index, state: step(index, state, *shared), state)
     for index in range(count):
-        previous, state = state, step(index, state, *shared)
+        previous = state
+        state = step(index, state, *shared)
         # The previous step is checked, so that the device stays busy.
         if done and np.all(done(previous)):
             break

@@ -1,6 +1,4 @@
-"""FAB (Croce and Hein, 2020): steps to the nearest point of a linear estimate of the decision
-boundary.
-"""
+"""FAB (Croce and Hein, 2020): steps to the nearest point of a linearised decision boundary."""
 
 import functools
 from typing import Any, NamedTuple
@@ -41,13 +39,14 @@ def fab(
     key: Array | None = None,
     norm: str = "linf",
 ) -> Array:
-    """The fast adaptive boundary attack, towards each of the likeliest wrong classes t in turn:
-    AutoAttack's FAB-T.
+    """The fast adaptive boundary attack, towards each of the likeliest wrong classes t in turn.
 
-    Let δ and δ₀ be the shortest steps within [0, 1], from x and from the clean image x₀, to the
-    plane on which the linear estimate of z[t] − z[y] at x is 0. Then x ← (1 − α)(x + 1.05 δ) + α
-    (x₀ + 1.05 δ₀), with α = min(‖δ‖ / (‖δ‖ + ‖δ₀‖), 0.1). A point that fools the model is moved a
-    tenth of the way back to x₀.
+    This is AutoAttack's FAB-T. Let δ and δ₀ be the shortest steps within [0, 1], from x and from
+    the clean image x₀, to the plane on which the linear estimate of z[t] − z[y] at x is 0. Then
+
+        x ← (1 − α)(x + 1.05 δ) + α (x₀ + 1.05 δ₀),   with α = min(‖δ‖ / (‖δ‖ + ‖δ₀‖), 0.1)
+
+    A point that fools the model is moved a tenth of the way back to x₀.
 
     Args:
       model, images, labels, eps, targeted, norm: as for every attack; see `sr_jax.attacks`.
@@ -83,9 +82,7 @@ def searches(classes: int, steps: int = 100, most_targets: int = 9) -> list[Sear
 
 
 class Move(NamedTuple):
-    """One step: the point that it reached, the model's scores there, and where the next step
-    starts.
-    """
+    """One step: the point that it reached, the scores there, and where the next step starts."""
 
     point: Array
     scores: Array
@@ -100,17 +97,18 @@ def move(x: Array, problem: Problem, rivals: Array) -> Move:
         # A target has to beat whichever class leads now.
         return -margin(scores, problem) if problem.goal.targeted else gap(scores, problem, rivals)
 
-    norm, clean = problem.goal.norm, problem.clean
+    norm = problem.goal.norm
+    clean = problem.clean
     seen = probe(problem.model, objective, x, problem)
     rise = -jnp.nan_to_num(seen.value).astype(x.dtype)
     from_here = norm.step_to_plane(x, seen.gradient, rise)
     rise_from_clean = rise + (seen.gradient * (x - clean)).reshape(len(x), -1).sum(axis=1)
     from_clean = norm.step_to_plane(clean, seen.gradient, rise_from_clean)
-    near, far = (jnp.maximum(norm.length(step), 1e-8) for step in (from_here, from_clean))
+    near = jnp.maximum(norm.length(from_here), 1e-8)
+    far = jnp.maximum(norm.length(from_clean), 1e-8)
     pull = per_image(jnp.minimum(near / (near + far), _MOST_PULL), x)
-    point = jnp.clip(
-        (1 - pull) * (x + _OVERSHOOT * from_here) + pull * (clean + _OVERSHOOT * from_clean), 0, 1
-    )
+    point = (1 - pull) * (x + _OVERSHOOT * from_here) + pull * (clean + _OVERSHOOT * from_clean)
+    point = jnp.clip(point, 0, 1)
     scores = predict(problem.model, point)
     following = select(problem.reached(scores), clean + _RETREAT * (point - clean), point)
     return Move(point, scores, seen.met_nan | has_nan(scores), following)
@@ -130,6 +128,7 @@ def _start(rank: int, problem: Problem) -> _State:
 @compiled
 def _step(_: Array, state: _State, problem: Problem) -> _State:
     moved = move(state.x, problem, state.rivals)
+    # FAB does not keep to the ball, so a point counts only if it happens to lie within ε.
     is_inside = (problem.project(moved.point) == moved.point).reshape(len(state.x), -1).all(axis=1)
     succeeded = is_inside & problem.reached(moved.scores)
     outcome = Outcome(select(succeeded, moved.point, problem.clean), succeeded, moved.met_nan)

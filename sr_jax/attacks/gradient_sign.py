@@ -17,8 +17,9 @@ def fgsm(
     targeted: bool = False,
     norm: str = "linf",
 ) -> Array:
-    """One step: x + ε · direction(∇ₓ cross-entropy), where the direction is the sign in L∞ and g /
-    ‖g‖ in L2.
+    """One step: x + ε · direction(∇ₓ cross-entropy).
+
+    The direction is the sign in L∞, and g / ‖g‖ in L2.
 
     Args:
       model, images, labels, eps, targeted, norm: as for every attack; see `sr_jax.attacks`.
@@ -62,7 +63,8 @@ def bim(
     Example:
       >>> import jax.numpy as jnp
       >>> brightest = lambda x: x.reshape(len(x), -1)
-      >>> bim(brightest, jnp.array([[[[0.75], [0.25]]]]), jnp.array([0]), 0.5, steps=4).ravel().tolist()
+      >>> image = jnp.array([[[[0.75], [0.25]]]])
+      >>> bim(brightest, image, jnp.array([0]), 0.5, steps=4).ravel().tolist()
       [0.25, 0.75]
 
     Reference:
@@ -85,27 +87,22 @@ def iterate(
     Without `valid_pixels`, a pixel stays within ε but may leave [0, 1].
     """
     size = problem.eps / steps if step_size is None else step_size
-    return repeat(
-        _step if valid_pixels else _unclipped_step, steps, problem.untouched(), problem, size
-    )
+    step = _step if valid_pixels else _unclipped_step
+    return repeat(step, steps, problem.untouched(), problem, size)
 
 
 @compiled
 def _step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
     seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    return Outcome(
-        problem.project(found.images + size * seen.direction),
-        found.succeeded,
-        found.met_nan | seen.met_nan,
-    )
+    x = problem.project(found.images + size * seen.direction)
+    return Outcome(x, found.succeeded, found.met_nan | seen.met_nan)
 
 
 @compiled
 def _unclipped_step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
     seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    x = (found.images + size * seen.direction).clip(
-        problem.clean - problem.eps, problem.clean + problem.eps
-    )
+    x = found.images + size * seen.direction
+    x = x.clip(problem.clean - problem.eps, problem.clean + problem.eps)
     return Outcome(x, found.succeeded, found.met_nan | seen.met_nan)
 
 

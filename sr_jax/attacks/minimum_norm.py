@@ -1,6 +1,4 @@
-"""Each image's least perturbation: FAB towards each likely class, and then descent in a ball that
-shrinks.
-"""
+"""Each image's least perturbation: FAB towards likely classes, then descent in a shrinking ball."""
 
 from typing import Any, NamedTuple
 
@@ -51,20 +49,20 @@ def minimum(
 
     References:
       Croce and Hein, Minimally distorted adversarial examples with a fast adaptive boundary attack,
-      2020. Pintor et al., Fast minimum-norm adversarial attacks through adaptive norm constraints,
-      2021.
+      2020.
+      Pintor et al., Fast minimum-norm adversarial attacks through adaptive norm constraints, 2021.
     """
     check_counts(steps=steps, most_targets=most_targets)
-    outcome, distances = run(
-        Problem.of(model, images, labels, 0, targeted, norm=norm), steps, most_targets
-    )
+    problem = Problem.of(model, images, labels, 0, targeted, norm=norm)
+    outcome, distances = run(problem, steps, most_targets)
     found = finished(outcome)
     return found, jnp.where(has_nan(found), jnp.nan, distances)
 
 
 class _Nearest(NamedTuple):
-    """The nearest point so far whose margin is below −`clearance`, so that no rounding can undo its
-    success.
+    """The nearest point so far that fools the model.
+
+    Its margin is below −`clearance`, so that no rounding can undo its success.
     """
 
     images: Array
@@ -77,19 +75,18 @@ def run(problem: Problem, steps: int = 100, most_targets: int = 9) -> tuple[Outc
     """The outcome and the distances. The problem's ε plays no part."""
     nearest = _start(problem, predict(problem.model, problem.clean))
     if is_traced(nearest) or nearest.distance.any():
-        for rank in range(1 if problem.goal.targeted else min(most_targets, problem.classes - 1)):
-            _, nearest = repeat(
-                _fab_step, steps, (problem.clean, nearest), problem, problem.rivals(rank)
-            )
+        targets = 1 if problem.goal.targeted else min(most_targets, problem.classes - 1)
+        for rank in range(targets):
+            rivals = problem.rivals(rank)
+            _, nearest = repeat(_fab_step, steps, (problem.clean, nearest), problem, rivals)
+        # Where FAB found nothing, the ball starts small and grows.
         reach = problem.goal.norm.diameter(problem.clean.shape[1:])
         radius = jnp.where(jnp.isinf(nearest.distance), reach / 64, nearest.distance)
-        *_, nearest = repeat(
-            _shrink, 2 * steps, (nearest.images, radius, nearest), problem, 2 * steps
-        )
+        start = nearest.images, radius, nearest
+        _, _, nearest = repeat(_shrink, 2 * steps, start, problem, 2 * steps)
         _, nearest = repeat(_bisect, _BISECTIONS, (problem.clean, nearest), problem)
-    return Outcome(
-        nearest.images, jnp.isfinite(nearest.distance), nearest.met_nan
-    ), nearest.distance
+    outcome = Outcome(nearest.images, jnp.isfinite(nearest.distance), nearest.met_nan)
+    return outcome, nearest.distance
 
 
 @compiled
@@ -120,8 +117,9 @@ def _visit(
 def _fab_step(
     _: Array, state: tuple[Array, _Nearest], problem: Problem, rivals: Array
 ) -> tuple[Array, _Nearest]:
-    moved = fast_adaptive_boundary.move(state[0], problem, rivals)
-    return moved.following, _visit(state[1], moved.point, moved.scores, moved.met_nan, problem)
+    x, nearest = state
+    moved = fast_adaptive_boundary.move(x, problem, rivals)
+    return moved.following, _visit(nearest, moved.point, moved.scores, moved.met_nan, problem)
 
 
 @compiled
@@ -133,17 +131,16 @@ def _shrink(
     The step and the change of the radius both fall to nearly 0 along a cosine.
     """
     x, radius, nearest = state
-    norm, decay = problem.goal.norm, ((1 + jnp.cos(jnp.pi * index / steps)) / 2).astype(x.dtype)
+    norm = problem.goal.norm
+    decay = ((1 + jnp.cos(jnp.pi * index / steps)) / 2).astype(x.dtype)
     seen = probe(problem.model, lambda scores, problem: -margin(scores, problem), x, problem)
     nearest = _visit(nearest, x, seen.scores, seen.met_nan, problem)
     change = 0.001 + 0.02 * decay
-    grown = jnp.minimum(
-        radius * jnp.where(jnp.isinf(nearest.distance), 1.1, 1 + change), norm.diameter(x.shape[1:])
-    )
-    radius = jnp.minimum(
-        jnp.where(_fools(seen.scores, nearest, problem), radius, grown), nearest.distance
-    )
-    radius = jnp.where(_fools(seen.scores, nearest, problem), radius * (1 - change), radius)
+    growth = jnp.where(jnp.isinf(nearest.distance), 1.1, 1 + change)
+    grown = jnp.minimum(radius * growth, norm.diameter(x.shape[1:]))
+    is_fooled = _fools(seen.scores, nearest, problem)
+    radius = jnp.minimum(jnp.where(is_fooled, radius, grown), nearest.distance)
+    radius = jnp.where(is_fooled, radius * (1 - change), radius)
     step = per_image(radius * (0.005 + 0.5 * decay**2), x) * seen.direction
     return norm.project(x + step, problem.clean, per_image(radius, x)), radius, nearest
 

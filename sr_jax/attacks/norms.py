@@ -70,20 +70,24 @@ class Norm(abc.ABC):
         return self.project(clean + eps * noise.reshape(clean.shape), clean, eps)
 
     def step_to_plane(self, x: Array, normal: Array, rise: Array) -> Array:
-        """The shortest δ with ⟨normal, δ⟩ = rise [B] and x + δ in [0, 1], or the one that comes
-        closest.
+        """The shortest δ with ⟨normal, δ⟩ = rise [B] and x + δ in [0, 1], or the closest to that.
 
         In either norm it is a multiple of `direction(normal)`, clipped to the valid pixels.
         """
         towards = self.direction(normal) * per_image(jnp.sign(rise), x)
-        room, weight = jnp.where(towards > 0, 1 - x, x), jnp.abs(normal)
+        room = jnp.where(towards > 0, 1 - x, x)
+        weight = jnp.abs(normal)
         scale = _fill(weight * jnp.abs(towards), weight * room, jnp.abs(rise))
         return jnp.clip(per_image(scale, x) * towards, -x, 1 - x)
 
 
 class _Linf(Norm):
-    name, symbol, usual_eps, bounds_each_pixel = "linf", "L∞", 8 / 255, True
-    scale, unit = 255, "in pixel levels of 255"
+    name = "linf"
+    symbol = "L∞"
+    usual_eps = 8 / 255
+    bounds_each_pixel = True
+    scale = 255
+    unit = "in pixel levels of 255"
 
     def length(self, change: Array) -> Array:
         return jnp.abs(_flat(change)).max(axis=1)
@@ -105,8 +109,12 @@ class _Linf(Norm):
 
 
 class _L2(Norm):
-    name, symbol, usual_eps, bounds_each_pixel = "l2", "L2", 0.5, False
-    scale, unit = 1, "in L2, for pixels in [0, 1]"
+    name = "l2"
+    symbol = "L2"
+    usual_eps = 0.5
+    bounds_each_pixel = False
+    scale = 1
+    unit = "in L2, for pixels in [0, 1]"
 
     def length(self, change: Array) -> Array:
         return jnp.sqrt(jnp.square(_flat(change)).sum(axis=1))
@@ -119,17 +127,19 @@ class _L2(Norm):
         # The square of a tiny gradient would underflow to 0, so the gradient is first scaled up.
         largest = per_image(jnp.abs(_flat(gradient)).max(axis=1), gradient)
         scaled = gradient / jnp.where(largest > 0, largest, 1)
+        # Its length is now at least 1, or else it is 0 and must not divide.
         return scaled / per_image(jnp.maximum(self.length(scaled), 0.5), gradient)
 
     def project(self, x: Array, clean: Array, eps: Any) -> Array:
         # Shrinking first and clipping afterwards would spend part of ε on pixels that cannot move.
-        change, radius = x - clean, _flat(jnp.broadcast_to(eps, x.shape))[:, 0]
+        change = x - clean
+        radius = _flat(jnp.broadcast_to(eps, x.shape))[:, 0]
         room = jnp.where(change > 0, 1 - clean, clean)
-        shrunk = clean + change * per_image(jnp.sqrt(_fill(change**2, room**2, radius**2)), x)
+        scale = jnp.sqrt(_fill(change**2, room**2, radius**2))
+        shrunk = clean + change * per_image(scale, x)
         clipped = jnp.clip(x, 0, 1)
-        return jnp.where(
-            per_image(self.length(clipped - clean) <= radius, x), clipped, jnp.clip(shrunk, 0, 1)
-        )
+        is_inside = self.length(clipped - clean) <= radius
+        return jnp.where(per_image(is_inside, x), clipped, jnp.clip(shrunk, 0, 1))
 
     def _draw(self, key: Array, size: int, dtype: Any) -> Array:
         # All but two coordinates of a point on a sphere are uniform in the ball.
@@ -160,13 +170,13 @@ def _flat(x: Array) -> Array:
 
 
 def _fill(slopes: Array, caps: Array, total: Array) -> Array:
-    """For each image, the least t at which Σ min(t · slopes, caps) reaches `total`, or stops
-    growing.
+    """Each image's least t at which Σ min(t · slopes, caps) reaches `total`, or stops growing.
 
     The sum is concave and piecewise linear in t, so Newton's method rises to the answer and never
     passes it.
     """
-    slopes, caps = _flat(slopes), _flat(caps)
+    slopes = _flat(slopes)
+    caps = _flat(caps)
 
     def newton(_: Array, t: Array) -> Array:
         levels = t[:, None] * slopes

@@ -32,13 +32,8 @@ def name_of(attack: OwnAttack) -> str:
 
 def searches(attack: OwnAttack, classes: int, model: LogProbFn, eps: float) -> list[Search]:
     """One search of one step, which calls `attack`."""
-    return [
-        Search(
-            lambda problem: _State(problem.untouched()),
-            functools.partial(_step, attack, model, eps),
-            1,
-        )
-    ]
+    step = functools.partial(_step, attack, model, eps)
+    return [Search(lambda problem: _State(problem.untouched()), step, 1)]
 
 
 def _step(
@@ -47,22 +42,20 @@ def _step(
     # `problem.model` is on this batch's device. But if it is a traced function, it takes only this
     # size of batch.
     model = problem.model if is_trained_model(model) else model
-    x = _checked(
-        attack(model, problem.clean, problem.labels, eps, problem.keys[0]),
-        problem,
-        eps,
-        name_of(attack),
-    )
+    images = attack(model, problem.clean, problem.labels, eps, problem.keys[0])
+    x = _checked(images, problem, eps, name_of(attack))
     return _State(problem.visit(state.found, x, predict(problem.model, x)))
 
 
 def _checked(images: Any, problem: Problem, eps: float, name: str) -> Array:
-    clean, norm = problem.clean, problem.goal.norm
+    clean = problem.clean
+    norm = problem.goal.norm
     if getattr(images, "shape", None) != clean.shape:
         found = list(images.shape) if hasattr(images, "shape") else f"a {type(images).__name__}"
         raise UserError(f"The attack {name} must return images {list(clean.shape)}, not {found}.")
     x = jnp.asarray(images, clean.dtype)
-    low, high = float(np.asarray(x).min()), float(np.asarray(x).max())
+    low = float(np.asarray(x).min())
+    high = float(np.asarray(x).max())
     if not -_ROUNDING <= low <= high <= 1 + _ROUNDING:
         raise UserError(
             f"The attack {name} must return pixels in [0, 1], but they go from {low:.6g} to "

@@ -15,6 +15,7 @@ from sr_jax.attacks.tracing import compiled, predict
 from sr_jax.errors import UserError
 from sr_jax.types import Array, LogProbFn
 
+# The shares of the queries after which the square's area is halved.
 _HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
 _AUTOATTACK_HALVINGS = np.rint(_HALVINGS * 10_000) + 1
 
@@ -31,8 +32,7 @@ def square(
     norm: str = "linf",
     rescale_schedule: bool = True,
 ) -> Array:
-    """Changes a random square at each query, and keeps the change if the margin z[y] − max other z
-    falls.
+    """Changes a random square at each query, and keeps the change if z[y] − max other z falls.
 
     In L∞ the square is set to ±ε. In L2 it gets a bump and a dip, paid for by clearing a second
     square. A square covers 0.8 of the image at first, and its area is halved nine times.
@@ -48,7 +48,8 @@ def square(
 
     Example:
       >>> brightest = lambda x: jnp.round(x, 1).reshape(len(x), -1)  # Its gradient is 0.
-      >>> found = square(brightest, jnp.array([[[[0.75], [0.25]]]]), jnp.array([0]), 0.4, queries=50)
+      >>> image = jnp.array([[[[0.75], [0.25]]]])
+      >>> found = square(brightest, image, jnp.array([0]), 0.4, queries=50)
       >>> brightest(found).argmax(axis=1).tolist()
       [1]
 
@@ -100,9 +101,8 @@ def _start(problem: Problem) -> _State:
 
 @compiled
 def _query(index: Array, state: _State, problem: Problem, halvings: Array) -> _State:
-    candidate = _MOVES[problem.goal.norm.name].propose(
-        problem.reseeded(index), state.x, halvings[index]
-    )
+    moves = _MOVES[problem.goal.norm.name]
+    candidate = moves.propose(problem.reseeded(index), state.x, halvings[index])
     scores = predict(problem.model, candidate)
     value = margin(scores, problem)
     kept = (value < state.margin) | problem.reached(scores)
@@ -111,18 +111,20 @@ def _query(index: Array, state: _State, problem: Problem, halvings: Array) -> _S
 
 
 def _window(draws: Array, side: Array, height: int, width: int) -> tuple[Array, Array, Array]:
-    """A square placed by uniform `draws` [B, 2]: its mask [B, H, W, 1], and each row's and column's
-    place in it.
+    """A square that is placed by uniform `draws` [B, 2].
+
+    Returns its mask [B, H, W, 1], and each row's and each column's place in it.
     """
-    rows, columns = (
-        jnp.arange(size)[None] - (draw * (size - side + 1)).astype(jnp.int32)[:, None]
-        for draw, size in ((draws[:, 0], height), (draws[:, 1], width))
-    )
-    rows, columns = rows[:, :, None, None], columns[:, None, :, None]
-    return (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side), rows, columns
+    top = (draws[:, 0] * (height - side + 1)).astype(jnp.int32)
+    left = (draws[:, 1] * (width - side + 1)).astype(jnp.int32)
+    rows = (jnp.arange(height)[None] - top[:, None])[:, :, None, None]
+    columns = (jnp.arange(width)[None] - left[:, None])[:, None, :, None]
+    inside = (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side)
+    return inside, rows, columns
 
 
 def _stripes(problem: Problem) -> Array:
+    """The start in L∞: vertical stripes of ±ε."""
     draw = functools.partial(
         jax.random.rademacher, shape=problem.clean.shape[2:], dtype=problem.clean.dtype
     )
@@ -130,13 +132,14 @@ def _stripes(problem: Problem) -> Array:
 
 
 def _fill_square(problem: Problem, x: Array, halvings: Array) -> Array:
+    """The move in L∞: a square gets ±ε, with a random sign in each channel."""
     _, height, width, channels = x.shape
     draws = jax.vmap(lambda key: jax.random.uniform(key, (2 + channels,)))(problem.keys)
-    inside, _, _ = _window(draws, jnp.asarray(square_sides(height, width))[halvings], height, width)
+    side = jnp.asarray(square_sides(height, width))[halvings]
+    inside, _, _ = _window(draws, side, height, width)
     change = jnp.where(draws[:, None, None, 2:] < 0.5, -problem.eps, problem.eps)
-    candidate, opposite = (
-        jnp.where(inside, problem.project(problem.clean + s * change), x) for s in (1, -1)
-    )
+    candidate = jnp.where(inside, problem.project(problem.clean + change), x)
+    opposite = jnp.where(inside, problem.project(problem.clean - change), x)
     # A query that changes nothing would be wasted.
     return select((candidate == x).all(axis=(1, 2, 3)), opposite, candidate)
 
@@ -145,9 +148,9 @@ def _dipole(side: int) -> np.ndarray:
     """The L2 attack's pattern, [side, side] and of length 1: a peak above a dip."""
 
     def peak(height: int) -> np.ndarray:
-        ring = np.maximum(
-            abs(np.arange(height) - height // 2)[:, None], abs(np.arange(side) - side // 2)[None]
-        )
+        rows_from_middle = abs(np.arange(height) - height // 2)
+        columns_from_middle = abs(np.arange(side) - side // 2)
+        ring = np.maximum(rows_from_middle[:, None], columns_from_middle[None])
         values = np.cumsum(1 / np.arange(side // 2 + 1, 0, -1) ** 2)[::-1][ring]
         return np.asarray(values / (np.linalg.norm(values) or 1))
 
@@ -160,39 +163,39 @@ def _on_the_sphere(problem: Problem, change: Array) -> Array:
 
 
 def _tiles(problem: Problem) -> Array:
-    """Dipoles in a grid of about 5 × 5, each turned at random and with a random sign in each
-    channel.
-    """
+    """The start in L2: about 5 × 5 dipoles, turned at random, with a sign for each channel."""
     _, height, width, channels = problem.clean.shape
     side = max(min(height, width) // 5, 1)
-    rows, columns, pattern = (
-        height // side,
-        width // side,
-        _dipole(side).astype(problem.clean.dtype),
-    )
-    heads = jax.vmap(
-        lambda key: jax.random.bernoulli(key, shape=(rows, 1, columns, 1, 1 + channels))
-    )(problem.keys)
-    upright, turned = (p[None, None, :, None, :, None] for p in (pattern, pattern.T))
+    rows = height // side
+    columns = width // side
+    pattern = _dipole(side).astype(problem.clean.dtype)
+    # The first coin turns a dipole, and the others are its signs.
+    shape = rows, 1, columns, 1, 1 + channels
+    heads = jax.vmap(lambda key: jax.random.bernoulli(key, shape=shape))(problem.keys)
+    upright = pattern[None, None, :, None, :, None]
+    turned = pattern.T[None, None, :, None, :, None]
     tiles = jnp.where(heads[..., :1], upright, turned) * jnp.where(heads[..., 1:], 1, -1)
     borders = [(size % side // 2, (size % side + 1) // 2) for size in (height, width)]
-    change = jnp.pad(
-        tiles.reshape(-1, rows * side, columns * side, channels), [(0, 0), *borders, (0, 0)]
-    )
+    grid = tiles.reshape(-1, rows * side, columns * side, channels)
+    change = jnp.pad(grid, [(0, 0), *borders, (0, 0)])
     return _on_the_sphere(problem, change)
 
 
 def _move_mass(problem: Problem, x: Array, halvings: Array) -> Array:
-    """Clears one square, and spends what that frees on a dipole that is added to another."""
+    """The move in L2: clears one square, and spends what that frees on a dipole in another."""
     _, height, width, channels = x.shape
-    sides = np.minimum(np.maximum(square_sides(height, width), 3) | 1, min(height, width))
-    patterns = jnp.asarray(
-        np.stack([np.pad(_dipole(side), (0, sides[0] - side)) for side in sides]), x.dtype
-    )
+    odd_sides = np.maximum(square_sides(height, width), 3) | 1
+    sides = np.minimum(odd_sides, min(height, width))
+    # Every size of dipole is padded to the largest, so that one program serves all queries.
+    padded = [np.pad(_dipole(side), (0, sides[0] - side)) for side in sides]
+    patterns = jnp.asarray(np.stack(padded), x.dtype)
+    # Two draws place each square, one turns the dipole, and the rest are its signs.
     draws = jax.vmap(lambda key: jax.random.uniform(key, (5 + channels,)))(problem.keys)
-    gains, rows, columns = _window(draws[:, :2], jnp.asarray(sides)[halvings], height, width)
-    loses, _, _ = _window(draws[:, 2:4], jnp.asarray(sides)[halvings], height, width)
-    rows, columns = rows.clip(0, sides[0] - 1), columns.clip(0, sides[0] - 1)
+    side = jnp.asarray(sides)[halvings]
+    gains, rows, columns = _window(draws[:, :2], side, height, width)
+    loses, _, _ = _window(draws[:, 2:4], side, height, width)
+    rows = rows.clip(0, sides[0] - 1)
+    columns = columns.clip(0, sides[0] - 1)
     dipole = select(
         draws[:, 4] < 0.5, patterns[halvings, rows, columns], patterns[halvings, columns, rows]
     )
@@ -204,9 +207,8 @@ def _move_mass(problem: Problem, x: Array, halvings: Array) -> Array:
         return change / jnp.maximum(jnp.sqrt(mass(change)), 1e-12)
 
     change = x - problem.clean
-    added = gains * jnp.where(draws[:, None, None, 5:] < 0.5, -dipole, dipole) + unit(
-        gains * change
-    )
+    signed = jnp.where(draws[:, None, None, 5:] < 0.5, -dipole, dipole)
+    added = gains * signed + unit(gains * change)
     unspent = jnp.maximum(problem.eps**2 - per_image(mass(change).sum(axis=3), x), 0) / channels
     patch = unit(added) * jnp.sqrt(unspent + mass((gains | loses) * change))
     return _on_the_sphere(problem, jnp.where(gains, patch, jnp.where(loses, 0, change)))

@@ -37,7 +37,8 @@ def transfer(
       >>> import jax.numpy as jnp
       >>> brightest = lambda x: x.reshape(len(x), -1)
       >>> rounded = lambda x: brightest(jnp.round(x))
-      >>> found = transfer(rounded, jnp.array([[[[0.75], [0.25]]]]), jnp.array([0]), 0.3, source=brightest)
+      >>> image = jnp.array([[[[0.75], [0.25]]]])
+      >>> found = transfer(rounded, image, jnp.array([0]), 0.3, source=brightest)
       >>> rounded(found).argmax(axis=1).tolist()
       [1]
 
@@ -109,7 +110,8 @@ def checked_surrogate(
 ) -> LogProbFn:
     """`source` with its present weights, once it has passed the checks that the model passes."""
     present = with_present_weights(source, batch, *other_batches)
-    if (found := checks.count_classes(present, batch)) != classes:
+    found = checks.count_classes(present, batch)
+    if found != classes:
         raise UserError(
             f"The transfer attack's source has {found} classes, and the model {classes}."
         )

@@ -140,9 +140,7 @@ class Settings:
 
     @property
     def is_standard_autoattack(self) -> bool:
-        """Whether the suite runs with its published settings, so that its result may be called
-        AutoAttack's.
-        """
+        """Whether the suite has its published settings, so that its result is AutoAttack's."""
         return self.has_autoattack and self.queries == Settings.queries
 
     def chosen(self, has_source: bool) -> dict[str, Attack]:
@@ -153,17 +151,14 @@ class Settings:
             names.add("transfer")
         elif "transfer" in names:
             raise UserError(f"The transfer attack needs {ATTACKS['transfer'].needs}.")
-        first = AUTOATTACK if self.has_autoattack else {}
-        chosen = first | {
-            name: attack for name, attack in ATTACKS.items() if name in names - first.keys()
-        }
-        for index, function in enumerate(
-            attack for attack in self.attacks or () if callable(attack)
-        ):
-            name, searches = (
-                own_attack.name_of(function),
-                functools.partial(own_attack.searches, function),
-            )
+        chosen = dict(AUTOATTACK) if self.has_autoattack else {}
+        for name, attack in ATTACKS.items():
+            if name in names:
+                chosen.setdefault(name, attack)
+        own_attacks = [attack for attack in self.attacks or () if callable(attack)]
+        for index, function in enumerate(own_attacks):
+            name = own_attack.name_of(function)
+            searches = functools.partial(own_attack.searches, function)
             while name in ATTACKS or name in chosen:
                 name = f"own_{name}"
             chosen[name] = Attack(searches, "own", _FIRST_OWN_STREAM + index, ("model", "eps"))
@@ -174,7 +169,8 @@ class Settings:
         takers: dict[str, list[str]] = {}
         chosen = self.chosen(has_source)
         for name, attack in (ATTACKS | chosen).items():
-            for field in (*attack.settings, *(() if attack.stream is None else ("seed",))):
+            fields = attack.settings if attack.stream is None else (*attack.settings, "seed")
+            for field in fields:
                 takers.setdefault(field, []).append(name)
         return {
             field: f"it is for {', '.join(names)}, and the attacks are {', '.join(chosen)}"

@@ -61,7 +61,8 @@ def with_present_weights(model: LogProbFn, *batches: Any) -> LogProbFn:
     """
     if is_trained_model(model):
         return model
-    programs, weights = {}, {}
+    programs = {}
+    weights = {}
     with jax.default_matmul_precision("highest"):
         for batch in batches:
             # JAX remembers its trace of a function, but it has never seen this lambda.
@@ -73,9 +74,8 @@ def with_present_weights(model: LogProbFn, *batches: Any) -> LogProbFn:
         traced = _Traced(programs, identity=object(), weights=weights)
         if is_traced(weights):
             return traced
-        return dataclasses.replace(
-            traced, identity=tuple(_identity(traced, batch) for batch in batches)
-        )
+        identity = tuple(_identity(traced, batch) for batch in batches)
+        return dataclasses.replace(traced, identity=identity)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -92,9 +92,8 @@ class _Traced:
 
     def __call__(self, images: Array) -> Any:
         jaxpr, outputs = self.programs[images.shape]
-        return jax.tree.unflatten(
-            outputs, jax.core.eval_jaxpr(jaxpr, self.weights[images.shape], images)
-        )
+        leaves = jax.core.eval_jaxpr(jaxpr, self.weights[images.shape], images)
+        return jax.tree.unflatten(outputs, leaves)
 
     def tree_flatten(self) -> tuple[tuple[PyTree], "_Traced"]:
         return (self.weights,), dataclasses.replace(self, weights=None)
@@ -117,8 +116,8 @@ def _identity(model: _Traced, batch: Any) -> object:
     batch = jax.ShapeDtypeStruct(batch.shape, batch.dtype)
     try:
         text = jax.jit(with_gradient).lower(model, batch).as_text()
-    # The model has no gradient, and Square needs none.
     except (TypeError, ValueError, NotImplementedError):
+        # The model has no gradient, and Square needs none.
         text = jax.jit(lambda model, images: model(images)).lower(model, batch).as_text()
     # The text does not say which Python function a callback calls, so such a model is compiled
     # every time.

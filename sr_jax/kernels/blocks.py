@@ -19,11 +19,11 @@ def split_rows(x: Array, most: int) -> Array:
 
     Rows of zeros fill the last block.
     """
-    rows, most = x.shape[0], max(most, 1)
+    rows = x.shape[0]
+    most = max(most, 1)
     if jax.export.is_symbolic_dim(rows):  # JAX cannot prove that the padding below is not negative.
-        places = jnp.arange((rows + most - 1) // most)[:, None] * most + jnp.arange(
-            jax.core.min_dim(rows, most)
-        )
+        starts = jnp.arange((rows + most - 1) // most)[:, None] * most
+        places = starts + jnp.arange(jax.core.min_dim(rows, most))
         return jnp.take(x, places, axis=0, fill_value=0)
     blocks = -(-rows // most)
     size = -(-rows // blocks)

@@ -1,6 +1,4 @@
-"""The convolution with what follows it: by the CPU's kernels where they apply, and otherwise by
-XLA.
-"""
+"""The convolution with what follows it: by the CPU's kernels where they apply, or else by XLA."""
 
 import dataclasses
 
@@ -38,23 +36,24 @@ class Convolution:
         relu: bool = False,
     ) -> Array:
         """ReLU((conv(x) + bias) · factor + offset + shortcut), without the terms that are None."""
-        if cpu := self._cpu_kernels(x, kernel, bias, factor, offset, shortcut):
-            if bias is not None:
+        cpu = self._cpu_kernels(x, kernel, bias, factor, offset, shortcut)
+        if cpu:
+            if bias is not None:  # The kernels have no bias, so it joins the offset.
                 scaled_bias = bias if factor is None else bias * factor
                 offset = scaled_bias if offset is None else offset + scaled_bias
-            return cpu.Convolution(self.stride, self.padding, relu)(
-                x, kernel, factor, offset, shortcut
-            )[0]
+            convolve = cpu.Convolution(self.stride, self.padding, relu)
+            z, _ = convolve(x, kernel, factor, offset, shortcut)
+            return z
         return activate(self._in_xla(x, kernel, bias), factor, offset, shortcut, relu, self.plain)
 
     def with_moments(
         self, x: Array, kernel: Array, bias: Array | None = None
     ) -> tuple[Array, Moments]:
         """y = conv(x) + bias, and the mean of y and of y² for each channel."""
-        if cpu := self._cpu_kernels(x, kernel, bias):
-            return cpu.Convolution(self.stride, self.padding, gives_moments=True)(
-                x, kernel, None, bias, None
-            )
+        cpu = self._cpu_kernels(x, kernel, bias)
+        if cpu:
+            convolve = cpu.Convolution(self.stride, self.padding, gives_moments=True)
+            return convolve(x, kernel, None, bias, None)
         y = self._in_xla(x, kernel, bias)
         return y, xla_convolution.moments(y)
 
@@ -81,29 +80,29 @@ def activate(
 ) -> Array:
     """ReLU(y [..., C] · factor [C] + offset [C] + shortcut), without the terms that are None."""
     has_terms = factor is not None and offset is not None
-    if has_terms and not plain and (cpu := cpu_kernels(y, factor, offset, shortcut)):
+    cpu = cpu_kernels(y, factor, offset, shortcut) if has_terms and not plain else None
+    if cpu:
         return cpu.Activation(relu)(y, factor, offset, shortcut)
     return xla_convolution.activate(y, factor, offset, shortcut, relu)
 
 
 def max_pool(x: Array, size: int, stride: int, padding: int, plain: bool = False) -> Array:
     """The largest entry of each window of x [B, H, W, C]."""
-    if not plain and (cpu := cpu_kernels(x)):
+    cpu = None if plain else cpu_kernels(x)
+    if cpu:
         return cpu.MaxPool(size, stride, padding)(x)
     return xla_convolution.max_pool(x, size, stride, padding)
 
 
 def subsample_and_pad(x: Array, stride: int, features: int, plain: bool = False) -> Array:
-    """Every `stride`-th row and column of x [B, H, W, C], with zeros around its channels to make
-    `features`.
-    """
+    """Every `stride`-th row and column of x [B, H, W, C], padded to `features` channels."""
     channels = x.shape[-1]
     before = (features - channels) // 2
-    if stride > 1 and not plain and (cpu := cpu_kernels(x)):
+    cpu = cpu_kernels(x) if stride > 1 and not plain else None
+    if cpu:
         # XLA would move one number at a time. A convolution with ones and zeros is faster, and just
         # as exact.
         kernel = np.eye(channels, features, before, np.float32)[None, None]
         return cpu.Convolution(stride, 0)(x, kernel, None, None, None)[0]
-    return jnp.pad(
-        x[:, ::stride, ::stride], [(0, 0), (0, 0), (0, 0), (before, features - channels - before)]
-    )
+    after = features - channels - before
+    return jnp.pad(x[:, ::stride, ::stride], [(0, 0), (0, 0), (0, 0), (before, after)])

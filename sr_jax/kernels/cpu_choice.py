@@ -14,9 +14,7 @@ CpuKernels = Any
 def cpu_kernels(*arrays: Any, dtype: Any = None) -> CpuKernels:
     """The package `cpu`, if its kernels can take these arrays, and otherwise None.
 
-    Arrays that are None do not count.
-
-    `dtype` is what products may round their operands to.
+    Arrays that are None do not count. `dtype` is what products may round their operands to.
     """
     types = [jax.typeof(x) for x in arrays if x is not None]
     is_wide = dtype is None or jnp.dtype(dtype) == jnp.float32

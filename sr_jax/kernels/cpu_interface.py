@@ -10,8 +10,9 @@ import jax
 from sr_jax.runtime import console
 
 KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
-"""The versions of XLA's foreign function interface that `cpu/bridge.py` fits: those of JAX 0.10.2
-to 0.12.1.
+"""The versions of XLA's foreign function interface that `cpu/bridge.py` fits.
+
+They are those of JAX 0.10.2 to 0.12.1.
 """
 
 
@@ -27,7 +28,7 @@ def version() -> tuple[int, ...]:
 
 @functools.cache
 def is_known() -> bool:
-    """If it is not, this says so once."""
+    """Whether the bridge fits this JAX and this system. If not, it says so once."""
     if version() in KNOWN_VERSIONS and os.name == "posix":
         return True
     console.say(

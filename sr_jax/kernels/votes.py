@@ -1,6 +1,4 @@
-"""Runs a routing's own equations on its votes [N, M, D, b], and gives them sums over the votes that
-are fast.
-"""
+"""The votes [N, M, D, b] that a routing's own equations get, and fast sums over them."""
 
 import functools
 import operator
@@ -58,26 +56,20 @@ class Votes(NamedTuple):
         """`plain_sum`.
 
         On a CPU, the usual sums are kernels that make the votes again, and have only a reverse
-        mode.
-
-        If the equations use the votes in no other way, the compiler drops the array.
+        mode. If the equations use the votes in no other way, the compiler drops the array.
         """
         factor, centre = self._factor_and_centre(operands, term)
         cpu = cpu_kernels(self.weights, self.pose, self.offsets, factor, centre, dtype=self.dtype)
         children, parents, entries, examples = self.array.shape
-        pairs, state = (children, parents, 1, examples), (1, parents, entries, examples)
-        shape = {CHILD: pairs, ENTRY: state}.get(axis)
-        if (
-            not cpu
-            or not shape
-            or not _fits(factor, shape)
-            or not (centre is None or _fits(centre, state))
-        ):
+        pairs = (children, parents, 1, examples)
+        state = (1, parents, entries, examples)
+        shape = pairs if axis == CHILD else state
+        has_kernel = cpu and axis in (CHILD, ENTRY) and _fits(factor, shape)
+        if not has_kernel or (centre is not None and not _fits(centre, state)):
             return plain_sum(axis, *operands, term=term)
-        factor, centre = (
-            jnp.broadcast_to(factor, shape),
-            None if centre is None else jnp.broadcast_to(centre, state),
-        )
+        factor = jnp.broadcast_to(factor, shape)
+        if centre is not None:
+            centre = jnp.broadcast_to(centre, state)
         total = cpu.SumOfVotes(axis == CHILD, self.as_matrices)
         return keep(total(self.weights, self.pose, self.offsets, factor, centre))
 

@@ -33,15 +33,9 @@ _ROUNDING_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "b
 def self_routing(
     implementation: str, w1: Array, w2: Array, b2: Array, dtype: Any, children: Capsules
 ) -> tuple[Array, Array]:
-    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M] and a batch -> Σ_i w W1 u [B, M, D] and Σ_i w [B,
-    M].
-    """
-    return _run(
-        self_passes.sums,
-        implementation,
-        Layer(children.pose, w1, children.activation, w2, b2),
-        dtype,
-    )
+    """Σ_i w W1 u [B, M, D] and Σ_i w [B, M]."""
+    layer = Layer(children.pose, w1, children.activation, w2, b2)
+    return _run(self_passes.sums, implementation, layer, dtype)
 
 
 def self_routing_classes(implementation: str, w2: Array, b2: Array, children: Capsules) -> Array:
@@ -59,12 +53,8 @@ def dynamic_routing(
     implementation: str, weights: Array, pose: Array, iterations: int, dtype: Any
 ) -> Array:
     """W [N, M, D, C] and pose [B, N, C] -> the sums before the last squash [B, M, D]."""
-    return _run(
-        functools.partial(dynamic.sums, iterations=iterations),
-        implementation,
-        Layer(pose, weights),
-        dtype,
-    )
+    route = functools.partial(dynamic.sums, iterations=iterations)
+    return _run(route, implementation, Layer(pose, weights), dtype)
 
 
 def em_routing(
@@ -77,9 +67,7 @@ def em_routing(
     iterations: int,
     dtype: Any,
 ) -> tuple[Array, Array]:
-    """W [N, M, P, P], beta_u [M], beta_a [M], what to add to the votes [N, P²], and a batch -> mu
-    and logit a'.
-    """
+    """mu [B, M, P²] and the logit of a' [B, M]."""
     route = functools.partial(em.route, betas=(beta_u, beta_a), iterations=iterations)
     # The zeros of the block-diagonal maps cost a matrix unit next to nothing.
     weights, pose = with_offsets(as_linear_maps(transforms), children.pose, offsets)
@@ -98,14 +86,12 @@ def votes(
     if as_matrices:
         columns = pose.reshape(-1, n, c, c).transpose(1, 3, 2, 0).reshape(n, c, -1)
         found = product("nqk,nkr->nqr", weights.swapaxes(2, 3).reshape(n, m * c, c), columns, dtype)
-        found, offsets = (
-            found.reshape(n, m, c * c, -1),
-            None if offsets is None else transpose_poses(offsets),
-        )
+        found = found.reshape(n, m, c * c, -1)
+        if offsets is not None:
+            offsets = transpose_poses(offsets)
     else:
-        found = product(
-            "nkc,ncb->nkb", weights.reshape(n, m * d, c), pose.transpose(1, 2, 0), dtype
-        )
+        matrices = weights.reshape(n, m * d, c)
+        found = product("nkc,ncb->nkb", matrices, pose.transpose(1, 2, 0), dtype)
         found = found.reshape(n, m, d, -1)
     return found if offsets is None else found + offsets[:, None, :, None]
 
@@ -130,6 +116,7 @@ def why_no_kernels(pose_size: int = 16) -> str | None:
 
 
 def _promoted(layer: Layer) -> Layer:
+    """The layer with all its arrays in one type, of float32 or wider."""
     dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(layer))
     layer = jax.tree.map(lambda x: jnp.asarray(x, dtype), layer)
     # Under `shard_map`, the weights' gradient varies between the devices as the poses do, so the
@@ -150,9 +137,11 @@ def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:
     """
     rows, children, pose_size = layer.pose.shape
     platform = platforms.platform()
-    parents, entries = (
-        (layer.router.shape[1], 0) if layer.weights is None else layer.weights.shape[1:3]
-    )
+    if layer.weights is None:  # Self-routing's class layer has no votes.
+        parents = layer.router.shape[1]
+        entries = 0
+    else:
+        parents, entries = layer.weights.shape[1:3]
     narrow = None if dtype is None or jnp.dtype(dtype) == layer.pose.dtype else jnp.dtype(dtype)
     precision = jax.config.jax_default_matmul_precision
     exact = precision not in _ROUNDING_PRECISIONS
@@ -180,25 +169,23 @@ def _backend(implementation: str, layer: Layer, dtype: Any) -> Backend:
 def _run(
     passes: Callable[[Backend, Layer], Any], implementation: str, layer: Layer, dtype: Any
 ) -> Any:
+    """Runs the passes. XLA's form takes a batch with too many votes in blocks."""
     layer = _promoted(layer)
     backend = _backend(implementation, layer, dtype)
-    rows, votes = backend.rows, backend.children * backend.parents * backend.entries
+    rows = backend.rows
+    votes = backend.children * backend.parents * backend.entries
     most_votes = platforms.tuning().most_votes
-    # A batch of unknown size stays whole on an accelerator, where a loop over small blocks would
-    # waste the device.
-    fits = (
-        platforms.platform() != "cpu"
-        if jax.export.is_symbolic_dim(rows)
-        else rows * votes <= most_votes
-    )
+    if jax.export.is_symbolic_dim(rows):
+        # On an accelerator, a loop over small blocks would waste the device.
+        fits = platforms.platform() != "cpu"
+    else:
+        fits = rows * votes <= most_votes
     if fits or not isinstance(backend, WholeBatch):
         return passes(backend, layer)
 
     def route_block(pose: Array, activation: Array | None = None) -> Any:
-        return passes(
-            dataclasses.replace(backend, rows=pose.shape[0]),
-            layer._replace(pose=pose, activation=activation),
-        )
+        block = layer._replace(pose=pose, activation=activation)
+        return passes(dataclasses.replace(backend, rows=pose.shape[0]), block)
 
     inputs = jax.tree.leaves((layer.pose, layer.activation))
     return blocks.map_blocks(route_block, inputs, votes, least=max(most_votes // votes, 1))

@@ -1,9 +1,8 @@
-"""z = ReLU(y · factor + offset + shortcut) and its gradient, for maps [pixels, channels] whose
-lanes are channels.
+"""z = ReLU(y · factor + offset + shortcut) and its gradient.
 
-Each of the terms may be absent. The backward pass reads a mask of where z is positive, which is a
-thirty-second of z. The convolutions call the two functions at the top on pixels that are still in
-the cache.
+The maps are [pixels, channels], and their lanes are channels. Each of the terms may be absent. The
+backward pass reads a mask of where z is positive, which is a thirty-second of z. The convolutions
+call the two functions at the top on pixels that are still in the cache.
 """
 
 import dataclasses
@@ -32,8 +31,9 @@ def activate_pixels(
     mask: Masks,
     sums: Vectors,
 ) -> None:
-    """Writes z and its mask, and adds Σ z and Σ z² to `sums` [2, channels]. y and z may be one
-    array.
+    """Writes z and its mask, and adds Σ z and Σ z² to `sums` [2, channels].
+
+    y and z may be one array.
     """
     for channel in range(z.shape[1]):
         scale = factor[channel] if factor.size else splat(1)
@@ -60,9 +60,7 @@ def activate_pixels(
 def gradient_of_pixels(
     d_z: Vectors, mask: Masks, z: Vectors, d_sums: Vectors, d_y: Vectors
 ) -> None:
-    """The gradient of y in `activate_pixels` without a factor, from the gradients of z and of the
-    sums.
-    """
+    """The gradient of y in `activate_pixels` without a factor, from those of z and the sums."""
     for channel in range(d_y.shape[1]):
         constant = d_sums[0, channel] if d_sums.size else splat(0)
         slope = 2 * d_sums[1, channel] if d_sums.size else splat(0)
@@ -77,8 +75,9 @@ def gradient_of_pixels(
 
 @inlined
 def _pixels_at_once(channels: int) -> int:
-    """A channel's sums stay in registers for a block of pixels, which is short enough to be read
-    almost in order.
+    """How many pixels a block has.
+
+    A channel's sums stay in registers for a block. It is short enough to be read almost in order.
     """
     return max(64 // channels, 4)
 
@@ -148,7 +147,7 @@ def as_pixels(x: Any) -> Any:
 def pull_back(
     d_z: Array, mask: Any, y: Any = None, factor: Any = None, has_shortcut: bool = False
 ) -> list[Array]:
-    """For vectors [pixels, channels]: the gradients of y, the shortcut, the factor and the offset."""
+    """The gradients of y, the shortcut, the factor and the offset, as vectors."""
     d_y, d_shortcut, d_terms = _backward(
         _parts(d_z),
         d_z=d_z,
@@ -177,7 +176,8 @@ class Activation(Operation):
     def forward(
         self, has_backward: bool, y: Array, factor: Array, offset: Array, shortcut: Any
     ) -> PyTree:
-        pixels, has_mask = as_pixels(y), self.relu and has_backward
+        pixels = as_pixels(y)
+        has_mask = self.relu and has_backward
         z, mask = _forward(
             _parts(pixels),
             y=pixels,

@@ -1,9 +1,8 @@
-"""Lets XLA call compiled kernels through its foreign function interface, on its own threads and
-without the GIL.
+"""Lets XLA call compiled kernels through its foreign function interface.
 
-XLA calls one handler for every kernel. The first operand says which kernel it is, and into how many
-parts its work is cut. The handler asks XLA's pool for helpers, and then all of them take parts
-until none is left.
+They run on XLA's own threads, without the GIL. XLA calls one handler for every kernel. The first
+operand says which kernel it is, and into how many parts its work is cut. The handler asks XLA's
+pool for helpers, and then all of them take parts until none is left.
 
 The constants below are places in the structs of `xla/ffi/api/c_api.h`, in words of 8 bytes. jaxlib
 ships that header, and a test holds them against it.
@@ -26,18 +25,19 @@ from sr_jax.kernels import cpu_interface
 from sr_jax.kernels.cpu import compiler
 from sr_jax.kernels.cpu.vectors import inlined, intrinsic
 
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_INPUTS, FRAME_OUTPUT_COUNT, FRAME_OUTPUTS = (
-    1,
-    2,
-    3,
-    9,
-    12,
-    14,
-)
-BUFFER_DATA, BUFFER_RANK, BUFFER_SHAPE = 3, 4, 5
+FRAME_EXTENSION = 1
+FRAME_API = 2
+FRAME_CONTEXT = 3
+FRAME_INPUTS = 9
+FRAME_OUTPUT_COUNT = 12
+FRAME_OUTPUTS = 14
+BUFFER_DATA = 3
+BUFFER_RANK = 4
+BUFFER_SHAPE = 5
 API_SCHEDULE = 17
 EXTENSION_METADATA = 3
-METADATA_VERSION, METADATA_TRAITS = 3, 4
+METADATA_VERSION = 3
+METADATA_TRAITS = 4
 SCHEDULE_WORDS = 5
 
 # Our own record of one call. It ends in the arguments with which XLA schedules a helper, and a flag
@@ -47,7 +47,8 @@ _TAKEN = _SCHEDULE + SCHEDULE_WORDS
 _WORD = ir.IntType(64)
 
 _IS_LINUX = sys.platform == "linux"
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
 
 _MOST_KERNELS = 64
 _addresses = np.zeros(_MOST_KERNELS, np.int64)
@@ -65,10 +66,11 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 @intrinsic
 def _words(_: Any, address: Any) -> Any:
     """The memory at `address` as an array of 64-bit integers."""
-    signature = types.CPointer(types.int64)(types.int64)
-    return signature, lambda context, builder, _, values: builder.inttoptr(
-        values[0], _WORD.as_pointer()
-    )
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], _WORD.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), generate
 
 
 @intrinsic
@@ -87,9 +89,8 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
     kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.call(
-            builder.inttoptr(values[0], kind.as_pointer()), cgutils.unpack_tuple(builder, values[1])
-        )
+        pointer = builder.inttoptr(values[0], kind.as_pointer())
+        return builder.call(pointer, cgutils.unpack_tuple(builder, values[1]))
 
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
@@ -111,9 +112,9 @@ def _symbol(_: Any, name: Any) -> Any:
 
 @inlined
 def _take_parts(job: int) -> None:
-    """A thread starts at the part with its core's number.
+    """Does every part that no other thread has taken.
 
-    So a core mostly gets the images that its cache holds.
+    A thread starts at its core's number, so a core mostly gets the images that its cache holds.
     """
     record = _words(job)
     parts = record[_PARTS]
@@ -156,6 +157,7 @@ def _help(job: int) -> int:
 
 
 def _handle(address: int) -> int:
+    """What XLA calls, with the address of its call frame."""
     frame = _words(address)
     if frame[FRAME_EXTENSION]:  # XLA only asks which version of its interface we speak.
         metadata = _words(_words(frame[FRAME_EXTENSION])[EXTENSION_METADATA])
@@ -169,7 +171,8 @@ def _handle(address: int) -> int:
 
     first_operand = _words(_words(frame[FRAME_INPUTS])[0])
     number_and_parts = _words(first_operand[BUFFER_DATA])[0]  # Two 32-bit integers.
-    number, parts = number_and_parts & 0xFFFFFFFF, number_and_parts >> 32
+    number = number_and_parts & 0xFFFFFFFF
+    parts = number_and_parts >> 32
 
     job = _malloc(8 * (_TAKEN + parts))
     record = _words(job)
@@ -181,14 +184,13 @@ def _handle(address: int) -> int:
         record[_TAKEN + part] = 0
     record[_PARTS_DONE] = 0
     record[_USERS] = parts
-    for index, word in enumerate(
-        (8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)
-    ):
+    schedule_arguments = (8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)
+    for index, word in enumerate(schedule_arguments):
         record[_SCHEDULE + index] = word
 
     for _ in range(parts - 1):
-        # There is no pool to help.
-        if _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,)):
+        error = _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,))
+        if error:  # There is no pool, so this helper will never come.
             _leave(job)
     _take_parts(job)
     while _add_atomically(record, _PARTS_DONE, 0) < parts:
@@ -212,7 +214,7 @@ def _handler() -> tuple[Any, np.ndarray]:
 
 
 def register(name: str, number: int, entry: Callable[[int, int, int, int], int]) -> None:
-    """Compiles `entry(inputs, outputs, part, parts)`, and gives it to XLA as the operation `name`."""
+    """Compiles `entry(inputs, outputs, part, parts)`, and gives it to XLA under `name`."""
     with compiler.lock:
         if not _addresses[number]:
             address = compiler.address_of(entry)

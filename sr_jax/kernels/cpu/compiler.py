@@ -1,5 +1,6 @@
-"""Compiles Python functions of integers to C functions, and keeps the machine code in
-`~/.cache/sr_jax/kernels`.
+"""Compiles Python functions of integers to C functions.
+
+The machine code is kept in `~/.cache/sr_jax/kernels`.
 """
 
 import contextlib
@@ -27,9 +28,7 @@ _compiled: list[Any] = []  # XLA may call these for as long as the process lives
 
 
 def shared(function: Callable[..., int]) -> Any:
-    """The decorator of a function of integers that many kernels call, and that is too long to
-    compile into each.
-    """
+    """Decorates a function of integers that is too long to compile into each of its callers."""
     symbol = f"sr_jax{function.__name__}"
     _shared[symbol] = function
     return types.ExternalFunction(symbol, _signature(function))
@@ -62,8 +61,8 @@ def _compile(function: Callable[..., int]) -> int:
         compile_with = functools.partial(numba.cfunc, _signature(function), **vectors.OPTIONS)
         try:
             compiled = compile_with(cache=can_cache)(function)
-        # The disk is full, or the cache is damaged.
         except (OSError, EOFError, pickle.UnpicklingError):
+            # The disk is full, or the cache is damaged.
             shutil.rmtree(folder, ignore_errors=True)
             compiled = compile_with(cache=False)(function)
     _compiled.append(compiled)
@@ -72,9 +71,7 @@ def _compile(function: Callable[..., int]) -> int:
 
 @contextlib.contextmanager
 def _numba_settings(**settings: Any) -> Iterator[None]:
-    """They last only while we compile, because the user's program may have Numba functions of its
-    own.
-    """
+    """Changes Numba's settings only for a while, because the user's program may use Numba too."""
     usual = {name: getattr(numba.config, name) for name in settings}
     vars(numba.config).update(settings)
     try:

@@ -18,15 +18,15 @@ from sr_jax.types import Array, PyTree
 
 # A convolution on maps this small, and with fewer products for each tap, would not repay compiling
 # Winograd's kernels.
-_SMALL_MAP, _LEAST_PRODUCTS = 8 * 8, 1 << 21
+_SMALL_MAP = 8 * 8
+_LEAST_PRODUCTS = 1 << 21
 # With fewer, transforming the weights takes longer than Winograd's algorithm saves.
 _LEAST_TILES = 12
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Operation):
-    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F] and shortcut -> z and its
-    moments.
+    """x [B, H, W, C], kernel [k, k, C, F], factor [F], offset [F], shortcut -> z and its moments.
 
     z = ReLU(conv(x) · factor + offset + shortcut), without the terms that are None. The moments are
     the mean of z and of z² for each channel, or None without `gives_moments`.
@@ -45,7 +45,8 @@ class Convolution(Operation):
     def forward(
         self, has_backward: bool, x: Array, kernel: Array, factor: Any, offset: Any, shortcut: Any
     ) -> PyTree:
-        geometry, has_mask = self._geometry(x, kernel), self.relu and has_backward
+        geometry = self._geometry(x, kernel)
+        has_mask = self.relu and has_backward
         without = () if has_mask else ("mask",)
         terms = {
             "factor": as_vectors(factor),
@@ -61,14 +62,12 @@ class Convolution(Operation):
                 x, _matrix(kernel), geometry, self.relu, without, **terms
             )
         features = kernel.shape[3]
-        moments = (
-            tuple(from_vectors(sums.sum(axis=0), features) / len(z)) if self.gives_moments else None
-        )
+        moments = None
+        if self.gives_moments:
+            moments = tuple(from_vectors(sums.sum(axis=0), features) / len(z))
         saved = mask if has_mask else None, z if self.gives_moments else None
-        return (
-            from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features),
-            moments,
-        ), saved
+        maps = from_vectors(z, features).reshape(len(x), geometry.rows, geometry.columns, features)
+        return (maps, moments), saved
 
     def backward(
         self, wanted: Sequence[bool], inputs: Arrays, saved: PyTree, cotangents: PyTree
@@ -80,10 +79,13 @@ class Convolution(Operation):
         d_sums = as_vectors(jnp.stack(cotangents[1]) / len(d_z)) if self.gives_moments else None
 
         d_offset = d_shortcut = None
-        # Otherwise the convolution's kernels apply the mask as they read.
+        # These two gradients need a pass of their own, which also applies the mask. Without them,
+        # the convolution's kernels apply it as they read.
         if wants_offset or wants_shortcut:
             if d_sums is not None:
-                d_z, z, d_sums = d_z + d_sums[0] + 2 * d_sums[1] * z, None, None
+                d_z = d_z + d_sums[0] + 2 * d_sums[1] * z
+                z = None
+                d_sums = None
             d_z, _, _, d_offset = activation.pull_back(d_z, mask)
             mask = None
             d_offset = from_vectors(d_offset, kernel.shape[3])
@@ -112,9 +114,8 @@ class Convolution(Operation):
         d_input = direct.input_gradient(*operands, **maps) if wants_x else None
         if not wants_kernel:
             return d_input, None
-        return d_input, from_vectors(direct.weights_gradient(*operands, **maps), features).reshape(
-            kernel.shape
-        )
+        d_matrix = direct.weights_gradient(*operands, **maps)
+        return d_input, from_vectors(d_matrix, features).reshape(kernel.shape)
 
     def _geometry(self, x: Array, kernel: Array) -> direct.Geometry:
         return direct.Geometry.of(x, len(kernel), self.stride, self.padding)
@@ -123,11 +124,10 @@ class Convolution(Operation):
         size, stride, padding, rows, columns = self._geometry(x, kernel)
         if (size, stride) != (3, 1) or padding > 2 or x.shape[3] <= LANES // 2:
             return False
-        pixels, tiles = len(x) * rows * columns, len(x) * -(-rows // 4) * -(-columns // 4)
-        is_tiny = (
-            rows * columns <= _SMALL_MAP
-            and pixels * kernel.shape[2] * kernel.shape[3] < _LEAST_PRODUCTS
-        )
+        pixels = len(x) * rows * columns
+        tiles = len(x) * -(-rows // 4) * -(-columns // 4)
+        products = pixels * kernel.shape[2] * kernel.shape[3]
+        is_tiny = rows * columns <= _SMALL_MAP and products < _LEAST_PRODUCTS
         if is_tiny or tiles < _LEAST_TILES:
             return False
         # A tile takes 36 multiplications, and a pixel alone 9. On a tiny map, most of a tile lies
@@ -136,8 +136,10 @@ class Convolution(Operation):
 
 
 def _padded(kernel: Array) -> Array:
+    """The kernel as Winograd's algorithm takes it, with whole vectors of input channels."""
     return as_vectors(jnp.pad(kernel, [(0, 0), (0, 0), (0, -kernel.shape[2] % LANES), (0, 0)]))
 
 
 def _matrix(kernel: Array) -> Array:
+    """The kernel as the direct algorithm takes it: vectors [k² · C, F]."""
     return as_vectors(kernel.reshape(-1, kernel.shape[3]))

@@ -1,9 +1,8 @@
-"""A convolution of any size, stride and padding, as a matrix product with a block of windows that
-stays in the cache.
+"""A convolution of any size, stride and padding, as a matrix product with a block of windows.
 
-The input is floats [images, height, width, channels], so it may have any number of channels. A
-window is one row of size² · channels floats. A deep window is taken one slab at a time. The output
-is vectors [pixels, features], whose lanes are features.
+The block stays in the cache. The input is floats [images, height, width, channels], so it may have
+any number of channels. A window is one row of size² · channels floats. A deep window is taken one
+slab at a time. The output is vectors [pixels, features], whose lanes are features.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -88,7 +87,8 @@ def _move_windows(
     size, stride, padding, rows, columns = geometry
     images, height, width, channels = x.shape
     pictures = reshaped(x, (images, height * width * channels))
-    line, x_line = size * channels, width * channels
+    line = size * channels
+    x_line = width * channels
     done = 0
     while done < len(windows):  # Each turn takes the windows of one row of the output.
         image, place = divmod(first + done, rows * columns)
@@ -112,6 +112,7 @@ def _move_windows(
                         is_backward,
                     )
                     continue
+                # This line of the window reaches into the padding.
                 if not is_backward:
                     for at in range(target, target + count, LANES):
                         store(run[index], at, splat(0))
@@ -202,7 +203,8 @@ def _weights_gradient(
     d_y: Annotated[Vectors, Scratch("block spaced_features")],
 ) -> None:
     """A part takes one of the ranges of the pixels, and a share of the windows' depth."""
-    (pixels, features), ranges = d_z.shape, len(d_weights)
+    pixels, features = d_z.shape
+    ranges = len(d_weights)
     first, last = share(pixels, part % ranges, ranges)
     first_depth, last_depth = share(d_weights.shape[1], part // ranges, parts // ranges)
     for start in range(first, last, len(windows)):
@@ -239,10 +241,8 @@ def _input_gradient(
     own_images = d_x[first_image:last_image]
     for at in range(0, own_images.size, LANES):
         store(reshaped(own_images, (own_images.size,)), at, splat(0))
-    first, last = (
-        first_image * geometry.rows * geometry.columns,
-        last_image * geometry.rows * geometry.columns,
-    )
+    first = first_image * geometry.rows * geometry.columns
+    last = last_image * geometry.rows * geometry.columns
     for start in range(first, last, len(windows)):
         block = slice(start, min(start + len(windows), last))
         own_d_y = d_y[: len(d_z[block]), : d_z.shape[1]]
@@ -266,13 +266,9 @@ def _plan(x: Array, weights: Array, geometry: Geometry) -> tuple[int, dict[str, 
     slab = _SLAB_DEPTH if is_deep else vectors_in(depth) * LANES
     # Odd lengths keep rows from competing for a few sets of the cache.
     sizes = {"window": slab // LANES | 1, "spaced_features": features | 1, "panel": WIDEST}
-    return pixels * features * (depth + 32), {
-        **sizes,
-        "pixels": pixels,
-        "depth": depth,
-        "block": block,
-        "slab": slab,
-    }
+    sizes |= {"pixels": pixels, "depth": depth, "block": block, "slab": slab}
+    work = pixels * features * (depth + 32)
+    return work, sizes
 
 
 def _divisor(parts: int, most: int) -> int:
@@ -283,9 +279,7 @@ def _divisor(parts: int, most: int) -> int:
 def forward(
     x: Array, weights: Array, geometry: Geometry, relu: bool, without: tuple[str, ...], **terms: Any
 ) -> Any:
-    """Floats x [B, H, W, C] and vectors [size² · C, F] -> z, its mask, and each part's share of its
-    sums.
-    """
+    """Floats x [B, H, W, C] and vectors [size² · C, F] -> z, its mask, and each part's sums."""
     work, sizes = _plan(x, weights, geometry)
     parts = parts_for(work, sizes["pixels"] * weights.shape[1])
     # Every range reads all the weights, so a few pixels are not cut if the features can be.
@@ -319,7 +313,8 @@ def input_gradient(x: Array, weights: Array, geometry: Geometry, **cotangents: A
     """The gradient of `forward`'s x."""
     work, sizes = _plan(x, weights, geometry)
     sizes |= dict(zip(("images", "height", "width", "channels"), x.shape, strict=True))
-    parts, turned = parts_for(work, len(x)), rows_to_lanes(weights.reshape(len(weights), -1))
+    parts = parts_for(work, len(x))
+    turned = rows_to_lanes(weights.reshape(len(weights), -1))
     (d_x,) = _input_gradient(
         parts, turned=turned, geometry=geometry, slab_depth=sizes["slab"], sizes=sizes, **cotangents
     )

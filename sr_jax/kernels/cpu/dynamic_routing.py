@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, as_rows, from_rows
+from sr_jax.kernels.cpu.votes import VoteInputs, as_rows, from_rows
 from sr_jax.kernels.cpu.votes_gradient import Term, pull_back
 from sr_jax.kernels.cpu.votes_sweep import sweep
 from sr_jax.numerics import squash
@@ -35,17 +35,16 @@ class DynamicRouting(Operation):
         return xla_routing.dynamic_routing("fast", weights, pose, self.iterations, None)
 
     def forward(self, has_backward: bool, weights: Array, pose: Array) -> PyTree:
-        layer = Layer(rows_to_lanes(pose[:, :, None]), as_rows(weights, False), weights.shape[1])
+        layer = VoteInputs(
+            rows_to_lanes(pose[:, :, None]), as_rows(weights, False), weights.shape[1]
+        )
         sums = sweep(layer, ["first"]).first / layer.parents  # The first softmax is of zeros.
-        poses, history = jnp.zeros_like(sums), []
+        poses = jnp.zeros_like(sums)
+        history = []
         for _ in range(self.iterations - 1):
             poses += _squash(sums)
-            found = sweep(
-                layer,
-                ["pairs", "first"] if has_backward else ["first"],
-                normalises=True,
-                linear=poses,
-            )
+            gives = ["pairs", "first"] if has_backward else ["first"]
+            found = sweep(layer, gives, normalises=True, linear=poses)
             history.append((sums, poses, found.pairs))
             sums = found.first
         return lanes_to_rows(sums, len(pose)), (layer.pose, history)
@@ -57,18 +56,19 @@ class DynamicRouting(Operation):
 
         Its factors are found first.
         """
-        (weights, pose), (lanes, history) = inputs, saved
-        layer = Layer(lanes, as_rows(weights, False), weights.shape[1])
+        weights, pose = inputs
+        lanes, history = saved
+        layer = VoteInputs(lanes, as_rows(weights, False), weights.shape[1])
         d_sums = rows_to_lanes(cotangent)
-        d_poses, terms = jnp.zeros_like(d_sums), []
+        d_poses = jnp.zeros_like(d_sums)
+        terms = []
         for sums_before, poses, coefficients in reversed(history):
             found = sweep(layer, ["pairs", "first"], linear=d_sums, coefficients=coefficients)
             terms += [Term(coefficients, d_sums), Term(found.pairs, poses)]
             d_poses += found.first
-            (d_sums,) = jax.vjp(_squash, sums_before)[1](d_poses)
-        d_pose, d_weights = pull_back(
-            layer, [*terms, Term(None, d_sums / layer.parents)], wanted[0]
-        )
-        return from_rows(d_weights, layer.parents, False), lanes_to_rows(d_pose, len(pose)).reshape(
-            pose.shape
-        )
+            _, through_squash = jax.vjp(_squash, sums_before)
+            (d_sums,) = through_squash(d_poses)
+        terms.append(Term(None, d_sums / layer.parents))  # The first coefficients are constant.
+        d_pose, d_weights = pull_back(layer, terms, wanted[0])
+        d_pose = lanes_to_rows(d_pose, len(pose)).reshape(pose.shape)
+        return from_rows(d_weights, layer.parents, False), d_pose

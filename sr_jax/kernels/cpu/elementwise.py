@@ -7,8 +7,9 @@ from sr_jax.kernels.cpu.vectors import Vector, Vectors, exceeds, inlined, shift_
 _LEAST_EXPONENT = -87.0  # Below it, exp is too small for a normal float32.
 # In a sum with this, float32 has no bits for a fraction. 127 is an exponent's bias.
 _ROUNDER = 1.5 * 2**23 + 127
-# The first is exact in a product with a whole number.
-_LOG_2_HIGH, _LOG_2_LOW = 0.693359375, math.log(2) - 0.693359375
+# log 2 in two parts. The high one has few bits, so its product with a whole number is exact.
+_LOG_2_HIGH = 0.693359375
+_LOG_2_LOW = math.log(2) - _LOG_2_HIGH
 
 
 @inlined
@@ -43,9 +44,7 @@ def clear(rows: Vectors) -> None:
 def exponentiate(logits: Vectors, powers: Vectors) -> Vector:
     """Subtracts the largest logit from each, and writes their exponentials.
 
-    Returns 1 / the sum of those.
-
-    The two may be one array.
+    Returns 1 / the sum of those. `logits` and `powers` may be one array.
     """
     largest = logits[0]
     for j in range(len(logits)):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, as_rows, from_rows
+from sr_jax.kernels.cpu.votes import VoteInputs, as_rows, from_rows
 from sr_jax.kernels.cpu.votes_gradient import Term, pull_back
 from sr_jax.kernels.cpu.votes_sweep import Sums, sweep
 from sr_jax.kernels.passes.em import Gaussians, Moments, gaussians
@@ -55,9 +55,7 @@ def _gaussians(t: int, mu: Array, betas: tuple[Array, Array], moments: Moments) 
 
 @dataclasses.dataclass(frozen=True)
 class EMRouting(Operation):
-    """W [N, M, P, P], beta_u [M], beta_a [M], offsets [N, P²] or None, and a batch -> mu and the
-    logit of a'.
-    """
+    """W [N, M, P, P], two betas [M], offsets [N, P²] or None, a batch -> mu and the logit of a'."""
 
     iterations: int
 
@@ -70,10 +68,8 @@ class EMRouting(Operation):
 
     def forward(self, has_backward: bool, *inputs: Any) -> PyTree:
         weights, beta_u, beta_a, offsets, pose, activation = inputs
-        lanes = (
-            rows_to_lanes(pose.reshape(*pose.shape[:2], *weights.shape[2:])),
-            rows_to_lanes(activation),
-        )
+        matrices = pose.reshape(*pose.shape[:2], *weights.shape[2:])
+        lanes = rows_to_lanes(matrices), rows_to_lanes(activation)
         layer = _layer(weights, offsets, *lanes)
         history: list[_Iteration] = []
         found = sweep(layer, _MOMENTS)
@@ -83,12 +79,8 @@ class EMRouting(Operation):
             history.append(_Iteration(found.pairs, moments, mu, sharpness))
             if t < self.iterations:
                 score = {"bias": prior[:, :, 0], "quadratic": -sharpness, "centre": mu}
-                found = sweep(
-                    layer,
-                    [*_MOMENTS, "pairs"] if has_backward else _MOMENTS,
-                    normalises=True,
-                    **score,
-                )
+                gives = [*_MOMENTS, "pairs"] if has_backward else _MOMENTS
+                found = sweep(layer, gives, normalises=True, **score)
         outputs = (
             transpose_poses(lanes_to_rows(mu, len(pose))),
             lanes_to_rows(logit[:, :, 0], len(pose)),
@@ -101,17 +93,16 @@ class EMRouting(Operation):
         weights, beta_u, beta_a, offsets, pose, _ = inputs
         lanes, history = saved
         layer = _layer(weights, offsets, *lanes)
-        d_mu, d_logit = (
-            rows_to_lanes(transpose_poses(cotangents[0])),
-            rows_to_lanes(cotangents[1][:, :, None]),
-        )
+        d_mu = rows_to_lanes(transpose_poses(cotangents[0]))
+        d_logit = rows_to_lanes(cotangents[1][:, :, None])
         d_gaussians = Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
-        terms, d_betas, d_activations = [], [], []
+        terms = []
+        d_betas = []
+        d_activations = []
         for t in range(self.iterations, 0, -1):
             assignments, moments, mu, _ = history[t - 1]
-            through_gaussians = jax.vjp(
-                functools.partial(_gaussians, t, mu), (beta_u, beta_a), moments
-            )[1]
+            of_this_iteration = functools.partial(_gaussians, t, mu)
+            _, through_gaussians = jax.vjp(of_this_iteration, (beta_u, beta_a), moments)
             d_beta, d_moments = through_gaussians(d_gaussians)
             d_betas.append(d_beta)
             terms.append(
@@ -134,7 +125,8 @@ class EMRouting(Operation):
                     layer, gives, centre=mu, coefficients=assignments, origin=mu_before, **score
                 )
                 terms.append(Term(found.pairs, jnp.zeros_like(mu), -2 * sharpness, mu_before))
-                d_mu, d_prior = 2 * sharpness * found.first, found.mass[:, :, None]
+                d_mu = 2 * sharpness * found.first
+                d_prior = found.mass[:, :, None]
                 d_gaussians = Gaussians(d_mu, jnp.zeros_like(d_logit), -found.second, d_prior)
             d_activations.append(found.d_activation)
 
@@ -142,16 +134,10 @@ class EMRouting(Operation):
         d_beta_u, d_beta_a = map(sum, zip(*d_betas, strict=True))
         d_pose = lanes_to_rows(d_pose, len(pose)).reshape(pose.shape)
         d_activation = lanes_to_rows(jnp.asarray(sum(d_activations)), len(pose))
-        return (
-            from_rows(d_weights, layer.parents, True),
-            d_beta_u,
-            d_beta_a,
-            None,
-            d_pose,
-            d_activation,
-        )
+        d_weights = from_rows(d_weights, layer.parents, True)
+        return d_weights, d_beta_u, d_beta_a, None, d_pose, d_activation
 
 
-def _layer(weights: Array, offsets: Any, pose: Array, activation: Array) -> Layer:
+def _layer(weights: Array, offsets: Any, pose: Array, activation: Array) -> VoteInputs:
     offsets = None if offsets is None else transpose_poses(offsets)
-    return Layer(pose, as_rows(weights, True), weights.shape[1], offsets, activation)
+    return VoteInputs(pose, as_rows(weights, True), weights.shape[1], offsets, activation)

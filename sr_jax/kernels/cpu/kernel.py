@@ -1,9 +1,8 @@
-"""The decorator `kernel`, which makes a function of arrays an XLA operation. docs/kernels.md says
-how to write one.
+"""The decorator `kernel`, which makes a function of arrays an XLA operation.
 
 A kernel names the axes of its arrays in its annotations. From those names, a call checks that the
 inputs fit together, and makes the outputs. So an index that stays within one array's axis stays
-within every axis of that name.
+within every axis of that name. docs/kernels.md says how to write one.
 """
 
 import dataclasses
@@ -45,9 +44,8 @@ class _Array:
 
     def struct(self, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
         lanes = (LANES,) if self.entries == "vectors" else ()
-        return jax.ShapeDtypeStruct(
-            (*shape, *lanes), np.uint16 if self.entries == "masks" else np.float32
-        )
+        dtype = np.uint16 if self.entries == "masks" else np.float32
+        return jax.ShapeDtypeStruct((*shape, *lanes), dtype)
 
     def in_xla(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """XLA sees vectors as a flat array.
@@ -63,8 +61,7 @@ class _Array:
 class In(_Array):
     """An input.
 
-    If the kernel allows for it, the caller may pass None. The array is then absent: its `size` is
-    0.
+    If the kernel allows it, the caller may pass None. The array is then absent: its `size` is 0.
     """
 
 
@@ -89,8 +86,9 @@ def cores() -> int:
 
 
 def parts_for(work: int, pieces: int) -> int:
-    """Into how many parts to cut so many operations on vectors, which come in `pieces` that cannot
-    be cut.
+    """Into how many parts to cut a kernel's work.
+
+    `work` counts its operations on vectors, and they come in `pieces` that cannot be cut.
     """
     return max(min(cores(), pieces, work // _LEAST_WORK), 1)
 
@@ -102,8 +100,9 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 class Kernel:
-    """`function(part, parts, ...)` does one part of the work. Its other arguments are arrays,
-    integers, and named tuples of integers.
+    """`function(part, parts, ...)` does one part of the work.
+
+    Its other arguments are arrays, integers, and named tuples of integers.
     """
 
     by_name: ClassVar[dict[str, "Kernel"]] = {}
@@ -114,6 +113,7 @@ class Kernel:
         self.number = len(self.by_name)
         self.by_name[self.name] = self
         parameters = list(inspect.signature(function).parameters.values())[2:]
+        # An annotation is `Annotated[..., In(...)]` or the like, or the type of some integers.
         declared = {
             x.name: getattr(x.annotation, "__metadata__", [x.annotation])[0] for x in parameters
         }
@@ -149,14 +149,14 @@ class Kernel:
             if not isinstance(argument, _Array):
                 integers += [value] if argument is int else value
                 continue
-            places[name] = 1 + len(operands)
-            for array in _filled(value) if isinstance(argument, InList) else [value]:
+            places[name] = 1 + len(operands)  # The integers will be operand 0.
+            arrays = _filled(value) if isinstance(argument, InList) else [value]
+            for array in arrays:
                 integers += self._shape_of(name, array, sizes)
-                operands.append(
-                    np.zeros(0, np.float32)
-                    if array is None
-                    else array.reshape(argument.in_xla(array.shape))
-                )
+                if array is None:
+                    operands.append(np.zeros(0, np.float32))
+                else:
+                    operands.append(array.reshape(argument.in_xla(array.shape)))
         assert not given, f"{self.name} does not take {list(given)}"
 
         results = []
@@ -164,9 +164,9 @@ class Kernel:
             shape = argument.shape(sizes)
             shape = [0] * len(shape) if name in without else shape
             integers += shape
-            results.append(
-                argument.struct([parts, *shape] if isinstance(argument, Scratch) else shape)
-            )
+            if isinstance(argument, Scratch):
+                shape = [parts, *shape]
+            results.append(argument.struct(shape))
 
         flat_results = [
             x.update(shape=y.in_xla(x.shape))
@@ -175,9 +175,8 @@ class Kernel:
         aliases = {
             places[old]: list(self.outputs).index(new) for old, new in (reuses or {}).items()
         }
-        found = self.launch(
-            flat_results, [np.array([self.number, parts, *integers], np.int32), *operands], aliases
-        )
+        header = np.array([self.number, parts, *integers], np.int32)
+        found = self.launch(flat_results, [header, *operands], aliases)
         outputs = zip(self.outputs.values(), found, results, strict=True)
         return [
             x.reshape(result.shape) for argument, x, result in outputs if isinstance(argument, Out)
@@ -251,10 +250,11 @@ def _run(typing: Any, name: Any, inputs: Any, outputs: Any, part: Any, parts: An
         _, inputs, outputs, part, parts = values
 
         def word(address: Any, index: int, kind: Any = part.type) -> Any:
-            return builder.load(
-                builder.gep(builder.inttoptr(address, kind.as_pointer()), [part.type(index)])
-            )
+            pointer = builder.inttoptr(address, kind.as_pointer())
+            return builder.load(builder.gep(pointer, [part.type(index)]))
 
+        # These are read in the order in which `Kernel.__call__` wrote them. The first two integers
+        # are the kernel's number and its parts.
         integers = word(word(inputs, 0), bridge.BUFFER_DATA)
         next_integer = (
             builder.sext(word(integers, index, ir.IntType(32)), part.type)
@@ -272,9 +272,8 @@ def _run(typing: Any, name: Any, inputs: Any, outputs: Any, part: Any, parts: An
                 return next(next_integer)
             shape = [next(next_integer) for _ in range(kind.ndim)]
             buffer = next(next_output if isinstance(argument, Out | Scratch) else next_input)
-            data = builder.inttoptr(
-                word(buffer, bridge.BUFFER_DATA), context.get_data_type(kind.dtype).as_pointer()
-            )
+            pointer_type = context.get_data_type(kind.dtype).as_pointer()
+            data = builder.inttoptr(word(buffer, bridge.BUFFER_DATA), pointer_type)
             if isinstance(argument, Scratch):
                 # It is never absent, so the compiler may know the sizes that are numbers. Each part
                 # has its own.

@@ -34,7 +34,8 @@ def from_vectors(x: Array, size: int) -> Array:
 
 def rows_to_lanes(x: Array) -> Array:
     """[B, ...] -> vectors [⌈B / LANES⌉, ...], whose lanes are the rows."""
-    rows, blocks = as_vectors(x.reshape(len(x), -1)), vectors_in(len(x))
+    rows = as_vectors(x.reshape(len(x), -1))
+    blocks = vectors_in(len(x))
     squares = blocks * rows.shape[1]
     parts = parts_for(_WORK_OF_A_SQUARE * squares, squares)
     (lanes,) = _to_lanes(parts, rows=rows, sizes={"blocks": blocks, "entries": x.size // len(x)})

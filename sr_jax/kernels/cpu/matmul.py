@@ -52,10 +52,13 @@ def _loop_of(builder: Any, count: Any) -> Iterator[Any]:
 
     Its end is hidden, or LLVM would unroll it and run out of registers.
     """
-    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    before = builder.block
+    body = builder.append_basic_block()
+    after = builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
-    index, remaining = builder.phi(count.type), builder.phi(count.type)
+    index = builder.phi(count.type)
+    remaining = builder.phi(count.type)
     yield index
     still_remaining = builder.sub(_opaque(builder, remaining), count.type(1))
     index.add_incoming(count.type(0), before)
@@ -72,12 +75,12 @@ def _tile(_: Any, rows: Any, columns: Any, depth: Any, a: Any, b: Any, c: Any, a
 
     `rows` and `columns` are constants, and each sum gets a register. It emits this:
 
-    sums = c if adds else 0
-    for k in range(depth):
-        for i in range(rows):
-            for j in range(columns):
-                sums[i, j] += a[i, k] * b[k, j]
-    c = sums
+        sums = c if adds else 0
+        for k in range(depth):
+            for i in range(rows):
+                for j in range(columns):
+                    sums[i, j] += a[i, k] * b[k, j]
+        c = sums
     """
     if not isinstance(rows, types.IntegerLiteral) or not isinstance(columns, types.IntegerLiteral):
         return None
@@ -215,10 +218,10 @@ def _multiply(
 
 @inlined
 def matmul(a: Floats, b: Vectors, c: Vectors, adds: bool) -> None:
-    """c = a @ b, or with `adds`, c += a @ b, for floats [m, k], vectors [k, n] and vectors [m, n],
-    where k > 0.
+    """c = a @ b, or with `adds`, c += a @ b.
 
-    The operands may have any strides, but the vectors of a row of `c` must lie side by side.
+    The operands are floats [m, k], vectors [k, n] and vectors [m, n], where k > 0. They may have
+    any strides, but the vectors of a row of `c` must lie side by side.
     """
     # The sizes are the least that the arrays have, so no mistake in a kernel can make this leave
     # them.

@@ -95,7 +95,8 @@ class MaxPool(Operation):
         return xla_convolution.max_pool(x, self.size, self.stride, self.padding)
 
     def forward(self, has_backward: bool, x: Array) -> PyTree:
-        geometry, vectors = Geometry.of(x, self.size, self.stride, self.padding), as_vectors(x)
+        geometry = Geometry.of(x, self.size, self.stride, self.padding)
+        vectors = as_vectors(x)
         parts = parts_for(vectors.size, len(x) * geometry.rows)
         (y,) = _forward(
             parts,

@@ -1,5 +1,4 @@
-"""Joins kernels to JAX, so that a computation with kernels can be used wherever XLA's form of it
-can.
+"""Joins kernels to JAX, so that they can be used wherever XLA's form of them can.
 
 A kernel is opaque to JAX: it has no derivative, no rule for `vmap`, and cannot leave this process.
 So every `Operation` also has XLA's form, and one primitive chooses between the two:
@@ -39,9 +38,7 @@ class Operation(abc.ABC):
     in_xla: Callable[..., PyTree]
     """(*inputs) -> the outputs, by XLA's own operations."""
     forward: Callable[..., tuple[PyTree, PyTree]]
-    """(has_backward, *inputs) -> the same outputs by kernels, and what to save if a backward pass
-    follows.
-    """
+    """(has_backward, *inputs) -> the same outputs by kernels, and what a backward pass needs."""
 
     @abc.abstractmethod
     def backward(
@@ -65,9 +62,7 @@ class _Forward(NamedTuple):
         return outputs, saved if self.has_backward else None
 
     def in_xla(self, *inputs: Any) -> PyTree:
-        """XLA's form of the backward pass starts from the inputs, so what is saved is only a
-        placeholder.
-        """
+        # XLA's form of the backward pass starts from the inputs, so it saves only placeholders.
         saved = jax.eval_shape(self.by_kernels, *inputs)[1]
         # This has a forward mode, even with a `custom_vjp` in it.
         outputs = jax.vjp(self.operation.in_xla, *inputs)[0]
@@ -80,14 +75,14 @@ class _Backward(NamedTuple):
 
     def by_kernels(self, inputs: Arrays, saved: PyTree, cotangents: PyTree) -> PyTree:
         gradients = self.operation.backward(self.wanted, inputs, saved, cotangents)
-        if any(
-            is_wanted and x is None for x, is_wanted in zip(gradients, self.wanted, strict=True)
-        ):
+        answers = zip(gradients, self.wanted, strict=True)
+        if any(is_wanted and x is None for x, is_wanted in answers):
             return self.in_xla(inputs, saved, cotangents)
         return self._only_wanted(gradients)
 
     def in_xla(self, inputs: Arrays, saved: PyTree, cotangents: PyTree) -> PyTree:
-        return self._only_wanted(jax.vjp(self.operation.in_xla, *inputs)[1](cotangents))
+        _, pull_back = jax.vjp(self.operation.in_xla, *inputs)
+        return self._only_wanted(pull_back(cotangents))
 
     def _only_wanted(self, gradients: Arrays) -> PyTree:
         return tuple(
@@ -106,7 +101,7 @@ class _Wanted(tuple[bool, ...]):
 
 
 def _forward_rule(operation: Operation, *primals: Any) -> tuple[PyTree, PyTree]:
-    inputs = [x and x.value for x in primals]
+    inputs = [None if x is None else x.value for x in primals]
     wanted = _Wanted(x is not None and x.perturbed for x in primals)
     outputs, saved = _bind(_Forward(operation, True), *inputs)
     return outputs, (wanted, inputs, jax.tree.map(keep, saved))
@@ -129,9 +124,8 @@ _primitive.multiple_results = True
 def _bind(step: _Forward | _Backward, *arguments: PyTree) -> PyTree:
     leaves, tree = jax.tree.flatten(arguments)
     results = _traced(step, tree, *map(jax.typeof, leaves)).out_info
-    return jax.tree.unflatten(
-        jax.tree.structure(results), _primitive.bind(*leaves, step=step, tree=tree)
-    )
+    outputs = _primitive.bind(*leaves, step=step, tree=tree)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -198,7 +192,8 @@ def _lower_for_a_cpu(context: Any, *operands: Any, step: _Forward | _Backward, t
         return _lower_in_xla(context, *operands, step=step, tree=tree)
     # Only now are the kernels compiled, so tracing a network for its shapes costs nothing.
     for equation in _traced(step, tree, *context.avals_in).jaxpr.eqns:
-        if called := Kernel.by_name.get(equation.params.get("target_name")):
+        called = Kernel.by_name.get(equation.params.get("target_name"))
+        if called:
             called.register()
 
     def by_kernels(*leaves: Array) -> list[Array]:

@@ -1,5 +1,6 @@
-"""Self-routing: one kernel forward and one backward, which computes the coefficients again. The
-layouts are those of `votes.py`.
+"""Self-routing: one kernel forward and one backward, which computes the coefficients again.
+
+The layouts are those of `votes.py`.
 """
 
 import dataclasses
@@ -91,8 +92,10 @@ def _backward(
     d_votes: Annotated[Vectors, Scratch("M D")],
     rows: Annotated[Vectors, Scratch("examples width")],
 ) -> None:
-    """It needs no votes. With pulled[j] = W1[j]ᵀ d_total[j], the gradients of w[j] and u are
-    pulled[j] · u and Σ_j w[j] pulled[j].
+    """The backward pass needs no votes.
+
+    With pulled[j] = W1[j]ᵀ d_total[j], the gradient of w[j] is pulled[j] · u, and that of u is
+    Σ_j w[j] pulled[j].
     """
     blocks, children, depth = pose.shape
     parents, entries = d_votes.shape
@@ -130,9 +133,7 @@ def _backward(
 
 @dataclasses.dataclass(frozen=True)
 class SelfRouting(Operation):
-    """W1 [N, M, D, C], W2 [N, M, C], b2 [N, M], pose and activation -> Σ_i w W1 u [B, M, D] and Σ_i
-    w [B, M].
-    """
+    """Σ_i w W1 u [B, M, D] and Σ_i w [B, M], for W1 [N, M, D, C], W2 [N, M, C] and b2 [N, M]."""
 
     def in_xla(self, w1: Array, w2: Array, b2: Array, *children: Array) -> PyTree:
         return xla_routing.self_routing("fast", w1, w2, b2, None, Capsules(*children))

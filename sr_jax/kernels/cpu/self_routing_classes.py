@@ -1,6 +1,7 @@
-"""Self-routing's class layer, which has no votes. The layouts are those of `votes.py`, except for
-the poses. They are read only once, so they keep the examples as rows, [B, N, ⌈C / LANES⌉], and are
-transposed on the way.
+"""Self-routing's class layer, which has no votes.
+
+The layouts are those of `votes.py`, except for the poses. They are read only once, so they keep the
+examples as rows, [B, N, ⌈C / LANES⌉], and are transposed on the way.
 
 A class's Σ_i a c may be too small for float32. So it is summed under a common factor, exp(top),
 where `top` is the largest of log a + logit − max_j logit over the children. The result is exact,
@@ -87,7 +88,8 @@ def _forward(
     powers: Annotated[Vectors, Scratch("M")],
 ) -> None:
     blocks, children = activation.shape
-    top, mass = tops[part], masses[part]
+    top = tops[part]
+    mass = masses[part]
     for block in range(blocks):
         for parent in range(len(logits)):
             top[block, parent], mass[block, parent] = splat(LEAST), splat(0)
@@ -185,11 +187,8 @@ class SelfRoutingClasses(Operation):
             _parts(w2, a), pose=as_vectors(pose), activation=a, log_activation=log_a, w2=w2, b2=b2
         )
         top = tops.max(axis=0)
-        sums = (
-            top,
-            jnp.sum(masses * jnp.exp(tops - top[None]), axis=0),
-            a.sum(axis=1, keepdims=True),
-        )
+        mass = jnp.sum(masses * jnp.exp(tops - top[None]), axis=0)
+        sums = top, mass, a.sum(axis=1, keepdims=True)
         return lanes_to_rows(_log_mean(*sums), len(pose)), (a, sums)
 
     def backward(
@@ -198,7 +197,8 @@ class SelfRoutingClasses(Operation):
         w2, b2, pose, _ = inputs
         a, sums = saved
         wants_weights = any(wanted[:2])
-        _, d_mass, d_active = jax.vjp(_log_mean, *sums)[1](rows_to_lanes(cotangent))
+        _, through_log_mean = jax.vjp(_log_mean, *sums)
+        _, d_mass, d_active = through_log_mean(rows_to_lanes(cotangent))
         d_pose, d_activation, d_w2, d_b2 = _backward(
             _parts(w2, a),
             without=() if wants_weights else ("d_w2", "d_b2"),
@@ -210,14 +210,11 @@ class SelfRoutingClasses(Operation):
             top=sums[0],
             d_mass=d_mass,
         )
-        d_router = (
-            (from_vectors(d_w2, w2.shape[2]), d_b2.sum(axis=2)) if wants_weights else (None, None)
-        )
-        return (
-            *d_router,
-            from_vectors(d_pose, pose.shape[2]),
-            lanes_to_rows(d_activation + d_active, len(pose)),
-        )
+        d_pose = from_vectors(d_pose, pose.shape[2])
+        d_activation = lanes_to_rows(d_activation + d_active, len(pose))
+        if not wants_weights:
+            return None, None, d_pose, d_activation
+        return from_vectors(d_w2, w2.shape[2]), d_b2.sum(axis=2), d_pose, d_activation
 
 
 def _parts(w2: Array, activation: Array) -> int:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from sr_jax.kernels import xla_routing
 from sr_jax.kernels.cpu.layout import as_vectors, from_vectors, lanes_to_rows, rows_to_lanes
 from sr_jax.kernels.cpu.operation import Arrays, Operation
-from sr_jax.kernels.cpu.votes import Layer, as_rows, from_rows
+from sr_jax.kernels.cpu.votes import VoteInputs, as_rows, from_rows
 from sr_jax.kernels.cpu.votes_gradient import Term, pull_back
 from sr_jax.kernels.cpu.votes_sweep import sweep
 from sr_jax.numerics import transpose_poses, weighted_square
@@ -23,8 +23,10 @@ from sr_jax.types import Array, PyTree
 
 @dataclasses.dataclass(frozen=True)
 class SumOfVotes(Operation):
-    """The weights, pose [b, N, C], offsets [N, D] or None, a factor, and a centre [1, M, D, b] or
-    None -> Σ factor · f.
+    """Σ factor · f.
+
+    The inputs are the weights, pose [b, N, C], offsets [N, D] or None, the factor, and a centre
+    [1, M, D, b] or None.
 
     Attributes:
       over_children: the factor is [N, M, 1, b] and the sum [1, M, D, b]. Over the entries, it is
@@ -51,7 +53,8 @@ class SumOfVotes(Operation):
         factor: Array,
         centre: Any,
     ) -> PyTree:
-        layer, centre = self._layer(weights, pose, offsets), _state(centre)
+        layer = self._layer(weights, pose, offsets)
+        centre = _state(centre)
         if not self.over_children:
             return _from_pairs(_over_entries(layer, _state(factor), centre), len(pose)), None
         total, first = _over_children(layer, _pairs(factor), centre)
@@ -61,45 +64,38 @@ class SumOfVotes(Operation):
         self, wanted: Sequence[bool], inputs: Arrays, first: Any, cotangent: Array
     ) -> Arrays:
         weights, pose, offsets, factor, centre = inputs
-        layer, centre = self._layer(weights, pose, offsets), _state(centre)
+        layer = self._layer(weights, pose, offsets)
+        centre = _state(centre)
         d_factor = None
         if self.over_children:
-            pairs, state = _pairs(factor), _state(cotangent)
+            pairs = _pairs(factor)
+            state = _state(cotangent)
             if wanted[3]:
                 d_factor = _from_pairs(_over_entries(layer, state, centre), len(pose))
         else:
-            pairs, state = _pairs(cotangent), _state(factor)
+            pairs = _pairs(cotangent)
+            state = _state(factor)
             d_state, first = _over_children(layer, pairs, centre)
             d_factor = _from_state(d_state, len(pose))
-        term = (
-            Term(pairs, state)
-            if centre is None
-            else Term(pairs, jnp.zeros_like(state), 2 * state, centre)
-        )
+        if centre is None:
+            term = Term(pairs, state)
+        else:
+            term = Term(pairs, jnp.zeros_like(state), 2 * state, centre)
         d_pose, d_weights = pull_back(layer, [term], wanted[0])
         d_weights = from_rows(d_weights, layer.parents, self.as_matrices)
         d_centre = None if centre is None else _from_state(-2 * state * first, len(pose))
-        return (
-            d_weights,
-            lanes_to_rows(d_pose, len(pose)).reshape(pose.shape),
-            None,
-            d_factor,
-            d_centre,
-        )
+        d_pose = lanes_to_rows(d_pose, len(pose)).reshape(pose.shape)
+        return d_weights, d_pose, None, d_factor, d_centre
 
-    def _layer(self, weights: Array, pose: Array, offsets: Any) -> Layer:
+    def _layer(self, weights: Array, pose: Array, offsets: Any) -> VoteInputs:
         rows = as_rows(weights, self.as_matrices)
         if self.as_matrices and offsets is not None:
             offsets = transpose_poses(offsets)
-        return Layer(
-            rows_to_lanes(pose.reshape(*pose.shape[:2], -1, rows.shape[2])),
-            rows,
-            weights.shape[1],
-            offsets,
-        )
+        lanes = rows_to_lanes(pose.reshape(*pose.shape[:2], -1, rows.shape[2]))
+        return VoteInputs(lanes, rows, weights.shape[1], offsets)
 
 
-def _over_children(layer: Layer, pairs: Array, centre: Any) -> tuple[Array, Any]:
+def _over_children(layer: VoteInputs, pairs: Array, centre: Any) -> tuple[Array, Any]:
     """Σ_i w f, and with a centre, Σ_i w (v − centre)."""
     if centre is None:
         return sweep(layer, ["first"], given=pairs).first, None
@@ -107,7 +103,7 @@ def _over_children(layer: Layer, pairs: Array, centre: Any) -> tuple[Array, Any]
     return found.second, found.first
 
 
-def _over_entries(layer: Layer, state: Array, centre: Any) -> Array:
+def _over_entries(layer: VoteInputs, state: Array, centre: Any) -> Array:
     score = {"linear": state} if centre is None else {"quadratic": state, "centre": centre}
     return sweep(layer, ["pairs"], **score).pairs
 

@@ -23,8 +23,9 @@ class Tasks(NamedTuple):
 
     @classmethod
     def of(cls, work: int, pieces: int, channels: int) -> "Tasks":
-        """For so many operations on vectors, `pieces` that a range cannot cut, and so many vectors
-        of channels.
+        """Plans `work` operations on vectors, for so many vectors of `channels`.
+
+        The pixels come in `pieces` that a range cannot cut.
         """
         groups = -(-channels // GROUP)
         parts = parts_for(work, pieces * groups)
@@ -40,9 +41,7 @@ def tasks_of(part: int, parts: int, ranges: int, channels: int) -> range:
 
 @inlined
 def task_at(task: int, ranges: int, pieces: int, channels: int) -> tuple[int, int, int, slice]:
-    """The number of a task's range, the start and the stop of that range among the `pieces`, and
-    its channels.
-    """
+    """A task's range: its number, its start and stop among the `pieces`, and its channels."""
     number, group = divmod(task, -(-channels // GROUP))
     start, stop = share(pieces, number, ranges)
     return number, start, stop, slice(group * GROUP, (group + 1) * GROUP)

@@ -1,5 +1,4 @@
-"""The vector that kernels compute with: `LANES` floats, which the processor adds or multiplies in
-one instruction.
+"""The vector that kernels compute with: `LANES` floats, which one instruction adds or multiplies.
 
 An array of vectors is an ordinary Numba array, whose entries are vectors. It is indexed and sliced
 as in NumPy. Vectors take + − × /, with each other and with numbers. Unlike in NumPy, a comparison
@@ -88,9 +87,8 @@ def new_view(
     Without `strides`, it is contiguous.
     """
     view = context.make_array(kind)(context, builder)
-    entry_bytes = context.get_constant(
-        types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype))
-    )
+    entry_type = context.get_data_type(kind.dtype)
+    entry_bytes = context.get_constant(types.intp, context.get_abi_sizeof(entry_type))
     if strides is None:
         strides = [entry_bytes]
         for size in reversed(shape[1:]):
@@ -198,12 +196,11 @@ def where(_: Any, chosen: Any, x: Any, y: Any) -> Any:
 
 @intrinsic
 def shift_bits(_: Any, x: Any, places: Any) -> Any:
-    """Shifts the 32 bits of each lane to the left, or by a negative number of `places` to the
-    right.
-    """
+    """Shifts the 32 bits of each lane to the left, or if `places` is negative to the right."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bits, count = builder.bitcast(values[0], _INTEGERS), broadcast(builder, values[1])
+        bits = builder.bitcast(values[0], _INTEGERS)
+        count = broadcast(builder, values[1])
         to_the_right = builder.icmp_signed("<", values[1], _INDEX(0))
         shifted = builder.select(
             to_the_right, builder.lshr(bits, builder.neg(count)), builder.shl(bits, count)
@@ -258,13 +255,8 @@ def registers(_: Any, count: Any) -> Any:
         memory = cgutils.alloca_once(
             builder, ir.ArrayType(_FLOATS, count.literal_value), zfill=True
         )
-        return new_view(
-            context,
-            builder,
-            result,
-            memory,
-            [context.get_constant(types.intp, count.literal_value)],
-        )
+        length = context.get_constant(types.intp, count.literal_value)
+        return new_view(context, builder, result, memory, [length])
 
     return result(count), generate
 
@@ -281,18 +273,15 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @intrinsic
 def load(_: Any, row: Any, start: Any) -> Any:
-    """`row[start : start + LANES]` of contiguous floats as a vector, with zeros for what lies past
-    the row's end.
-    """
+    """`row[start : start + LANES]` of contiguous floats as a vector, with zeros past the end."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data, (length,), _ = fields_of(context, builder, row, values[0])
         address = builder.bitcast(builder.gep(data, [values[1]]), _FLOATS.as_pointer())
-        room, result = builder.sub(length, values[1]), cgutils.alloca_once(builder, _FLOATS)
-        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (
-            whole,
-            in_part,
-        ):
+        room = builder.sub(length, values[1])
+        result = cgutils.alloca_once(builder, _FLOATS)
+        fits = builder.icmp_signed(">=", room, room.type(LANES))
+        with builder.if_else(fits, likely=True) as (whole, in_part):
             with whole:  # Masked loads and stores are slow on some processors.
                 builder.store(builder.load(address, align=4), result)
             with in_part:
@@ -307,18 +296,14 @@ def load(_: Any, row: Any, start: Any) -> Any:
 
 @intrinsic
 def store(_: Any, row: Any, start: Any, value: Any) -> Any:
-    """Writes a vector to `row[start : start + LANES]` of contiguous floats, and nothing past the
-    row's end.
-    """
+    """Writes a vector to `row[start : start + LANES]` of contiguous floats, up to the row's end."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data, (length,), _ = fields_of(context, builder, row, values[0])
         address = builder.bitcast(builder.gep(data, [values[1]]), _FLOATS.as_pointer())
         room = builder.sub(length, values[1])
-        with builder.if_else(builder.icmp_signed(">=", room, room.type(LANES)), likely=True) as (
-            whole,
-            in_part,
-        ):
+        fits = builder.icmp_signed(">=", room, room.type(LANES))
+        with builder.if_else(fits, likely=True) as (whole, in_part):
             with whole:
                 builder.store(values[2], address, align=4)
             with in_part:
@@ -349,9 +334,8 @@ def fetch(_: Any, row: Any, index: Any) -> Any:
 def transpose_square(_: Any, source: Any, target: Any) -> Any:
     """Lane j of `source[i]` becomes lane i of `target[j]`.
 
-    Both are rows of at most `LANES` vectors.
-
-    Vectors that the source lacks count as zeros, and those that the target lacks are dropped.
+    Both are rows of at most `LANES` vectors. Vectors that the source lacks count as zeros, and
+    those that the target lacks are dropped.
     """
 
     def addresses(context: Any, builder: Any, kind: Any, array: Any, spare: Any) -> list[Any]:
@@ -375,9 +359,8 @@ def transpose_square(_: Any, source: Any, target: Any) -> Any:
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
             rows = [builder.shuffle_vector(x, y, half) for x, y in pairs for half in halves]
-        for row, address in zip(
-            rows, addresses(context, builder, target, values[1], spare), strict=True
-        ):
+        targets = addresses(context, builder, target, values[1], spare)
+        for row, address in zip(rows, targets, strict=True):
             builder.store(row, address, align=4)
         return context.get_dummy_value()
 

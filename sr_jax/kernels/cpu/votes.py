@@ -32,9 +32,7 @@ from sr_jax.kernels.cpu.vectors import (
 from sr_jax.types import Array
 
 GROUP = 8
-"""The votes of so many children are made at once, so that a parent's state is read once for all of
-them.
-"""
+"""So many children's votes are made at once, so that they share one read of a parent's state."""
 
 
 @inlined
@@ -52,9 +50,7 @@ def visit(step: int, first: int, last: int, blocks: int, together: int) -> tuple
 
 @inlined
 def make_votes(weights: Floats, pose: Vectors, offsets: Floats, votes: Vectors) -> None:
-    """One child's weights [K, C], pose [X, C] and offsets [1, D], which may be absent -> votes [M,
-    D].
-    """
+    """One child's weights [K, C], pose [X, C] and offsets [1, D] or none -> votes [M, D]."""
     products = reshaped(votes, (len(weights), len(pose)))
     if pose.shape == (matrix_poses.SIDE, matrix_poses.SIDE):
         matrix_poses.make_votes(weights, pose, products)
@@ -97,7 +93,7 @@ def make_group(
         )
 
 
-class Layer(NamedTuple):
+class VoteInputs(NamedTuple):
     """What makes the votes, in the layouts above.
 
     The offsets [N, D] and the activation [R, N] may be None.
@@ -111,7 +107,7 @@ class Layer(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of the axes that no input need have."""
+        """The sizes of the axes that a kernel cannot take from its inputs."""
         entries, rest = divmod(self.weights.shape[1] * self.pose.shape[2], self.parents)
         assert not rest
         # An odd number of parents keeps the children's votes from competing for one set of the
@@ -122,9 +118,8 @@ class Layer(NamedTuple):
     def parts(self) -> int:
         """How many threads a pass can keep busy."""
         blocks, children, columns, depth, _ = self.pose.shape
-        return parts_for(
-            blocks * children * self.weights.shape[1] * columns * (depth + 8), children
-        )
+        votes = blocks * children * self.weights.shape[1] * columns
+        return parts_for(votes * (depth + 8), children)
 
     @property
     def operands(self) -> dict[str, Any]:

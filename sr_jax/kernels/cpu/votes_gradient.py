@@ -22,7 +22,7 @@ from sr_jax.kernels.cpu.vectors import (
     reshaped,
     splat,
 )
-from sr_jax.kernels.cpu.votes import GROUP, Layer, examples_to_rows, make_group
+from sr_jax.kernels.cpu.votes import GROUP, VoteInputs, examples_to_rows, make_group
 from sr_jax.kernels.passes.skeleton import add_up
 from sr_jax.types import Array
 
@@ -31,11 +31,10 @@ from sr_jax.types import Array
 def _votes_gradient(
     w: Vectors, linear: Vectors, slope: Vectors, centre: Vectors, votes: Vectors
 ) -> None:
-    """Replaces a group's votes by Σ_t w (linear + slope (v − centre)), for w [T, M, group] and
-    states [1, M, D, T].
+    """Replaces a group's votes by Σ_t w (linear + slope (v − centre)).
 
-    It takes a whole group, because the sums then stay in registers. What it makes of missing
-    children is never read.
+    w is [T, M, group], and the states are [1, M, D, T]. It takes a whole group, because the sums
+    then stay in registers. What it makes of missing children is never read.
     """
     for parent in range(w.shape[1]):
         for entry in range(votes.shape[2]):
@@ -121,10 +120,10 @@ def _pull_back(
 
 
 class Term(NamedTuple):
-    """One term of the votes' gradient: pairs[i,j] (linear + slope (v − centre)), and times a[i] if
-    it `is_scaled`.
+    """One term of the votes' gradient: pairs[i,j] (linear + slope (v − centre)).
 
-    Pairs that are None count as 1. Either all terms have a slope and a centre, or none has.
+    If it `is_scaled`, it is multiplied by a[i]. Pairs that are None count as 1. Either all terms
+    have a slope and a centre, or none has.
     """
 
     pairs: Any
@@ -134,8 +133,8 @@ class Term(NamedTuple):
     is_scaled: bool = False
 
 
-def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple[Array, Any]:
-    """The gradients of the pose and the weights, where the votes' gradient is the sum of `terms`."""
+def pull_back(layer: VoteInputs, terms: Sequence[Term], wants_weights: bool) -> tuple[Array, Any]:
+    """The gradients of the pose and the weights, where that of the votes is the sum of `terms`."""
     _, _, columns, depth, _ = layer.pose.shape
     sizes = {**layer.sizes, "width": vectors_in(depth), "examples": columns * LANES}
     are_matrices = (columns, depth) == (matrix_poses.SIDE, matrix_poses.SIDE)
@@ -144,13 +143,13 @@ def pull_back(layer: Layer, terms: Sequence[Term], wants_weights: bool) -> tuple
         "d_weights": are_matrices or not wants_weights,
         "d_matrices": not (are_matrices and wants_weights),
     }
+    # The kernel takes the scaled terms first.
     terms = sorted(terms, key=lambda term: not term.is_scaled)
     assert layer.activation is not None or not terms[0].is_scaled
     shares = []
     for start in range(0, len(terms), MOST_IN_A_LIST):
-        pairs, linear, slope, centre, is_scaled = zip(
-            *terms[start : start + MOST_IN_A_LIST], strict=True
-        )
+        these = terms[start : start + MOST_IN_A_LIST]
+        pairs, linear, slope, centre, is_scaled = zip(*these, strict=True)
         gradients = _pull_back(
             layer.parts,
             sizes={**sizes, "T": len(pairs)},

@@ -13,7 +13,7 @@ from sr_jax.kernels.cpu.vectors import (
     reshaped,
     splat,
 )
-from sr_jax.kernels.cpu.votes import GROUP, Layer, make_group, visit
+from sr_jax.kernels.cpu.votes import GROUP, VoteInputs, make_group, visit
 from sr_jax.kernels.passes.skeleton import add_up
 
 _CACHED_WEIGHTS = 1 << 16
@@ -113,7 +113,8 @@ def _sweep(
     group_t: Annotated[Vectors, Scratch("group M")],
 ) -> None:
     """See `sweep`."""
-    blocks, parents = len(pose), group_t.shape[1]
+    blocks = len(pose)
+    parents = group_t.shape[1]
     if mass.size:
         clear(mass[part])
     for sums in (mean, first, second):
@@ -129,6 +130,8 @@ def _sweep(
         eldest = start + group * GROUP
         t = group_t[: stop - eldest]
         make_group(weights, pose[block], offsets, slice(eldest, eldest + len(t)), votes)
+
+        # Stage 1: score.
         for index in range(len(t)):
             for parent in range(parents):
                 if given.size:
@@ -141,6 +144,7 @@ def _sweep(
             own = slice(block, block + 1)
             _score(votes, linear[own], quadratic[own], centre[own], t)
 
+        # Stage 2: the softmax over the parents, or its derivative.
         for index in range(len(t)):
             child, row = eldest + index, t[index]
             a = activation[block, child] if activation.size else splat(1)
@@ -160,6 +164,7 @@ def _sweep(
             if d_activation.size:
                 d_activation[block, child] = total
 
+        # Stage 3: gather.
         for parent in range(parents if first.size else 0):
             w, v, place = t[:, parent], votes[:, parent], (part, block, parent)
             if mass.size:
@@ -191,25 +196,24 @@ class Sums(NamedTuple):
     second: Any
 
 
-def sweep(layer: Layer, gives: Collection[str], normalises: bool = False, **operands: Any) -> Sums:
+def sweep(
+    layer: VoteInputs, gives: Collection[str], normalises: bool = False, **operands: Any
+) -> Sums:
     """One pass over the votes v, in three stages.
 
     Every operand is optional, and `gives` names the wanted `Sums`.
 
-    1. Score: t[i,j] = bias[j] + Σ_h linear v, or with `quadratic`, bias[j] + Σ_h (v − centre)
-    (linear + quadratic
-       (v − centre)). Without either, t is `given`, or else 1.
+    1. Score: t[i,j] = bias[j] + Σ_h linear v. With `quadratic`, the sum is
+       Σ_h (v − centre) (linear + quadratic (v − centre)). Without either, t is `given`, or else 1.
     2. With `normalises`, t = softmax_j(t). Backward, t is the gradient of w = a · `coefficients`,
-    and becomes that of
-       their logits. `pairs` is t, and `d_activation` is the gradient of a. Without `coefficients`, that is Σ_j t.
+       and becomes that of their logits. `pairs` is t, and `d_activation` is the gradient of a.
+       Without `coefficients`, that is Σ_j t.
     3. Gather, with w = a t, or backward with w = t: mass = Σ_i w and first = Σ_i w v. With an
-    `origin`,
-       first = Σ_i w (v − origin) and second = Σ_i w (v − origin)². With `mean`, the origin is each part's own mean.
+       `origin`, first = Σ_i w (v − origin) and second = Σ_i w (v − origin)². With `mean`, the
+       origin is each part's own mean.
     """
-    operands = (
-        dict.fromkeys(("given", "bias", "linear", "quadratic", "centre", "coefficients", "origin"))
-        | operands
-    )
+    optional = ("given", "bias", "linear", "quadratic", "centre", "coefficients", "origin")
+    operands = dict.fromkeys(optional) | operands
     assert (operands["quadratic"] is None) == (operands["centre"] is None)
     assert (operands["origin"] is not None or "mean" in gives) == ("second" in gives)
     assert "first" in gives or not {"mass", "second"} & set(gives)

@@ -1,8 +1,7 @@
-"""A 3×3 convolution at stride 1 by Winograd's algorithm, on blocks of strips that stay in the
-cache.
+"""A 3×3 convolution at stride 1 by Winograd's algorithm.
 
-Maps are vectors [images, rows, columns, channels], whose lanes are channels. In float32 the error
-is about 3e-6.
+It works on blocks of strips that stay in the cache. Maps are vectors [images, rows, columns,
+channels], whose lanes are channels. In float32 the error is about 3e-6.
 """
 
 import math
@@ -49,10 +48,9 @@ def _first_pixel(strip: int, height: int, width: int) -> int:
 
 @inlined
 def _these_and_coming(start: int, count: int, height: int, width: int) -> tuple[slice, slice]:
-    """The pixels of a block of strips, and roughly those that the next block will be the first to
-    read.
-    """
-    first, last = _first_pixel(start, height, width), _first_pixel(start + count, height, width)
+    """The pixels of a block of strips, and roughly those that the next block is first to read."""
+    first = _first_pixel(start, height, width)
+    last = _first_pixel(start + count, height, width)
     return slice(first, last), slice(last + width, 2 * last - first + width)
 
 
@@ -88,15 +86,14 @@ def _forward(
     strip: Annotated[Vectors, Scratch("strip 6")],
 ) -> None:
     """As in the paper, u, v and m are the transformed weights, inputs and outputs."""
-    images, height, width, features = (
-        len(x),
-        x.shape[1] + 2 * padding - 2,
-        x.shape[2] + 2 * padding - 2,
-        z.shape[1],
-    )
+    images = len(x)
+    height = x.shape[1] + 2 * padding - 2
+    width = x.shape[2] + 2 * padding - 2
+    features = z.shape[1]
     maps = reshaped(z, (images, height, width, features))
     x_pixels = reshaped(x, (x.size // x.shape[3], x.shape[3]))
-    strips, tiles = _tiles_in(height), _tiles_in(width)
+    strips = _tiles_in(height)
+    tiles = _tiles_in(width)
     block = v.shape[2] // tiles
     depth = weights.shape[2]
     clear(sums[part])
@@ -151,8 +148,9 @@ def _forward(
 
 @inlined
 def _transform_turned_weights(weights: Vectors, square: Vectors, u: Vectors) -> None:
-    """Turns weights [3, 3, C, F] by 180°, exchanges C and F, and transforms them, one square of
-    both at a time.
+    """Turns weights [3, 3, C, F] by 180°, exchanges C and F, and transforms them.
+
+    It takes one square of C and F at a time.
     """
     for channel in range(weights.shape[2] // LANES):
         for feature in range(weights.shape[3]):
@@ -192,10 +190,12 @@ def _backward(
     time, so that u and d_u stay small.
     """
     images, height, width, channels = d_x.shape
-    strips, tiles = _tiles_in(height), _tiles_in(width)
+    strips = _tiles_in(height)
+    tiles = _tiles_in(width)
     block = v.shape[2] // tiles
     margin = 2 - padding
-    z_height, z_width = height + 2 * padding - 2, width + 2 * padding - 2
+    z_height = height + 2 * padding - 2
+    z_width = width + 2 * padding - 2
     x_pixels = reshaped(x, (x.size // channels, channels))
     d_x_pixels = reshaped(d_x, (d_x.size // channels, channels))
     for task in tasks_of(part, parts, ranges, channels):
@@ -208,6 +208,7 @@ def _backward(
             _transform_turned_weights(own_weights, square, u)
             for start in range(first, last, block):
                 count = min(block, last - start)
+                # Transform the output's gradient into v.
                 for index in range(count):
                     image, row = divmod(start + index, strips)
                     top, bottom = max(4 * row - margin, 0), min(4 * row - margin + 6, z_height)
@@ -236,6 +237,7 @@ def _backward(
                         _fetch_share(d_z[coming, slab], point)
                     matmul(floats(own_v[i, j]), u[i, j, :, :own_channels], m[i, j], False)
 
+                # m gives the gradient of x. It is then free to hold the transformed x.
                 for index in range(count):
                     image, row = divmod(start + index, strips)
                     own_rows, own_m = (
@@ -259,11 +261,13 @@ def _backward(
 
 
 def _plan(shape: tuple[int, ...], depth: int) -> tuple[Tasks, dict[str, int]]:
-    """The tasks and the axes' sizes, for a result of vectors [B, H, W, F], of which each sums over
-    `depth` floats.
+    """The tasks and the axes' sizes.
+
+    The result is vectors of `shape` [B, H, W, F], and each of them sums over `depth` floats.
     """
     images, height, width, features = shape
-    strips, tiles = images * -(-height // 4), -(-width // 4)
+    strips = images * -(-height // 4)
+    tiles = -(-width // 4)
     tasks = Tasks.of(36 * strips * tiles * features * (depth + 16), strips, features)
     block = min(max(_TILES_IN_A_BLOCK // tiles, 1), strips)
     # An odd distance between the 36 points keeps them from competing for one set of the cache.
@@ -274,9 +278,7 @@ def _plan(shape: tuple[int, ...], depth: int) -> tuple[Tasks, dict[str, int]]:
 def forward(
     x: Array, weights: Array, padding: int, relu: bool, without: tuple[str, ...], **terms: Any
 ) -> list[Array]:
-    """Vectors x [B, H, W, C] and weights [3, 3, C · LANES, F] -> z, its mask, and each part's share
-    of its sums.
-    """
+    """Vectors x [B, H, W, C] and weights [3, 3, C · LANES, F] -> z, its mask, each part's sums."""
     images, height, width, channels, _ = x.shape
     assert weights.shape[2] == channels * LANES
     shape = images, height + 2 * padding - 2, width + 2 * padding - 2, weights.shape[3]

@@ -1,5 +1,6 @@
-"""The transforms of Winograd's F(4×4, 3×3) (Lavin and Gray, 2016), which needs a quarter of the
-multiplications:
+"""The transforms of Winograd's F(4×4, 3×3) (Lavin and Gray, 2016).
+
+It needs a quarter of the multiplications:
 
     y = Aᵀ [(G k Gᵀ) ⊙ (Bᵀ x B)] A        for each 6×6 tile x, which gives 4×4 outputs y
 
@@ -14,12 +15,11 @@ from sr_jax.kernels.cpu.vectors import Vector, Vectors, inlined, splat
 
 # The polynomials are evaluated at 0, ±P, ±Q and infinity. These round less than the usual 0, ±1 and
 # ±2.
-P, Q = 0.625, 1.5
-_AT_0, _AT_P, _AT_Q = (
-    1 / (P * P * Q * Q),
-    1 / (2 * P * P * (P * P - Q * Q)),
-    1 / (2 * Q * Q * (Q * Q - P * P)),
-)
+P = 0.625
+Q = 1.5
+_AT_0 = 1 / (P * P * Q * Q)
+_AT_P = 1 / (2 * P * P * (P * P - Q * Q))
+_AT_Q = 1 / (2 * Q * Q * (Q * Q - P * P))
 
 Values = Any
 """A tuple of vectors, or a row of them."""

@@ -44,7 +44,8 @@ class MosaicGpu(Backend):
 
     @property
     def _sizes(self) -> Sizes:
-        parents, parts = round_up(self.parents, _BLOCK), 3 if self.exact else 2
+        parents = round_up(self.parents, _BLOCK)
+        parts = 3 if self.exact else 2
         routes = self.has_router and self.holds_all_parents
         width = parents if routes else _BLOCK
         return Sizes(
@@ -62,9 +63,8 @@ class MosaicGpu(Backend):
 
     def pack(self, layer: Layer) -> Layer:
         s = self._sizes
-        pose = padded(layer.pose, (s.tiles * ROWS, s.children, s.depth)).reshape(
-            s.tiles, ROWS, s.children, s.depth
-        )
+        pose = padded(layer.pose, (s.tiles * ROWS, s.children, s.depth))
+        pose = pose.reshape(s.tiles, ROWS, s.children, s.depth)
         packed = Layer(_split(pose.swapaxes(1, 2), s.pose_parts))
         if layer.weights is not None:
             weights = padded(
@@ -77,18 +77,14 @@ class MosaicGpu(Backend):
             activation = padded(layer.activation.T, (s.children, s.tiles * ROWS))
             packed = packed._replace(activation=activation.reshape(s.children, s.tiles, ROWS))
         if layer.router is not None:
-            router = _split(
-                padded(layer.router, (s.children, s.width, s.depth)), s.router_height // s.width
-            )
+            router = padded(layer.router, (s.children, s.width, s.depth))
+            router = _split(router, s.router_height // s.width)
             packed = packed._replace(router=router, bias=padded(layer.bias, (s.children, s.width)))
         return packed
 
     def pack_state(self, x: Array) -> Array:
-        return (
-            self._tiled(jnp.moveaxis(x, 2, 0))
-            .reshape(x.shape[2], -1, ROWS, self._sizes.width)
-            .swapaxes(0, 1)
-        )
+        tiled = self._tiled(jnp.moveaxis(x, 2, 0))
+        return tiled.reshape(x.shape[2], -1, ROWS, self._sizes.width).swapaxes(0, 1)
 
     def unpack_state(self, x: Array) -> Array:
         x = x.swapaxes(0, 1).reshape(x.shape[1], self._sizes.blocks, -1, *x.shape[2:])
@@ -114,9 +110,8 @@ class MosaicGpu(Backend):
             total, _ = gpu_kernels.score(
                 s, layer, unfinished, Operands(entries=operands.entries), 1
             )
-            axis = skeleton.array_axis(
-                (1, 4), jnp.arange(s.blocks * s.width).reshape(1, s.blocks, 1, 1, -1) < self.parents
-            )
+            is_real = jnp.arange(s.blocks * s.width).reshape(1, s.blocks, 1, 1, -1) < self.parents
+            axis = skeleton.array_axis((1, 4), is_real)
             activation = None if layer.activation is None else layer.activation[:, None, :, :, None]
             parents = tuple(x.reshape(1, *total.shape[1:]) for x in operands.parents)
             child = Child(axis, operands.pairs, parents, activation, None)
@@ -127,21 +122,21 @@ class MosaicGpu(Backend):
     def pull_back(
         self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None
     ) -> Layer:
-        s, (n, m, c) = self._sizes, (self.children, self.parents, self.pose_size)
+        s = self._sizes
+        n = self.children
+        m = self.parents
+        c = self.pose_size
         out = gpu_pull_back.pull_back(s, layer, pull, self._whole_slabs(operands), router)
         gradients = Layer(self._by_example(out.pose)[..., :c])
         if pull:
-            weights = (
-                out.weights.sum(0)
-                .reshape(s.children, s.blocks, -1, s.width, s.depth)
-                .swapaxes(2, 3)
-            )
-            weights = weights.reshape(s.children, s.blocks * s.width, -1, s.depth)
+            weights = out.weights.sum(0).reshape(s.children, s.blocks, -1, s.width, s.depth)
+            weights = weights.swapaxes(2, 3).reshape(s.children, s.blocks * s.width, -1, s.depth)
             gradients = gradients._replace(weights=weights[:n, :m, : self.entries, :c])
         if router:
-            d_activation = self._by_example(out.activation)
-            gradients = Layer(
-                *gradients[:2], d_activation, out.router.sum(0)[:n, :m, :c], out.bias.sum(0)[:n, :m]
+            gradients = gradients._replace(
+                activation=self._by_example(out.activation),
+                router=out.router.sum(0)[:n, :m, :c],
+                bias=out.bias.sum(0)[:n, :m],
             )
         return gradients
 
@@ -168,13 +163,10 @@ class MosaicGpu(Backend):
 
 
 def _split(x: Array, count: int) -> Array:
-    """[..., rows, C] -> [... · count · rows, C]: splits each matrix into bfloat16 parts that add up
-    to it.
-    """
+    """[..., rows, C] -> [... · count · rows, C]: bfloat16 parts that add up to each matrix."""
     parts = []
     for _ in range(count):
-        parts.append(
-            lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-        )  # XLA may drop a cast down and up again.
+        # A cast would not do, because XLA may drop one that goes down and up again.
+        parts.append(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
         x -= parts[-1]
     return jnp.stack(parts, axis=-3).astype(jnp.bfloat16).reshape(-1, x.shape[-1])

@@ -49,8 +49,7 @@ def _tiles_per_share(s: Sizes, groups: int) -> int:
 def pull_back(
     s: Sizes, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None
 ) -> Layer:
-    """A program takes a few children through a share of the tiles, and adds up their weights'
-    gradients as it goes.
+    """Each program takes a few children through a share of the tiles, and sums their gradients.
 
     Returns:
       pose [N, tiles, 64, C], weights [shares, N, blocks, slabs, 64, C], activation [N, tiles, 64],
@@ -69,33 +68,29 @@ def pull_back(
         )
 
     count, memory = tiles.plan(s, 1 if router and pull else 2, shared_memory)
-    groups, per_tile = s.children // count, s.blocks * s.slabs
+    groups = s.children // count
+    per_tile = s.blocks * s.slabs
     size = _tiles_per_share(s, groups)
-    shares, children = -(-s.tiles // size), range(count)
+    shares = -(-s.tiles // size)
+    children = range(count)
 
     def body(
         group: Any, share: Any, layer: Layer, operands: Operands, out: Layer, memory: Any
     ) -> None:
-        first, steps = group * count, jnp.minimum(size, s.tiles - share * size)
+        first = group * count
+        steps = jnp.minimum(size, s.tiles - share * size)
         pose_memory, weight_memory, staged, spare = memory
 
         def pose_sources(step: Any) -> list[Any]:
-            pose = rows_of(
-                layer.pose, (share * size + step) * s.children + first, s.pose_parts * ROWS, count
-            )
-            return (
-                [pose, rows_of(layer.router, first, s.router_height, count)] if router else [pose]
-            )
+            index = (share * size + step) * s.children + first
+            sources = [rows_of(layer.pose, index, s.pose_parts * ROWS, count)]
+            if router:
+                sources.append(rows_of(layer.router, first, s.router_height, count))
+            return sources
 
         def weight_sources(step: Any) -> list[Any]:
-            return [
-                rows_of(
-                    layer.weights,
-                    lax.rem(step, per_tile) * s.children + first,
-                    s.parts * SLAB,
-                    count,
-                )
-            ]
+            index = lax.rem(step, per_tile) * s.children + first
+            return [rows_of(layer.weights, index, s.parts * SLAB, count)]
 
         def stage(i: Any, parts: int, entry: Any = None) -> list[Any]:
             """The shared memory for a child's slab of gradients, or for one tile of that slab."""
@@ -115,15 +110,14 @@ def pull_back(
                 loaded = [
                     tiles.load_child(s, layer, operands, first + i, [block], tile) for i in children
                 ]
-                routed = (
-                    tiles.multiply(s, [(u[i], transposed(w2[i])) for i in children])
-                    if router
-                    else [None] * count
-                )
+                routed: list[Any] = [None] * count
+                if router:
+                    routed = tiles.multiply(s, [(u[i], transposed(w2[i])) for i in children])
                 return [tiles.make_child(s, s.width, *x) for x in zip(loaded, routed, strict=True)]
 
             def add_slab(pull: Pull, factors: Any, block: Any, slab: Any, carry: Any) -> Any:
-                (d_poses, totals), index = carry, step * per_tile + block * s.slabs + slab
+                d_poses, totals = carry
+                index = step * per_tile + block * s.slabs + slab
                 (matrices,) = weights.wait(index)
                 # The compiler cannot see that this is 0. Without it, the compiler computes every
                 # operand's address before the loops, and keeps the addresses in so many registers
@@ -142,22 +136,19 @@ def pull_back(
                         ]
                         votes = tiles.multiply(s, list(zip(u, rights, strict=True)))
                     state += load_entries(operands.entries[_EARLY:], slab, e, block)
-                    for i, d_votes in enumerate(
-                        [pull.entry(*x, state) for x in zip(factors, votes, strict=True)]
-                    ):
+                    gradients = [pull.entry(*x, state) for x in zip(factors, votes, strict=True)]
+                    for i, d_votes in enumerate(gradients):
                         tiles.store_parts(stage(i, s.parts, e), d_votes)
-                    return (
-                        [x + router.term(v, state) for x, v in zip(totals, votes, strict=True)]
-                        if router
-                        else []
-                    )
+                    if not router:
+                        return []
+                    return [x + router.term(v, state) for x, v in zip(totals, votes, strict=True)]
 
                 totals = lax.fori_loop(0, s.per_slab, add_entry, totals)
                 tiles.commit_parts(s)
                 targets = [out.weights.at[share, first + i, block, slab] for i in children]
-                earlier = (
-                    [tiles.load_or_zeros(step > 0, ref) for ref in targets] if size > 1 else []
-                )
+                earlier = []
+                if size > 1:
+                    earlier = [tiles.load_or_zeros(step > 0, ref) for ref in targets]
                 d_votes = [stage(i + zero, s.parts) for i in children]
                 products = [(transposed(d_votes[i]), u[i]) for i in children]
                 results = tiles.multiply_lazily(s, [*products, *zip(d_votes, w, strict=True)])
@@ -170,9 +161,8 @@ def pull_back(
             def add_block(block: Any, carry: Any) -> Any:
                 assert pull is not None
                 factors = list(map(pull.child, make_children(block)))
-                return lax.fori_loop(
-                    0, s.slabs, functools.partial(add_slab, pull, factors, block), carry
-                )
+                add = functools.partial(add_slab, pull, factors, block)
+                return lax.fori_loop(0, s.slabs, add, carry)
 
             carry = [tiles.full(s.depth)] * count, [tiles.full(s.width)] * count if router else []
             d_poses, totals = lax.fori_loop(0, s.blocks, add_block, carry) if pull else carry
@@ -187,9 +177,8 @@ def pull_back(
                 # A product has 64 rows. Those past `width` come from whatever else is in the slab,
                 # and are dropped.
                 products = [(stage(i, s.router_parts, 0), w2[i]) for i in children]
-                results = tiles.multiply(
-                    s, products + [(transposed(stage(i, s.router_parts)), u[i]) for i in children]
-                )
+                products += [(transposed(stage(i, s.router_parts)), u[i]) for i in children]
+                results = tiles.multiply(s, products)
                 d_poses = list(map(operator.add, d_poses, results))
                 router_sums = jax.tree.map(operator.add, router_sums, (results[count:], d_biases))
             poses.release(step)
@@ -204,9 +193,8 @@ def pull_back(
             weights.start()
         no_bias = plgpu.layout_cast(jnp.zeros(s.width, jnp.float32), plgpu.Layout.WGMMA.reduce(0))
         start = ([tiles.full(s.depth)] * count, [no_bias] * count) if router else ([], [])
-        for i, (d_router, d_bias) in enumerate(
-            zip(*lax.fori_loop(0, steps, add_tile, start), strict=True)
-        ):
+        d_routers, d_biases = lax.fori_loop(0, steps, add_tile, start)
+        for i, (d_router, d_bias) in enumerate(zip(d_routers, d_biases, strict=True)):
             # Only shared memory can drop the extra rows.
             for k, piece in enumerate(tiles.columns(d_router, 16)):
                 tiles.store(spare, piece)
@@ -220,8 +208,10 @@ def pull_back(
         )
     if router:
         shape = (shares, s.children, s.width)
-        outputs = Layer(
-            *outputs[:2], floats(s.children, s.tiles, ROWS), floats(*shape, s.depth), floats(*shape)
+        outputs = outputs._replace(
+            activation=floats(s.children, s.tiles, ROWS),
+            router=floats(*shape, s.depth),
+            bias=floats(*shape),
         )
     name = next(x.name for x in (pull, router) if x)
     return tiles.launch(

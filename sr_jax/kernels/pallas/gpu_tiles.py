@@ -90,10 +90,8 @@ def plan(s: Sizes, most: int, memory: Callable[[int, int], Any]) -> tuple[int, A
         buffers = [
             x for x in jax.tree.leaves(memory(count, stages)) if not isinstance(x, plgpu.Barrier)
         ]
-        if (
-            sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers) + RESERVED_BYTES
-            <= s.card.shared / 2
-        ):
+        used = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
+        if used + RESERVED_BYTES <= s.card.shared / 2:
             return count, memory(count, stages)
     return 1, memory(1, 1)
 
@@ -116,9 +114,10 @@ def launch(
         body(*map(lax.axis_index, axes), *refs)
 
     kernel.__name__ = name
-    return plgpu.kernel(
+    run = plgpu.kernel(
         kernel, out_type=[outputs], scratch_types=[scratch], grid=grid, grid_names=axes
-    )(*inputs)[0]
+    )
+    return run(*inputs)[0]
 
 
 class Stream(NamedTuple):
@@ -144,9 +143,9 @@ class Stream(NamedTuple):
         stage = lax.rem(step, self.stages)
         if self.card.has_tma:
             plgpu.barrier_wait(self.barrier.at[stage])
-        # These cards wait for all but the n newest copies. Near the end fewer follow, so they wait
-        # for all.
         else:
+            # These cards wait for all but the n newest copies. Near the end fewer follow, so they
+            # wait for all.
             plgpu.wait_gmem_to_smem((self.stages - 1) * len(self.buffers))
             pl.when(step + self.stages > self.steps)(lambda: plgpu.wait_gmem_to_smem(0))
         return [buffer.at[stage] for buffer in self.buffers]
@@ -235,9 +234,10 @@ def multiply_lazily(s: Sizes, products: Sequence[Product]) -> Iterator[Array]:
     def from_registers(left: Sequence[Any], right: Sequence[Any]) -> Array:
         left = [plgpu.load(part, layout=plgpu.Layout.MMA_LHS(jnp.bfloat16)) for part in left]
         right = [plgpu.load(part, layout=plgpu.Layout.MMA_RHS(jnp.bfloat16)) for part in right]
-        return functools.reduce(
-            lambda total, term: plgpu.mma(total, *term), terms(left, right), full(right[0].shape[1])
-        )
+        total = full(right[0].shape[1])
+        for a, b in terms(left, right):
+            total = plgpu.mma(total, a, b)
+        return total
 
     if not s.card.has_wgmma:
         return (from_registers(*product) for product in products)
@@ -248,9 +248,9 @@ def multiply_lazily(s: Sizes, products: Sequence[Product]) -> Iterator[Array]:
 def store_parts(refs: Sequence[Any], x: Array) -> None:
     """Splits a tile into parts in shared memory. Call `commit_parts` before they are multiplied."""
     for ref in refs[:-1]:
-        high = lax.bitcast_convert_type(
-            lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32
-        )
+        # A bfloat16 is the upper half of a float32.
+        upper_bits = lax.bitcast_convert_type(x, jnp.int32) & -0x10000
+        high = lax.bitcast_convert_type(upper_bits, jnp.float32)
         ref[...] = high.astype(jnp.bfloat16)
         x -= high
     refs[-1][...] = x.astype(jnp.bfloat16)
@@ -310,18 +310,18 @@ def load_child(
 
     Other work can go on while the loads are under way.
     """
-    return (
-        tuple(
-            jnp.concatenate([load(ref.at[child, k, tile]) for k in blocks], 1)
-            for ref in operands.pairs
-        ),
-        tuple(
-            jnp.concatenate([load(ref.at[k * s.tiles + tile, 0]) for k in blocks], 1)
-            for ref in operands.parents
-        ),
-        None if layer.activation is None else load(layer.activation.at[child, tile], along=0),
-        None if layer.bias is None else load(layer.bias.at[child], along=1),
+    pairs = tuple(
+        jnp.concatenate([load(ref.at[child, k, tile]) for k in blocks], 1) for ref in operands.pairs
     )
+    parents = tuple(
+        jnp.concatenate([load(ref.at[k * s.tiles + tile, 0]) for k in blocks], 1)
+        for ref in operands.parents
+    )
+    activation = None
+    if layer.activation is not None:
+        activation = load(layer.activation.at[child, tile], along=0)
+    bias = None if layer.bias is None else load(layer.bias.at[child], along=1)
+    return pairs, parents, activation, bias
 
 
 def make_child(sizes: Sizes, width: int, loaded: Any, routed: Array | None = None) -> Child:
@@ -337,9 +337,9 @@ def make_child(sizes: Sizes, width: int, loaded: Any, routed: Array | None = Non
     along_rows = functools.partial(spread, axis=0, width=width)
     axis = ParentAxis(lambda x: along_rows(x.sum(1)), lambda x: along_rows(x.max(1)), mask)
     logits = None if routed is None else routed + spread(bias, 1, width)
-    return Child(
-        axis, pairs, parents, None if activation is None else along_rows(activation), logits
-    )
+    if activation is not None:
+        activation = along_rows(activation)
+    return Child(axis, pairs, parents, activation, logits)
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

@@ -31,7 +31,9 @@ from sr_jax.kernels.passes.skeleton import (
 from sr_jax.types import Array
 
 # The most children, parents and examples that one program takes.
-_CHILDREN, _PARENTS, _LANES = 16, 32, 128
+_CHILDREN = 16
+_PARENTS = 32
+_LANES = 128
 # Every TPU gives a kernel at least 16 MiB. The rest is left to the compiler.
 _VECTOR_MEMORY = 14 << 20
 
@@ -39,7 +41,8 @@ _VECTOR_MEMORY = 14 << 20
 # of examples. "k" has one element for each block of parents, "_" has one in all, and "." is taken
 # whole.
 _LAYER = Layer(pose="n.b", weights="kn..", activation="n.b", router="n..", bias="n..")
-_PAIRS, _STATE = "nmb", "_.mb"
+_PAIRS = "nmb"
+_STATE = "_.mb"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +61,10 @@ class Tpu(Backend):
         return self.parents <= self._block["m"]
 
     def _most_children(self, width: int) -> int:
-        """How many children fit in vector memory beside `width` parents, in the pull-back, which
-        needs the most.
+        """How many children fit in vector memory beside `width` parents.
 
-        Every block is held twice, so that the next one can be copied in. Sizes are in rows of 128
-        float32 numbers.
+        It counts for the pull-back, which needs the most. Every block is held twice, so that the
+        next one can be copied in. Sizes are in rows of 128 float32 numbers.
         """
         # EM's pull-back holds 11 states twice, and computes about 10 more.
         states = 8 if self.has_router else 32
@@ -70,21 +72,14 @@ class Tpu(Backend):
         matrices = round_up(self.pose_size, 8) * (2 + -(-self.entries * width // _LANES))
         # With activation and bias, their gradients, and 4 pairs.
         child = 4 * (matrices + 8 + width) + 2 * 4 * width
-        return min(
-            (_VECTOR_MEMORY // (4 * _LANES) - states * max(self.entries, 1) * width) // child,
-            _CHILDREN,
-        )
+        room = _VECTOR_MEMORY // (4 * _LANES) - states * max(self.entries, 1) * width
+        return min(room // child, _CHILDREN)
 
     @property
     def _block(self) -> dict[str, int]:
-        """How much of each axis one program takes: as many parents as fit, and then as many
-        children.
-        """
-        width = next(
-            m
-            for m in range(min(round_up(self.parents, 8), _PARENTS), 0, -8)
-            if self._most_children(m) > 0
-        )
+        """How much of each axis a program takes: as many parents as fit, and then children."""
+        widest = min(round_up(self.parents, 8), _PARENTS)
+        width = next(m for m in range(widest, 0, -8) if self._most_children(m) > 0)
         groups = -(-self.children // self._most_children(width))
         return {"n": -(-self.children // groups), "m": width, "b": min(self.rows, _LANES)}
 
@@ -94,7 +89,10 @@ class Tpu(Backend):
         return tuple(map(round_up, (self.children, self.parents, self.rows), self._block.values()))
 
     def pack(self, layer: Layer) -> Layer:
-        (n, m, b), d, c, width = self._sizes, self.entries, self.pose_size, self._block["m"]
+        n, m, b = self._sizes
+        d = self.entries
+        c = self.pose_size
+        width = self._block["m"]
         packed = Layer(padded(layer.pose.transpose(1, 2, 0), (n, c, b)))
         if layer.weights is not None:
             weights = padded(layer.weights, (n, m, d, c)).reshape(n, -1, width, d, c)
@@ -104,10 +102,8 @@ class Tpu(Backend):
         if layer.activation is not None:
             packed = packed._replace(activation=padded(layer.activation.T[:, None], (n, 1, b)))
         if layer.router is not None:
-            router, bias = (
-                padded(layer.router.swapaxes(1, 2), (n, c, m)),
-                padded(layer.bias[..., None], (n, m, 1)),
-            )
+            router = padded(layer.router.swapaxes(1, 2), (n, c, m))
+            bias = padded(layer.bias[..., None], (n, m, 1))
             packed = packed._replace(router=router, bias=bias)
         return packed
 
@@ -126,12 +122,11 @@ class Tpu(Backend):
     def gather(self, layer: Layer, fold: Fold, operands: Operands) -> tuple[Tiles, Tiles]:
         def kernel(layer: Layer, operands: Operands, out: tuple[Any, Any]) -> None:
             def add_child(i: Array, carry: tuple[Tiles, Tiles]) -> tuple[Tiles, Tiles]:
-                values, factors = fold.child(self._child(layer, operands, i), carry[0])
-                if not fold.sums:
-                    return values, ()
-                return values, fold.entry(
-                    factors, self._votes(layer, i), _read(operands.entries), carry[1]
-                )
+                values, sums = carry
+                values, factors = fold.child(self._child(layer, operands, i), values)
+                if fold.sums:
+                    sums = fold.entry(factors, self._votes(layer, i), _read(operands.entries), sums)
+                return values, sums
 
             _start((*out[0], *out[1]), (*fold.start, *[0] * fold.sums))
             results = lax.fori_loop(0, self._block["n"], add_child, _read(out))
@@ -142,9 +137,8 @@ class Tpu(Backend):
             return jax.ShapeDtypeStruct((1, entries, *self._sizes[1:]), layer.pose.dtype)
 
         out = (state(1),) * len(fold.start), (state(self.entries),) * fold.sums
-        return jax.tree.map(
-            lambda x: x[None], self._launch("gather", kernel, "mbn", layer, operands, out, _STATE)
-        )
+        results = self._launch("gather", kernel, "mbn", layer, operands, out, _STATE)
+        return jax.tree.map(lambda x: x[None], results)  # All the children are one share.
 
     def score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
         n, m, b = self._sizes
@@ -154,21 +148,19 @@ class Tpu(Backend):
             unfinished = Score(score.name, score.term, lambda _, total: (total, None))
             total, _ = self._score(layer, unfinished, Operands(entries=operands.entries))
             axis = skeleton.array_axis(1, jnp.arange(m).reshape(1, m, 1) < self.parents)
-            child = Child(
-                axis, operands.pairs, tuple(x[0] for x in operands.parents), layer.activation, None
-            )
+            parents = tuple(x[0] for x in operands.parents)
+            child = Child(axis, operands.pairs, parents, layer.activation, None)
             pairs, terms = score.finish(child, total)
             d_activation = terms.sum(1).reshape(n, 1, b) if score.gives_activation else None
-        return pairs, None if d_activation is None else d_activation[
-            : self.children, 0, : self.rows
-        ].T
+        if d_activation is not None:
+            d_activation = d_activation[: self.children, 0, : self.rows].T
+        return pairs, d_activation
 
     def _score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
         def kernel(layer: Layer, operands: Operands, out: tuple[Any, Any]) -> None:
             def score_child(i: Array, _: None) -> None:
-                total = score.term(self._votes(layer, i), _read(operands.entries)).sum(
-                    0, keepdims=True
-                )
+                by_entry = score.term(self._votes(layer, i), _read(operands.entries))
+                total = by_entry.sum(0, keepdims=True)
                 pairs, terms = score.finish(self._child(layer, operands, i), total)
                 if score.gives_pairs:
                     out[0][i] = pairs[0]
@@ -188,21 +180,20 @@ class Tpu(Backend):
     ) -> Layer:
         def kernel(layer: Layer, operands: Operands, out: Layer) -> None:
             def pull_child(i: Array, _: None) -> None:
-                child, u, entries = (
-                    self._child(layer, operands, i),
-                    layer.pose[i],
-                    _read(operands.entries),
-                )
-                d_pose, votes = jnp.zeros_like(u), None
+                child = self._child(layer, operands, i)
+                u = layer.pose[i]
+                entries = _read(operands.entries)
+                d_pose = jnp.zeros_like(u)
+                votes = None
                 if pull:
                     votes = self._votes(layer, i) if pull.reads_votes or router else None
                     d_votes = pull.entry(pull.child(child), votes, entries).reshape(-1, u.shape[1])
                     d_pose += self._dot(layer.weights[i], d_votes, (1, 0), self.dtype)
                     out.weights[i] += self._dot(u, d_votes, (1, 1), self.dtype)
                 if router:
-                    total = (
-                        None if votes is None else router.term(votes, entries).sum(0, keepdims=True)
-                    )
+                    total = None
+                    if votes is not None:
+                        total = router.term(votes, entries).sum(0, keepdims=True)
                     d_logits, terms = router.finish(child, total)
                     d_logits = d_logits[0]
                     d_pose += self._dot(layer.router[i], d_logits, (1, 0))
@@ -215,7 +206,10 @@ class Tpu(Backend):
             _start(sums, [0] * len(sums))
             lax.fori_loop(0, self._block["n"], pull_child, None)
 
-        (n, m, c), width = (self.children, self.parents, self.pose_size), self._block["m"]
+        n = self.children
+        m = self.parents
+        c = self.pose_size
+        width = self._block["m"]
         pose = jax.ShapeDtypeStruct((self._sizes[1] // width, *layer.pose.shape), layer.pose.dtype)
         shapes = layer._replace(pose=pose) if router else Layer(pose, layer.weights)
         out = self._launch(
@@ -223,14 +217,14 @@ class Tpu(Backend):
         )
         gradients = Layer(out.pose.sum(0)[:n, :, : self.rows].transpose(2, 0, 1))
         if pull:
-            weights = (
-                out.weights[:, :n].reshape(-1, n, c, self.entries, width).transpose(1, 0, 4, 3, 2)
-            )
+            weights = out.weights[:, :n].reshape(-1, n, c, self.entries, width)
+            weights = weights.transpose(1, 0, 4, 3, 2)
             gradients = gradients._replace(weights=weights.reshape(n, -1, self.entries, c)[:, :m])
         if router:
-            d_router = out.router[:n, :, :m].swapaxes(1, 2)
-            gradients = Layer(
-                *gradients[:2], out.activation[:n, 0, : self.rows].T, d_router, out.bias[:n, :m, 0]
+            gradients = gradients._replace(
+                router=out.router[:n, :, :m].swapaxes(1, 2),
+                activation=out.activation[:n, 0, : self.rows].T,
+                bias=out.bias[:n, :m, 0],
             )
         return gradients
 
@@ -267,7 +261,8 @@ class Tpu(Backend):
         def flat_kernel(layer: Layer, operands: Operands, *refs: Any) -> None:
             kernel(layer, operands, jax.tree.unflatten(tree, refs))
 
-        (shapes, tree), sizes = jax.tree.flatten(out), dict(zip("nmb", self._sizes, strict=True))
+        shapes, tree = jax.tree.flatten(out)
+        sizes = dict(zip("nmb", self._sizes, strict=True))
         # A score sums nothing across programs.
         last = pltpu.PARALLEL if name == "score" else pltpu.ARBITRARY
         results = pl.pallas_call(
@@ -287,11 +282,9 @@ class Tpu(Backend):
     def _child(self, layer: Layer, operands: Operands, i: Array) -> Child:
         """Child `i` of the block, as tiles [1, parents, examples]."""
         shape = 1, self._block["m"], self._block["b"]
-        logits = (
-            None
-            if layer.router is None
-            else self._dot(layer.router[i], layer.pose[i], (0, 0)) + layer.bias[i]
-        )
+        logits = None
+        if layer.router is not None:
+            logits = self._dot(layer.router[i], layer.pose[i], (0, 0)) + layer.bias[i]
         return Child(
             skeleton.array_axis(1, lax.broadcasted_iota(jnp.int32, shape, 1) < self.parents),
             tuple(ref[i][None] for ref in operands.pairs),

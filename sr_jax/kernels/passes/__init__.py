@@ -1,3 +1,3 @@
-"""Each routing, forward and backward, written as the passes over its votes that `skeleton` defines."""
+"""Each routing, forward and backward, written as the passes that `skeleton` defines."""
 
 __all__: list[str] = []

@@ -45,15 +45,17 @@ def sums(backend: Backend, layer: Layer, iterations: int) -> Array:
 
 
 def _gather(backend: Backend, packed: Layer, *pairs: Array) -> Array:
-    return backend.gather(packed, skeleton.WEIGHTED_SUM if pairs else _SUM, Operands(pairs))[1][
-        0
-    ].sum(0)
+    """Σ_i w v for pairs w, or without them Σ_i v."""
+    fold = skeleton.WEIGHTED_SUM if pairs else _SUM
+    _, (shares,) = backend.gather(packed, fold, Operands(pairs))
+    return shares.sum(0)
 
 
 def _forward(
     backend: Backend, iterations: int, layer: Layer
 ) -> tuple[Array, tuple[Layer, list[_Iteration]]]:
-    packed, history = backend.pack(layer), []
+    packed = backend.pack(layer)
+    history = []
     total = _gather(backend, packed) / backend.parents  # The first softmax is of zeros.
     poses = jnp.zeros_like(total)
     for _ in range(iterations - 1):
@@ -81,28 +83,27 @@ def _backward(
     backend: Backend, _: int, saved: tuple[Layer, list[_Iteration]], d_total: Array
 ) -> tuple[Layer]:
     packed, history = saved
-    d_poses, pairs, entries = jnp.zeros_like(d_total), [], []
+    d_poses = jnp.zeros_like(d_total)
+    pairs = []
+    entries = []
     for before, poses, coefficients in reversed(history):
         operands = Operands((coefficients,), entries=(d_total,))
-        d_logits = backend.score(
-            packed, Score("dr_gradient", skeleton.agreement, _through_softmax), operands
-        )[0]
+        score = Score("dr_gradient", skeleton.agreement, _through_softmax)
+        d_logits, _ = backend.score(packed, score, operands)
         pairs += [coefficients, d_logits]
         entries += [d_total, poses]
         d_poses += _gather(backend, packed, d_logits)
-        (d_total,) = jax.vjp(lambda s: squash(s, 1), before)[1](d_poses)
+        _, through_squash = jax.vjp(lambda s: squash(s, 1), before)
+        (d_total,) = through_squash(d_poses)
 
-    pull, gradients = Pull("dr", lambda child: child.pairs, _votes_gradient), []
+    pull = Pull("dr", lambda child: child.pairs, _votes_gradient)
+    gradients = []
     for first in range(0, max(len(pairs), 1), _MOST_TERMS):
-        these, uniform = (
-            slice(first, first + _MOST_TERMS),
-            () if first else (d_total / backend.parents,),
-        )
-        gradients.append(
-            backend.pull_back(
-                packed, pull, Operands(tuple(pairs[these]), (), (*entries[these], *uniform))
-            )
-        )
+        these = slice(first, first + _MOST_TERMS)
+        # The first iteration's term has no pairs, and only the first pull-back takes it.
+        uniform = () if first else (d_total / backend.parents,)
+        operands = Operands(tuple(pairs[these]), entries=(*entries[these], *uniform))
+        gradients.append(backend.pull_back(packed, pull, operands))
     return (add_up(gradients),)
 
 

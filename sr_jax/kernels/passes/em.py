@@ -69,13 +69,16 @@ def route(backend: Backend, layer: Layer, betas: Betas, iterations: int) -> tupl
 
 
 def _add_child(child: Child, values: Tiles) -> tuple[Tiles, Tiles]:
-    w, (before,) = functools.reduce(operator.mul, child.pairs, child.activation), values
+    w = functools.reduce(operator.mul, child.pairs, child.activation)
+    (before,) = values
     share = w / jnp.maximum(before + w, floor(w))
     return (before + w,), (w, before, share, share * before)
 
 
 def _add_vote(factors: Tiles, votes: Array, _: Tiles, sums: Tiles) -> Tiles:
-    (w, before, share, weight), (mean, first, second) = factors, sums
+    """Welford's update of the mean, and of the two moments about it."""
+    w, before, share, weight = factors
+    mean, first, second = sums
     step = votes - mean
     moved = mean + share * step
     return (
@@ -86,20 +89,23 @@ def _add_vote(factors: Tiles, votes: Array, _: Tiles, sums: Tiles) -> Tiles:
 
 
 def _maximise(backend: Backend, packed: Layer, assignments: Tiles) -> tuple[Moments, Array]:
+    """The M step: the moments about mu, and mu, from each share's moments about its own mean."""
     (masses,), (means, first, second) = backend.gather(packed, _MOMENTS, Operands(assignments))
     mass = masses.sum(0)
     mu = jnp.sum(masses * means, 0) / (mass + EM_TINY)
     offsets = means - mu[None]
-    return Moments(
-        mass, jnp.sum(first + masses * offsets, 0), jnp.sum(second + masses * offsets**2, 0)
-    ), mu
+    first = jnp.sum(first + masses * offsets, 0)
+    second = jnp.sum(second + masses * offsets**2, 0)
+    return Moments(mass, first, second), mu
 
 
 _MOMENTS = Fold("moments", (0,), 3, _add_child, _add_vote)
 
 
 def gaussians(t: int, mu: Array, betas: Betas, moments: Moments) -> Gaussians:
-    (beta_u, beta_a), (mass, first, second) = betas, moments
+    """Each parent's Gaussian and activation in iteration t, which counts from 1."""
+    beta_u, beta_a = betas
+    mass, first, second = moments
     inverse_mass = 1 / (mass + EM_TINY)
     # Its value is 0, and its derivative is mu's.
     shift = (first - jax.lax.stop_gradient(first)) * inverse_mass
@@ -122,16 +128,16 @@ _EXPECT = Score(
 def _forward(
     backend: Backend, iterations: int, layer: Layer, betas: Betas
 ) -> tuple[tuple[Array, Array], Any]:
-    packed, history = backend.pack(layer), []
+    packed = backend.pack(layer)
+    history = []
     assignments: Tiles = ()
     for t in range(1, iterations + 1):
         moments, mu = _maximise(backend, packed, assignments)
         _, logit, sharpness, prior = gaussians(t, mu, betas, moments)
         history.append(_Iteration(assignments, moments, mu, sharpness))
         if t < iterations:
-            assignments = backend.score(packed, _EXPECT, Operands((), (prior,), (mu, sharpness)))[
-                :1
-            ]
+            r, _ = backend.score(packed, _EXPECT, Operands((), (prior,), (mu, sharpness)))
+            assignments = (r,)
     return (mu, logit), (packed, betas, history)
 
 
@@ -143,11 +149,9 @@ def _weight_gradient(votes: Array, entries: Tiles) -> Array:
 
 def _through_assignments(child: Child, total: Array) -> tuple[Any, Array]:
     d_weight = total + child.parents[0]
-    return (
-        skeleton.through_softmax(child.pairs[0], child, d_weight)
-        if child.pairs
-        else (None, d_weight)
-    )
+    if not child.pairs:  # The first iteration has no E step before it.
+        return None, d_weight
+    return skeleton.through_softmax(child.pairs[0], child, d_weight)
 
 
 def _add_offsets(factors: Tiles, votes: Array, entries: Tiles, sums: Tiles) -> Tiles:
@@ -166,8 +170,9 @@ _OFFSETS = Fold(
 
 
 class _Term(NamedTuple):
-    """An iteration's part of the votes' gradient: w d_first + 2 (w d_second − d_logits sharpness)
-    (v − mu).
+    """An iteration's part of the votes' gradient.
+
+    It is w d_first + 2 (w d_second − d_logits sharpness) (v − mu).
     """
 
     # r if it is not 1, and the gradient of the logits of the E step that follows, if any.
@@ -186,20 +191,19 @@ def _pull_back(backend: Backend, packed: Layer, terms: list[_Term]) -> Layer:
         ]
 
     def gradient(factors: list[tuple[Array, Tiles]], votes: Array, entries: Tiles) -> Array:
-        linear, halves = [], []
-        for (w, d_logits), (mu, d_first, d_second, *sharp) in zip(
-            factors, jax.tree.unflatten(entry_tree, entries), strict=True
-        ):
-            slope = w * d_second - d_logits[0] * sharp[0] if d_logits else w * d_second
+        linear = []
+        halves = []
+        states = jax.tree.unflatten(entry_tree, entries)
+        for (w, d_logits), (mu, d_first, d_second, *sharpness) in zip(factors, states, strict=True):
+            slope = w * d_second
+            if d_logits:
+                slope -= d_logits[0] * sharpness[0]
             linear.append(w * d_first)
             halves.append(slope * (votes - mu))
         return add_up([2 * add_up(halves), *linear])
 
-    return backend.pull_back(
-        packed,
-        Pull("em", factors, gradient, reads_votes=True),
-        Operands(tuple(pairs), (), (*entries,)),
-    )
+    pull = Pull("em", factors, gradient, reads_votes=True)
+    return backend.pull_back(packed, pull, Operands(tuple(pairs), entries=tuple(entries)))
 
 
 def _backward(
@@ -209,27 +213,26 @@ def _backward(
     d_mu, d_logit = cotangents
     d_gaussians = Gaussians(d_mu, d_logit, jnp.zeros_like(d_mu), jnp.zeros_like(d_logit))
     d_logits: Tiles = ()
-    terms, d_betas, d_activations = [], [], []
+    terms = []
+    d_betas = []
+    d_activations = []
     for t in range(iterations, 0, -1):
         assignments, moments, mu, sharpness = history[t - 1]
-        if d_logits:
-            (d_prior,), (first, second) = backend.gather(
-                packed, _OFFSETS, Operands(d_logits, (), (mu,))
-            )
+        if d_logits:  # Back through the E step that followed this iteration.
+            operands = Operands(d_logits, entries=(mu,))
+            (d_prior,), (first, second) = backend.gather(packed, _OFFSETS, operands)
             d_mu = 2 * sharpness * first.sum(0)
             d_gaussians = Gaussians(d_mu, jnp.zeros_like(d_logit), -second.sum(0), d_prior.sum(0))
-        d_beta, d_moments = jax.vjp(functools.partial(gaussians, t, mu), betas, moments)[1](
-            d_gaussians
-        )
+        _, through_gaussians = jax.vjp(functools.partial(gaussians, t, mu), betas, moments)
+        d_beta, d_moments = through_gaussians(d_gaussians)
         entries = (mu, d_moments.first, d_moments.second)
         terms.append(_Term((assignments, d_logits), (*entries, sharpness) if d_logits else entries))
         name = "em_gradient" if t > 1 else "em_activation"
         score = Score(
             name, _weight_gradient, _through_assignments, gives_pairs=t > 1, gives_activation=True
         )
-        earlier, d_activation = backend.score(
-            packed, score, Operands(assignments, (d_moments.mass,), entries)
-        )
+        operands = Operands(assignments, (d_moments.mass,), entries)
+        earlier, d_activation = backend.score(packed, score, operands)
         d_logits = (earlier,)
         d_betas.append(d_beta)
         d_activations.append(d_activation)

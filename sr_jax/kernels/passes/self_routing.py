@@ -1,6 +1,4 @@
-"""Self-routing: one pass forward and one backward, each of which computes the coefficients from the
-router.
-"""
+"""Self-routing: one pass forward and one backward. Each computes the coefficients afresh."""
 
 import math
 
@@ -28,16 +26,17 @@ def sums(backend: Backend, layer: Layer) -> tuple[Array, Array]:
     if backend.holds_all_parents:
         total, mass = map(backend.unpack_state, _routed_sums(backend, layer))
         return total, mass[..., 0]
+    # No tile spans the parents, so XLA takes the softmax.
     logits = jnp.einsum("nmc,bnc->nbm", layer.router, layer.pose) + layer.bias[:, None]
     w = jax.nn.softmax(logits) * layer.activation.T[..., None]
-    return backend.unpack_state(_weighted_sum(backend, Layer(layer.pose, layer.weights), w)), w.sum(
-        0
-    )
+    total = _weighted_sum(backend, Layer(layer.pose, layer.weights), w)
+    return backend.unpack_state(total), w.sum(0)
 
 
 def log_activation(backend: Backend, layer: Layer) -> Array:
-    """log a' [B, M], with a common factor taken out of the sum, so that it is exact even where a'
-    underflows.
+    """log a' [B, M].
+
+    A common factor is taken out of the sum, so that it is exact even where a' underflows.
     """
     top, mass = (backend.unpack_state(x)[..., 0] for x in _scaled_mass(backend, layer))
     none_active = top == LEAST
@@ -60,9 +59,8 @@ def _routed_forward(backend: Backend, layer: Layer) -> tuple[tuple[Array, Array]
         return (mass[0] + w,), (w,)
 
     packed = backend.pack(layer)
-    (mass,), (total,) = backend.gather(
-        packed, Fold("sr", (0,), 1, add_child, skeleton.add_product), Operands()
-    )
+    fold = Fold("sr", (0,), 1, add_child, skeleton.add_product)
+    (mass,), (total,) = backend.gather(packed, fold, Operands())
     return (total.sum(0), mass.sum(0)), packed
 
 
@@ -70,9 +68,9 @@ def _routed_backward(
     backend: Backend, packed: Layer, cotangents: tuple[Array, Array]
 ) -> tuple[Layer]:
     def finish(child: Child, agreement: Array) -> tuple[Array, Array]:
-        return skeleton.through_softmax(
-            child.axis.softmax(child.logits), child, agreement + child.parents[0]
-        )
+        coefficients = child.axis.softmax(child.logits)
+        (d_mass,) = child.parents
+        return skeleton.through_softmax(coefficients, child, agreement + d_mass)
 
     operands = Operands(entries=cotangents[:1], parents=cotangents[1:])
     router = Score("sr", skeleton.agreement, finish, gives_activation=True)
@@ -86,7 +84,8 @@ def _weighted_forward(
 
     It serves layers with too many parents for one tile.
     """
-    packed, pairs = backend.pack(layer), backend.pack_pairs(w)
+    packed = backend.pack(layer)
+    pairs = backend.pack_pairs(w)
     _, (total,) = backend.gather(packed, skeleton.WEIGHTED_SUM, Operands((pairs,)))
     return total.sum(0), (packed, pairs)
 
@@ -96,13 +95,11 @@ def _weighted_backward(
 ) -> tuple[Layer, Array]:
     packed, pairs = saved
     operands = Operands(entries=(cotangent,))
-    d_pairs, _ = backend.score(
-        packed, Score("sr", skeleton.agreement, lambda _, total: (total, None)), operands
-    )
+    score = Score("sr", skeleton.agreement, lambda _, total: (total, None))
+    d_pairs, _ = backend.score(packed, score, operands)
     pull = Pull("sr", lambda child: child.pairs[0], _times_cotangent)
-    return backend.pull_back(packed, pull, operands._replace(pairs=(pairs,))), backend.unpack_pairs(
-        d_pairs
-    )
+    d_layer = backend.pull_back(packed, pull, operands._replace(pairs=(pairs,)))
+    return d_layer, backend.unpack_pairs(d_pairs)
 
 
 def _share(log_coefficient: Array, top: Array) -> Array:
@@ -116,14 +113,15 @@ def _mass_forward(
     """top = max_i log w, which counts as a constant, and Σ_i w / exp(top)."""
 
     def add_child(child: Child, values: Tiles) -> tuple[Tiles, Tiles]:
-        (top, mass), a, log_c = values, child.activation, child.axis.log_softmax(child.logits)
+        top, mass = values
+        a = child.activation
+        log_c = child.axis.log_softmax(child.logits)
         new_top = jnp.maximum(top, jnp.where(a < floor(a), LEAST, log_c + safe_log(a)))
         return (new_top, mass * jnp.exp(top - new_top) + a * _share(log_c, new_top)), ()
 
     packed = backend.pack(layer)
-    (tops, masses), _ = backend.gather(
-        packed, Fold("sr_classes", (LEAST, 0), 0, add_child, lambda *_: ()), Operands()
-    )
+    fold = Fold("sr_classes", (LEAST, 0), 0, add_child, lambda *_: ())
+    (tops, masses), _ = backend.gather(packed, fold, Operands())
     top = tops.max(0)
     return (top, jnp.sum(masses * jnp.exp(tops - top[None]), 0)), (packed, top)
 
@@ -132,7 +130,8 @@ def _mass_backward(
     backend: Backend, saved: tuple[Layer, Array], cotangents: tuple[Array, Array]
 ) -> tuple[Layer]:
     def finish(child: Child, _: None) -> tuple[Array, Array]:
-        (top, d_mass), log_c = child.parents, child.axis.log_softmax(child.logits)
+        top, d_mass = child.parents
+        log_c = child.axis.log_softmax(child.logits)
         terms = d_mass * _share(log_c, top)
         return child.activation * (terms - jnp.exp(log_c) * child.axis.sum(terms)), terms
 

@@ -1,7 +1,8 @@
 """The routings are built from three kinds of pass over the votes v[b,i,j,h] = (W[i,j] u[b,i])[h].
 
     gather      sums over the children i, for each parent
-    score       sums over the entries h, for each pair of child and parent, and then takes a softmax or its derivative
+    score       sums over the entries h, for each pair of child and parent, and then takes a softmax
+                or its derivative
     pull_back   computes the gradient of the votes, and from it the gradients of W and u
 
 A routing supplies elementwise functions of tiles, and a `Backend` runs them. A kernel recomputes
@@ -85,9 +86,7 @@ class Child(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """A running result over the children: some values for each parent, and some sums for each of
-    its entries.
-    """
+    """A running result over the children: values for each parent, and sums for each entry."""
 
     name: str  # It names the kernel in a profile.
     start: tuple[float, ...]  # The first values for each parent.
@@ -97,9 +96,7 @@ class Fold(NamedTuple):
 
 
 class Score(NamedTuple):
-    """The total Σ_h `term` for each child and parent, and the function that turns it into the
-    results.
-    """
+    """The total Σ_h `term` for each child and parent, and what turns it into the results."""
 
     name: str
     term: Callable[[Array, Tiles], Array]  # (votes, entries) -> a term
@@ -123,8 +120,7 @@ class Backend(abc.ABC):
     """Runs the passes of one layer.
 
     Attributes:
-      rows, children, parents, entries, pose_size: B, N, M, D and C. A layer without votes has D =
-        0.
+      rows, children, parents, entries, pose_size: B, N, M, D and C. Without votes, D is 0.
       dtype: the type that the operands of a vote are rounded to, if any.
       exact: whether the other products must have the full precision of float32.
       has_router: whether the layer is self-routing.
@@ -239,8 +235,6 @@ WEIGHTED_SUM = Fold("weighted_sum", (), 1, lambda child, _: ((), child.pairs), a
 
 
 def through_softmax(coefficients: Array, child: Child, d_weight: Array) -> tuple[Array, Array]:
-    """The `Score.finish` that takes the gradient of w = a softmax(logits) back to the logits and to
-    a.
-    """
+    """The `Score.finish` that takes the gradient of w = a softmax(logits) to logits and to a."""
     terms = coefficients * d_weight
     return coefficients * child.activation * (d_weight - child.axis.sum(terms)), terms

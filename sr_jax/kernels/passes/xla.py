@@ -39,20 +39,17 @@ class WholeBatch(Backend):
         if layer.weights is not None:
             matrices = layer.weights.swapaxes(1, 2).reshape(self.children, -1, self.pose_size)
             votes = self._product("nbc,nkc->nbk", pose, matrices, self.dtype)
-            packed = packed._replace(
-                weights=(matrices, votes.reshape(*pose.shape[:2], self.entries, self.parents))
-            )
+            votes = votes.reshape(*pose.shape[:2], self.entries, self.parents)
+            packed = packed._replace(weights=(matrices, votes))
         if layer.router is not None:
             # XLA would merge products that share the poses, and then copy the votes to take them
             # apart.
             apart = lax.optimization_barrier(pose)
             logits = self._product("nbc,nmc->nbm", apart, layer.router) + layer.bias[:, None]
             packed = packed._replace(router=(layer.router, self.pack_pairs(logits), apart))
-        return (
-            packed
-            if layer.activation is None
-            else packed._replace(activation=layer.activation.T[:, :, None, None])
-        )
+        if layer.activation is not None:
+            packed = packed._replace(activation=layer.activation.T[:, :, None, None])
+        return packed
 
     def pack_state(self, x: Array) -> Array:
         return x.swapaxes(1, 2)
@@ -71,30 +68,29 @@ class WholeBatch(Backend):
 
         The caller then sums the shares, and XLA fuses this work into that sum.
         """
-        start = tuple(
-            jnp.full((self.children, self.rows, 1, self.parents), x, layer.pose.dtype)
-            for x in fold.start
-        )
+        shape = self.children, self.rows, 1, self.parents
+        start = tuple(jnp.full(shape, x, layer.pose.dtype) for x in fold.start)
         values, factors = fold.child(_child(layer, operands), start)
         sums: Tiles = ()
         if fold.sums:
-            votes = layer.weights[1]
-            sums = fold.entry(
-                factors, votes, _entries(operands), (jnp.zeros_like(votes),) * fold.sums
-            )
+            _, votes = layer.weights
+            zeros = (jnp.zeros_like(votes),) * fold.sums
+            sums = fold.entry(factors, votes, _entries(operands), zeros)
         return values, sums
 
     def score(self, layer: Layer, score: Score, operands: Operands) -> tuple[Any, Any]:
-        total = layer.weights and score.term(layer.weights[1], _entries(operands)).sum(
-            2, keepdims=True
-        )
+        total = None
+        if layer.weights is not None:
+            _, votes = layer.weights
+            total = score.term(votes, _entries(operands)).sum(2, keepdims=True)
         pairs, terms = score.finish(_child(layer, operands), total)
         return pairs, terms.sum((2, 3)).T if score.gives_activation else None
 
     def pull_back(
         self, layer: Layer, pull: Pull | None, operands: Operands, router: Score | None = None
     ) -> Layer:
-        gradients, d_pose = Layer(None), jnp.zeros_like(layer.pose)
+        gradients = Layer(None)
+        d_pose = jnp.zeros_like(layer.pose)
         if pull is not None:
             matrices, votes = layer.weights
             d_votes = pull.entry(pull.child(_child(layer, operands)), votes, _entries(operands))
@@ -109,10 +105,9 @@ class WholeBatch(Backend):
             pairs, d_activation = self.score(layer, router, operands)
             d_logits = self.unpack_pairs(pairs)
             matrices, _, apart = layer.router
+            d_pose += self._product("nbm,nmc->nbc", d_logits, matrices)
             # Without this barrier XLA recomputes the sum for each position in a ConvCaps window.
-            d_pose = lax.optimization_barrier(
-                d_pose + self._product("nbm,nmc->nbc", d_logits, matrices)
-            )
+            d_pose = lax.optimization_barrier(d_pose)
             d_router = self._product("nbm,nbc->nmc", d_logits, apart)
             gradients = gradients._replace(
                 activation=d_activation, router=d_router, bias=d_logits.sum(1)
@@ -123,15 +118,15 @@ class WholeBatch(Backend):
         with jax.default_matmul_precision("highest" if self.exact else self.precision):
             if dtype is None:
                 return jnp.einsum(subscripts, a, b)
-            narrow_a, narrow_b = a.astype(dtype), b.astype(dtype)
+            narrow_a = a.astype(dtype)
+            narrow_b = b.astype(dtype)
             return jnp.einsum(subscripts, narrow_a, narrow_b, preferred_element_type=a.dtype)
 
 
 def _child(layer: Layer, operands: Operands) -> Child:
     parents = tuple(x[None] for x in operands.parents)
-    return Child(
-        array_axis(3), operands.pairs, parents, layer.activation, layer.router and layer.router[1]
-    )
+    logits = None if layer.router is None else layer.router[1]
+    return Child(array_axis(3), operands.pairs, parents, layer.activation, logits)
 
 
 def _entries(operands: Operands) -> Tiles:
