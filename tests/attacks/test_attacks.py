@@ -247,9 +247,8 @@ def test_products_are_in_full_float32():
     product.defvjp(lambda x: (x @ weights, None), lambda _, g: (g @ weights.T,))
     for function in (model, lambda x: product(x.reshape(6, -1))):
         for name in ("pgd", "square"):
-            text = (
-                jax.jit(lambda x: ATTACKS[name](function, x, labels, 0.1)).lower(images).as_text()
-            )  # noqa: B023
+            attack = functools.partial(ATTACKS[name], function, labels=labels, eps=0.1)
+            text = jax.jit(attack).lower(images).as_text()
             products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
             assert products
             assert all("HIGHEST" in line for line in products)

@@ -12,10 +12,12 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from sr_jax import config
 from sr_jax.building.defaults import resolve
+from sr_jax.building.network import network_of
+from sr_jax.building.training_task import task_of
 from sr_jax.config.fields import HEADS
 from sr_jax.data import DataInfo, Examples
 from sr_jax.kernels import platforms
-from sr_jax.learning import EpochMetrics, Task
+from sr_jax.learning import EpochMetrics
 from sr_jax.runtime.devices import AXIS
 from tests.support import tiny_config
 
@@ -23,17 +25,16 @@ from tests.support import tiny_config
 TARGETS = [("cuda", "float32"), ("tpu", "bfloat16"), ("cuda", "bfloat16"), ("tpu", "float32")]
 
 
+def task_for(settings, info):
+    settings = resolve(settings)
+    return task_of(settings, network_of(settings, info), info)
+
+
 def lowered(platform, changes):
-    """Many CIFAR-10 train steps, lowered for two devices of a platform that this machine need not
-    have.
-    """
+    """Many CIFAR-10 train steps, lowered for two devices that this machine need not have."""
     info = DataInfo((32, 32, 3), tuple("0123456789"), examples={"train": 640})
-    task = Task.of(
-        resolve(
-            config.load("cifar10_sr", {"model.depth": 2, "model.backbone": "convnet", **changes})
-        ),
-        info,
-    )
+    changes = {"model.depth": 2, "model.backbone": "convnet", **changes}
+    task = task_for(config.load("cifar10_sr", changes), info)
     device = AbstractDevice(
         *(("TPU v5 lite", 1, "tpu") if platform == "tpu" else ("NVIDIA A100", None, "gpu"))
     )
@@ -68,9 +69,8 @@ def test_the_train_step_lowers(head, target):
 @pytest.mark.parametrize("head", ["self", "dynamic", "em"])
 def test_bfloat16_keeps_state_and_softmax_in_float32(head):
     changes = {"model.head": head, "model.depth": 2, "model.dtype": "bfloat16"}
-    task = Task.of(
-        resolve(tiny_config(changes)), DataInfo((8, 8, 1), tuple("abc"), examples={"train": 64})
-    )
+    info = DataInfo((8, 8, 1), tuple("abc"), examples={"train": 64})
+    task = task_for(tiny_config(changes), info)
     state = jax.eval_shape(task.first_state, 0)
     assert {x.dtype.name for x in jax.tree.leaves(state)} == {"float32", "int32"}
     variables = {name: state[name] for name in ("params", "batch_stats")}

@@ -125,11 +125,13 @@ jax.config.update("jax_num_cpu_devices", 2)
 from tests.kernels.test_cpu_in_jax import assert_close, two_forms
 fast, plain, images = two_forms()
 expected = jax.jit(jax.grad(plain))(images)
-assert_close(np.concatenate(jax.pmap(jax.grad(fast))(images.reshape(2, 2, *images.shape[1:]))), expected, 1e-5)
+halves = images.reshape(2, 2, *images.shape[1:])
+assert_close(np.concatenate(jax.pmap(jax.grad(fast))(halves)), expected, 1e-5)
 for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
     mesh = jax.make_mesh((2,), ("batch",), (kind,))
-    sharded = jax.device_put(images, jax.NamedSharding(mesh, jax.P("batch")))
-    mapped = jax.shard_map(jax.grad(fast), mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
+    rows = jax.P("batch")
+    sharded = jax.device_put(images, jax.NamedSharding(mesh, rows))
+    mapped = jax.shard_map(jax.grad(fast), mesh=mesh, in_specs=rows, out_specs=rows)
     assert_close(np.asarray(jax.jit(mapped)(sharded)), expected, 1e-5)
     if kind == jax.sharding.AxisType.Auto:
         assert_close(np.asarray(jax.jit(jax.grad(fast))(sharded)), expected, 1e-5)

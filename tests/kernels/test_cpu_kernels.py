@@ -283,10 +283,8 @@ def test_a_nan_in_a_pose_reaches_its_example_and_the_weights_gradient(name):
 
 def test_any_other_sum_of_a_users_routing_runs_in_xla():
     def equations(v, a, total):
-        spread = total(routing.votes.CHILD, a, v, term=lambda a, v: a * jnp.tanh(v))
-        return v[:, :, :1], spread + total(routing.votes.CHILD, v, v) + total(
-            routing.votes.CHILD, v, a
-        )
+        spread = total(kernels.CHILD, a, v, term=lambda a, v: a * jnp.tanh(v))
+        return v[:, :, :1], spread + total(kernels.CHILD, v, v) + total(kernels.CHILD, v, a)
 
     def make(plain):
         layer = routing.Routing(3, 5, implementation="plain" if plain else "fast").bind({})

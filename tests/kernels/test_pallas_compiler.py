@@ -84,7 +84,8 @@ def test_the_census_counts_loops_slices_and_waits(census):
 }
 ENTRY %main (x: f32[100]) -> f32[100] {
   %x = f32[100]{0} parameter(0)
-  %known = f32[100]{0} while(%x), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  %known = f32[100]{0} while(%x), condition=%c, body=%body, \
+backend_config={"known_trip_count":{"n":"3"}}
   ROOT %unknown = f32[100]{0} while(%known), condition=%c, body=%body
 }
 """
