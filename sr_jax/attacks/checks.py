@@ -138,7 +138,7 @@ def _faults(scores: Array, of_mixed: Array, of_moved: Array) -> tuple[Array, Arr
         return jnp.abs(other - scores) > share_of_spread * spread + 1e-5 * jnp.abs(scores)
 
     varies = differs(of_mixed, 1e-3)[1::2].any()  # The odd rows have the same images.
-    # In another row an image may be rounded differently. In bfloat16 that changes a score by 1%.
+    # Another row may round an image differently. In bfloat16 that changes a score by about 1%.
     varies |= differs(jnp.roll(of_moved, -1, axis=0), 2e-2).any()
     both = jnp.concatenate([scores, of_mixed])
     sums_to_one = (jnp.abs(both.sum(axis=1) - 1) < 0.01).all()

@@ -80,7 +80,7 @@ def _votes_gradient(pairs: Tiles, _: Array, entries: Tiles) -> Array:
 
 
 def _backward(
-    backend: Backend, _: int, saved: tuple[Layer, list[_Iteration]], d_total: Array
+    backend: Backend, _iterations: int, saved: tuple[Layer, list[_Iteration]], d_total: Array
 ) -> tuple[Layer]:
     packed, history = saved
     d_poses = jnp.zeros_like(d_total)
