@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sr_jax import config as configs
 from sr_jax.config import Config
@@ -139,11 +139,14 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
     )
     names = data_names([group[0] for group in groups])
     variants = sorted(map(Variant, groups, names), key=_place)
-    for same_name in grouped(
-        variants, lambda variant: (variant.data, variant.model, variant.capsules)
-    ).values():
-        _add_details(same_name)
+    for namesakes in grouped(variants, _shown_name).values():
+        _add_details(namesakes)
     return entries, variants
+
+
+def _shown_name(variant: Variant) -> tuple[object, ...]:
+    """A legend adds the width only to a name that the user did not give."""
+    return variant.data, variant.model, None if variant.given_name else variant.capsules
 
 
 def finished_runs(path: storage.PathLike) -> dict[str, list[Run]]:
@@ -162,62 +165,102 @@ def finished_runs(path: storage.PathLike) -> dict[str, list[Run]]:
 
 
 def _mark_searches(folder: SweepFolder, entries: Sequence[Entry]) -> None:
-    """Leaves out the trials of searches.
+    """Leaves out the trials of searches, and the seeds of a winner that a wider search has beaten.
 
     A winner that was trained in full stays, as the first seed.
     """
     by_name = {entry.run.path.name: entry for entry in entries}
-    reasons, winners = {}, set()
+    records = {}
     for name, search in folder.searches().items():
         with entries[0].reading(folder.path / "searches" / f"{name}.json"):
-            for run_name in by_name.keys() & set(search.get("runs", ())):
-                by_name[run_name].searched = searches.tried_values(search)
-            for trial in search["trials"]:
-                if search["picked_values"] is None:
-                    reasons[trial["name"]] = "a trial; its search has not ended yet"
-                elif trial["values"] != search["picked_values"]:
-                    reasons[trial["name"]] = "a trial that lost its search"
-                elif search["apart"]:
-                    reasons[trial["name"]] = "a trial that won its search"
-                else:
-                    winners.add(trial["name"])
-            for entry in _runs_after(search, by_name):
-                entry.search_notes += searches.edges(search)
+            records[name] = _Search.of(search, by_name)
     entries[0].run.damage += folder.damage
-    for name, entry in by_name.items():
-        entry.not_counted = None if name in winners else reasons.get(name)
+
+    ended = [search for search in records.values() if search.has_ended]
+    all_trials = {name for search in records.values() for name in search.trials}
+    counted = set()
+    for search in records.values():
+        is_widened = any(search.trials.keys() < other.trials.keys() for other in ended)
+        for entry in search.runs:
+            if not is_widened:
+                entry.search_notes += search.edges
+                # After a search apart, a run that is also a trial is some other search's.
+                if not (search.is_apart and entry.run.path.name in all_trials):
+                    counted.add(entry)
+            # Without a name, the runs after a search apart cannot be told from the user's others.
+            elif entry.model_name or not search.is_apart:
+                entry.not_counted = "a wider search picked other values"
+        for name in by_name.keys() & search.trials.keys():
+            by_name[name].not_counted = search.trials[name]
+        if not is_widened:
+            for name in by_name.keys() & search.runs_of_fold:
+                by_name[name].searched = search.tried_values
+    for entry in counted:
+        entry.not_counted = None
 
 
-def _runs_after(search: Json, by_name: dict[str, Entry]) -> list[Entry]:
-    """The runs that use a search's winner: they have its data, its network and the values that it
-    picked.
+class _Search(NamedTuple):
+    """What a report needs of a search's record.
+
+    Attributes:
+      trials: for each trial's name, why it would be left out.
+      is_apart: whether the trials had other settings than the runs.
+      runs: the runs that use its winner.
+      runs_of_fold: their names, if the search was of one fold.
+      edges: a sentence for each winner at the edge of its grid.
     """
-    won = [
-        by_name.get(trial["name"])
-        for trial in search["trials"]
-        if trial["values"] == search["picked_values"]
-    ]
-    winner = won[0] if won else None
+
+    trials: dict[str, str]
+    has_ended: bool
+    is_apart: bool
+    runs: list[Entry]
+    runs_of_fold: set[str]
+    tried_values: dict[str, list[Any]]
+    edges: list[str]
+
+    @classmethod
+    def of(cls, record: Json, by_name: dict[str, Entry]) -> "_Search":
+        """Reads a record. `by_name` has the runs in its folder."""
+        picked = record["picked_values"]
+        trials, runs = {}, []
+        for trial in record["trials"]:
+            if picked is None:
+                trials[trial["name"]] = "a trial; its search has not ended yet"
+            elif trial["values"] != picked:
+                trials[trial["name"]] = "a trial that lost its search"
+            else:
+                trials[trial["name"]] = "a trial that won its search"
+                runs = _runs_after(record, by_name.get(trial["name"]), by_name.values())
+        return cls(
+            trials,
+            has_ended=picked is not None,
+            is_apart=record["apart"],
+            runs=runs,
+            runs_of_fold=set(record.get("runs", ())),
+            tried_values=searches.tried_values(record),
+            edges=searches.edges(record),
+        )
+
+
+def _runs_after(search: Json, winner: Entry | None, entries: Iterable[Entry]) -> list[Entry]:
+    """The runs that use a search's winning trial.
+
+    They differ from it only in their seed. If the trials had settings of their own, they have its
+    data, its network and the values that it picked.
+    """
     if not (winner and winner.is_readable):
         return []
-    if not search["apart"]:
-        return [winner]
 
-    def model_of(entry: Entry) -> list[object]:
-        data = entry.config.data
-        return [
-            entry.config.model.to_dict(),
-            data.name,
-            data.viewpoints,
-            data.fold,
-            *(entry.config[field] for field in search["picked_values"]),
-        ]
+    def identity(entry: Entry) -> object:
+        config = entry.config
+        if not search["apart"]:
+            return configs.essentials(config) | {"seed": None}
+        data = [config.data[field] for field in ("name", "path", "viewpoints", "fold")]
+        picked = [config[field] for field in search["picked_values"]]
+        return [entry.model_name, config.model.to_dict(), data, picked]
 
-    return [
-        entry
-        for entry in by_name.values()
-        if entry.is_readable and model_of(entry) == model_of(winner)
-    ]
+    wanted = identity(winner)
+    return [entry for entry in entries if entry.is_readable and identity(entry) == wanted]
 
 
 def _settings(entry: Entry) -> Json:
@@ -279,9 +322,17 @@ def _seeds_together(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _have_same_inputs(first: Entry, second: Entry) -> bool:
-    # A search may have given two folds other arguments for a part, and so other digests.
-    has_other_code = not first.searched and code_record.edited_fields(first.code, second.code)
-    return have_same_data(first, second) and not has_other_code
+    # Where two folds picked other values in a section of the config, such as other arguments for a
+    # head, that section's parts have other digests without any edit.
+    searched_apart = {
+        field.partition(".")[0]
+        for field in first.searched
+        if first.config[field] != second.config[field]
+    }
+    edited = {
+        field.partition(".")[0] for field in code_record.edited_fields(first.code, second.code)
+    }
+    return have_same_data(first, second) and edited <= searched_apart
 
 
 def _place(variant: Variant) -> tuple[object, ...]:

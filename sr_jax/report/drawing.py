@@ -178,10 +178,8 @@ def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
 
 def confusion_matrices(matrices: Sequence[Confusion]) -> Figure:
     """A grid of matrices with one colour bar. Each row shows shares of its true class."""
-    columns, side = (
-        min(len(matrices), 4),
-        1.7 + 0.1 * max(len(matrix.counts) for matrix in matrices),
-    )
+    columns = min(len(matrices), 4)
+    side = 1.7 + 0.1 * max(len(matrix.counts) for matrix in matrices)
     rows = math.ceil(len(matrices) / columns)
     figure = Figure((side * columns + 1, side * rows), layout="constrained")
     for place, (title, classes, counts) in enumerate(matrices, 1):

@@ -22,17 +22,17 @@ _WRONG_CONTENT = (LookupError, TypeError, ValueError, AttributeError, Arithmetic
 class Entry:
     """The contents of one run's folder.
 
-        Attributes:
-          is_readable: whether the run has started and its description is whole. Only then does it
-            have `config`, `info`, `weights` and `code`.
-          copies: other folders with the same run. They may hold results that this one lacks.
-    not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial in a
-    search.
-          run_names: the names of the report's runs by the digest of their weights, to name a
-              transfer attack's source.
-          searched: for a fold with a search of its own, the values that were tried for each field.
-          search_notes: what the reader should know of the search that picked its values.
-          size: its network's `parameters` and `flops_per_image`, if it stored them.
+    Attributes:
+      is_readable: whether the run has started and its description is whole. Only then does it have
+        `config`, `info`, `weights` and `code`.
+      copies: other folders with the same run. They may hold results that this one lacks.
+      not_counted: why the tables leave this run out, if they do: it is a copy, or only a trial in a
+        search.
+      run_names: the names of the report's runs by the digest of their weights, to name a transfer
+        attack's source.
+      searched: for a fold with a search of its own, the values that were tried for each field.
+      search_notes: what the reader should know of the search that picked its values.
+      size: its network's `parameters` and `flops_per_image`, if it stored them.
     """
 
     config: Config

@@ -7,7 +7,9 @@ import base64
 import csv
 import html
 import io
+import itertools
 import re
+import textwrap
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,6 +31,7 @@ _HEADINGS = {
     "auc": "AUC",
     "macro_f1": "macro F1",
 }
+_NARROW_CHARACTERS = 50
 _LATEX_SYMBOLS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -144,6 +147,14 @@ def to_latex(table: Table) -> str:
         return latex_escape(re.sub(r"(?<!\w)-", "−", text) if alignment == "right" else text)
 
     grid = [list(map(cell, row, printed.alignments)) for row in (printed.headings, *printed.rows)]
+    if table.is_narrow:
+        # The names take the width that the figures leave of a column. A letter is about half an em.
+        ems = 12 if len(table.figures) == 1 else 6
+        for cells, texts in zip(grid[1:], printed.rows, strict=True):
+            if len(texts[0]) > 2 * ems:
+                cells[0] = rf"\parbox[t]{{{ems}em}}{{\raggedright {cells[0]}\strut}}"
+        notes = [line for note in printed.notes for line in textwrap.wrap(note, _NARROW_CHARACTERS)]
+        printed = printed._replace(notes=notes)
     lines = tabulate(
         grid,
         tablefmt=simple_separated_format(" & "),
@@ -173,12 +184,12 @@ def latex_escape(text: str) -> str:
     It compiles for any text, which tabulate's own escaping does not ensure.
     """
     characters = unicodedata.normalize("NFC", text)
-    return "".join(
-        # No ligature.
-        _latex_character(character)
-        + ("{}" if character == following and character in "-'," else "")
-        for character, following in zip(characters, f"{characters[1:]} ", strict=False)
-    )
+    pieces = []
+    for character, following in itertools.pairwise(f"{characters} "):
+        pieces.append(_latex_character(character))
+        if character == following and character in "-',":
+            pieces.append("{}")  # LaTeX would join the two into a ligature.
+    return "".join(pieces)
 
 
 def page(name: str, chapters: Sequence[Any], cites_paper: bool) -> str:

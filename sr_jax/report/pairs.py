@@ -88,20 +88,15 @@ def pairs(variants: Sequence[Variant]) -> Table:
     for ours, theirs in itertools.combinations(ranked, 2):
         if ours.data != theirs.data:
             continue
+        are_alike = _are_alike(ours, theirs)
         by_setting: dict[AttackSetting, dict[Entry, tuple[_Measured, _Measured]]] = {}
         for entry in ours.entries:
-            own, other = (
-                measured[ours][entry.seed_and_fold],
-                measured[theirs].get(entry.seed_and_fold, {}),
-            )
+            own = measured[ours][entry.seed_and_fold]
+            other = measured[theirs].get(entry.seed_and_fold, {})
             for setting in sorted(own.keys() & other.keys()):
-                if setting.attack == NO_ATTACK or (
-                    _are_alike(ours, theirs) and _both_correct(own[setting], other[setting]).any()
-                ):
-                    by_setting.setdefault(own[setting].across_seeds, {})[entry] = (
-                        own[setting],
-                        other[setting],
-                    )
+                pair = own[setting], other[setting]
+                if setting.attack == NO_ATTACK or (are_alike and _both_correct(*pair).any()):
+                    by_setting.setdefault(own[setting].across_seeds, {})[entry] = pair
         rows += [
             _names(ours, theirs, setting) | _compare(by_run, setting)
             for setting, by_run in sorted(by_setting.items())
@@ -275,10 +270,8 @@ def _compare(by_run: _ByRun, setting: AttackSetting) -> Json:
         candidates.append(interval_over_runs(difference, entries))
     cells["difference"] = Stat(float(difference.mean))
     if candidates:
-        low, high = (
-            max(min(low for low, _ in candidates), -100.0),
-            min(max(high for _, high in candidates), 100.0),
-        )
+        lows, highs = zip(*candidates, strict=True)
+        low, high = max(min(lows), -100.0), min(max(highs), 100.0)
         cells |= {"low": low, "high": high, "interval": f"{low:+.1f} to {high:+.1f}"}
     return cells
 

@@ -30,7 +30,7 @@ def learning_curves(variants: Sequence[Variant]) -> Iterator[Plot]:
         accuracy = {
             variant.label: _by_epoch(variant, "validation_accuracy", 100) for variant in group
         }
-        # The user's own loss may be.
+        # The user's own loss may be negative.
         is_signed = any(stat.mean < 0 for line in loss.values() for _, stat in line)
         panels = [
             Panel("training loss", "epoch", "", loss, (-math.inf if is_signed else 0, math.inf)),
@@ -87,10 +87,8 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     for (data, split), rows in by_place.items():
         matrices = []
         for row in rows:
-            entry, title = (
-                row.variant.entries[0],
-                f"{row.variant.label}\n{row.settings['measured_on']}".strip(),
-            )
+            entry = row.variant.entries[0]
+            title = f"{row.variant.label}\n{row.settings['measured_on']}".strip()
             size = len(entry.info.classes)
             with entry.reading(entry.run.result_file("").parent):
                 seeds = [summary.confusion(result) for result in row.results]
@@ -119,7 +117,8 @@ def roc_curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     ).items():
         classes = found[0].variant.entries[0].info.classes
         titles = pictures.class_captions(classes, 30)
-        shown = {titles[label]: [label] for label in range(len(classes) == 2, len(classes))}
+        first_shown = 1 if len(classes) == 2 else 0
+        shown = {titles[label]: [label] for label in range(first_shown, len(classes))}
         if len(classes) > _MOST_ROC_PANELS:
             shown = {"the mean over the classes": list(range(len(classes)))}
         of_models = {

@@ -47,13 +47,10 @@ def sections(rows: Sequence[Json], columns: Sequence[str]) -> dict[tuple[Any, ..
 
 def with_folds(table: Table) -> Table:
     """Adds the column `folds` after `seeds`, if any row is of a cross-validation."""
+    if not any(row["folds"] for row in table.rows):
+        return table
     at = table.columns.index("seeds") + 1
-    has_folds = any(row["folds"] for row in table.rows)
-    return (
-        table._replace(columns=(*table.columns[:at], "folds", *table.columns[at:]))
-        if has_folds
-        else table
-    )
+    return table._replace(columns=(*table.columns[:at], "folds", *table.columns[at:]))
 
 
 def decimals(column: str, value: float) -> int:
@@ -73,59 +70,52 @@ def of_summary(summary: Summary, variants: Sequence[Variant]) -> Table:
 
 def summary(variants: Sequence[Variant]) -> Table:
     """One row for each model, with only the columns that a paper prints."""
-    tests = [
-        row
-        for row in averages.rows(SUMMARIES["errors"], variants)
-        if _is_usual(row) and not row.settings["departure"]
-    ]
-    rows = []
-    for variant, of_splits in grouped(tests, lambda row: row.variant).items():
-        cells: Json = {
-            "data": variant.data,
-            "model": variant.label,
-            "parameters": variant.size.get("parameters"),
-        }
-        for row in of_splits:
-            error = row.figures["error_percent"]
-            views = row.settings["split"].removeprefix("test").lstrip("_")
-            cells[f"{views or 'accuracy'}_percent"] = error and Stat(
-                100 - error.mean, error.deviation
+    rows: dict[Variant, Json] = {}
+    for row in averages.rows(SUMMARIES["errors"], variants):
+        if not _is_usual(row) or row.settings["departure"]:
+            continue
+        variant, error = row.variant, row.figures["error_percent"]
+        cells = rows.setdefault(variant, {"data": variant.data, "model": variant.label})
+        cells["parameters"] = variant.size.get("parameters")
+        views = row.settings["split"].removeprefix("test").lstrip("_")
+        cells[f"{views or 'accuracy'}_percent"] = error and Stat(100 - error.mean, error.deviation)
+
+    by_data = grouped(rows, lambda variant: variant.data)
+    for data, of_data in by_data.items():
+        for audit in _strongest_shared_audit(of_data):
+            eps, images, attacks = (audit.settings[key] for key in ("eps", "images", "attacks"))
+            place = f" on {data}" if len(by_data) > 1 else ""
+            is_partial = any(
+                result.get("limit") or result.get("sample") for result in audit.results
             )
-        rows.append((variant, cells))
+            count = f", on {images:,} images" if is_partial else ""
+            rows[audit.variant] |= {
+                "robust_percent": audit.figures["robust_percent"],
+                "note": f"Robust{place}: under {attacks} at ε = {eps}{count}.",
+            }
 
-    # One column for robustness: the largest ε in L∞, or else in L2, at which every model of the
-    # data set was audited.
-    audits = [row for row in averages.rows(SUMMARIES["audits"], variants) if _is_usual(row)]
-    by_setting = grouped(
-        audits,
-        lambda row: (
-            row.variant.data,
-            *(row.settings[key] for key in ("norm", "eps_levels", "eps", "attacks", "images")),
-        ),
-    )
-    for (data, _, _, eps, *_), found in sorted(by_setting.items()):
-        robust = {row.variant: row.figures["robust_percent"] for row in found}
-        of_data = [(variant, cells) for variant, cells in rows if variant.data == data]
-        if all(variant in robust for variant, _ in of_data):
-            for variant, cells in of_data:
-                cells |= {
-                    "robust_percent": robust[variant],
-                    "note": f"Robust accuracy is at ε = {eps}.",
-                }
-
-    all_cells = [cells for _, cells in rows]
     candidates = ("accuracy_percent", "familiar_percent", "novel_percent", "robust_percent")
-    figures = tuple(figure for figure in candidates if any(figure in cells for cells in all_cells))
-    places = ("data",) if len({cells["data"] for cells in all_cells}) > 1 else ()
+    figures = tuple(name for name in candidates if any(name in cells for cells in rows.values()))
+    places = ("data",) if len(by_data) > 1 else ()
+    columns = ("model", "parameters", *figures)
     return Table(
-        "summary",
-        "Summary",
-        places,
-        ("model", "parameters", *figures),
-        all_cells,
-        figures,
-        is_narrow=True,
+        "summary", "Summary", places, columns, list(rows.values()), figures, is_narrow=True
     )
+
+
+def _strongest_shared_audit(variants: Sequence[Variant]) -> list[Row]:
+    """Each variant's row at the largest ε in L∞, or else in L2, at which all were audited alike."""
+
+    def setting(row: Row) -> tuple[Any, ...]:
+        return tuple(row.settings[key] for key in ("norm", "eps_levels", "images", "attacks"))
+
+    audits = [row for row in averages.rows(SUMMARIES["audits"], variants) if _is_usual(row)]
+    shared = {
+        key: rows
+        for key, rows in grouped(audits, setting).items()
+        if {row.variant for row in rows} == set(variants)
+    }
+    return shared[max(shared)] if shared else []
 
 
 def _is_usual(row: Row) -> bool:
@@ -193,10 +183,8 @@ def runs(entries: Sequence[Entry]) -> Table:
         note = entry.status.get("message") or entry.not_counted
         row: Json = {"run": entry.name, "state": entry.status["state"], "note": note}
         if entry.is_readable:
-            train, validation = (
-                entry.config.train,
-                entry.status.get("result", {}).get("validation_accuracy"),
-            )
+            train = entry.config.train
+            validation = entry.status.get("result", {}).get("validation_accuracy")
             row |= {
                 "seed": entry.config.seed,
                 "fold": entry.config.data.fold,
@@ -229,13 +217,13 @@ def distinct_rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
 
     Where two would look the same, `measured_on` names the hidden settings that differ.
     """
-    rows, shown = (
-        averages.rows(summary, variants),
-        ("split", "measured_on", *summary.sections, *summary.columns),
-    )
-    for alike in grouped(
-        rows, lambda row: (row.variant, repr([row.settings.get(key) for key in shown]))
-    ).values():
+    rows = averages.rows(summary, variants)
+    shown = ("split", "measured_on", *summary.sections, *summary.columns)
+
+    def appearance(row: Row) -> tuple[Variant, str]:
+        return row.variant, repr([row.settings.get(key) for key in shown])
+
+    for alike in grouped(rows, appearance).values():
         if len(alike) == 1:
             continue
         keys = dict.fromkeys(key for row in alike for key in row.settings)

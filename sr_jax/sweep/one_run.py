@@ -58,7 +58,7 @@ def complete(
             with contextlib.suppress(UserError):  # The folder may be read-only.
                 run.write_model_name(group.model_name)
         status = run.status()
-        # The same seed and code would again.
+        # With the same seed and code, it would diverge again.
         if status["state"] == "diverged" and not start.edited_parts(run, config):
             return ended("diverged", status)
         if group.pretrained:
@@ -136,10 +136,8 @@ def _is_done(run: Run, config: Config, evaluation: Evaluation) -> bool:
     """
     if getattr(evaluation, "reads_other_data", False):
         return False
-    trained, now = (
-        code_record.of_network(run.trained_code()),
-        code_digest.of_network(config, run.data_info()),
-    )
+    trained = code_record.of_network(run.trained_code())
+    now = code_digest.of_network(config, run.data_info())
     if not code_record.are_comparable(trained, now) and checkpoints.epochs(run.checkpoints):
         return False  # Opening the run will tell whether its code is the same.
     summary = getattr(evaluation, "summary", None)

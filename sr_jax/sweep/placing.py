@@ -16,7 +16,7 @@ from sr_jax.data.rules import Rules
 from sr_jax.data.trained_images import TrainedImages
 from sr_jax.errors import UserError
 from sr_jax.runs import Run, SweepFolder, pretrained
-from sr_jax.runs.conventions import CURRENT
+from sr_jax.runs.conventions import CURRENT, Conventions
 from sr_jax.runs.damage import if_readable
 from sr_jax.runtime import digests, storage
 from sr_jax.sweep.run_groups import Group, digest
@@ -40,46 +40,50 @@ def placed(groups: Sequence[Group], folder: SweepFolder) -> list[Group]:
     seeds. Any other must have no field without effect.
     """
     present = [path.name for path in storage.entries(folder.path)]
-    begun: dict[str, Group] = {}
+    begun: dict[str, Conventions] = {}
     for group in groups:
-        as_begun = _as_begun(group, folder, present)
-        if as_begun:
-            begun.setdefault(_model_key(group), as_begun)
+        conventions = _conventions_in(folder, group, present)
+        if conventions:
+            begun.setdefault(_model_key(group), conventions)
 
     inputs, found = _Inputs(folder, present), []
     for group in groups:
-        as_begun = begun.get(_model_key(group))
-        if as_begun:
-            group = dataclasses.replace(
-                group,
-                config=as_begun.config,
-                search_config=as_begun.search_config,
-                candidates=as_begun.candidates,
-            )
+        conventions = begun.get(_model_key(group))
+        if conventions:
+            group = _resolved_by(conventions, group)
         elif not group.pretrained:
             for config in group.possible_runs().values():
                 unused_fields.check(config, warns=False)
-        found.append(
-            dataclasses.replace(group, tag=inputs.tag(group))
-            if inputs.are_ambiguous(group)
-            else group
-        )
+        if inputs.are_ambiguous(group):
+            group = dataclasses.replace(group, tag=inputs.tag(group))
+        found.append(group)
     return found
 
 
 def _model_key(group: Group) -> str:
+    """A model's seeds share it. So do models whose files differ only in their folders."""
     return f"{digest(group.config)} {group.search_name}"
 
 
-def _as_begun(group: Group, folder: SweepFolder, present: Sequence[str]) -> Group | None:
-    """The group as the conventions of its runs in `folder` resolve it, or None if it has no runs
-    there.
-    """
-    for conventions, resolved in (*group.earlier.items(), (CURRENT, group)):
-        names = tuple(dataclasses.replace(resolved, seeds=group.seeds).possible_runs())
+def _resolved_by(conventions: Conventions, group: Group) -> Group:
+    resolved = group.earlier.get(conventions, group)
+    return dataclasses.replace(
+        group,
+        config=resolved.config,
+        search_config=resolved.search_config,
+        candidates=resolved.candidates,
+    )
+
+
+def _conventions_in(
+    folder: SweepFolder, group: Group, present: Sequence[str]
+) -> Conventions | None:
+    """The conventions of the group's runs in `folder`, or None if it has no runs there."""
+    for conventions in (*group.earlier, CURRENT):
+        names = tuple(_resolved_by(conventions, group).possible_runs())
         runs = [folder.run(name) for name in present if name.startswith(names)]
         if any(if_readable(run.conventions) == conventions for run in runs):
-            return resolved
+            return conventions
     return None
 
 

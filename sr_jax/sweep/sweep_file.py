@@ -103,26 +103,26 @@ def _trained(part: Runs, flags: SweepFlags, folder: Path) -> Iterator[Group]:
         raise UserError(f"A sweep's `seeds` is the number of seeds, from 1 up, not {part.seeds!r}.")
     seeds = tuple(range(flags.seeds or part.seeds))
     grid = _grid(part, flags)
+    trial_changes = {
+        field: value
+        for field, value in configs.flatten(part.search_with).items()
+        if grid and field not in flags.changes
+    }
     for file, (name, override) in itertools.product(_listed(part.configs), _models(part)):
         source = folder / file if (folder / file).is_file() else file
         for fold in _folds(configs.load(source, {**override, **flags.changes})):
             given = _for_its_data_set(
                 configs.load(source, {**override, **flags.changes, **fold}), flags
             )
-            trial_changes = {
-                field: value
-                for field, value in configs.flatten(part.search_with).items()
-                if field not in flags.changes
-            }
-            group = _group(given, grid, trial_changes if grid else {}, CURRENT)
+            group = _group(given, grid, trial_changes, CURRENT)
             earlier = {
-                old: _group(given, grid, trial_changes if grid else {}, old)
-                for old in upgrade.EARLIER_CONVENTIONS
+                old: _group(given, grid, trial_changes, old) for old in upgrade.EARLIER_CONVENTIONS
             }
             if grid and not group.search_config.data.validation_fraction:
                 raise UserError(
-                    "A search needs validation data, and data.validation_fraction is 0. Hold some out for "
-                    'the trials with search_with={"data.validation_fraction": 0.1}, or set the searched fields.'
+                    "A search needs validation data, and data.validation_fraction is 0. Hold some "
+                    'out for the trials with search_with={"data.validation_fraction": 0.1}, or set '
+                    "the searched fields."
                 )
             # Seeds depend on each other only through a search.
             for together in [seeds] if grid else [(seed,) for seed in seeds]:
@@ -136,11 +136,11 @@ def _models(part: Runs) -> list[tuple[str | None, Mapping[str, Any]]]:
     else:
         models = [(None, fields) for fields in part.overrides]
     for name, fields in models:
-        if not isinstance(fields, Mapping) or not (
-            name is None or (isinstance(name, str) and name.strip())
-        ):
+        is_named_well = name is None or (isinstance(name, str) and name.strip())
+        if not (is_named_well and isinstance(fields, Mapping)):
             raise UserError(
-                'A sweep\'s models are a list such as [{"model.head": "em"}], or have names, as in {"Ours": {"model.head": "em"}}.'
+                'A sweep\'s models are a list such as [{"model.head": "em"}], or have names, as in '
+                '{"Ours": {"model.head": "em"}}.'
             )
     return models
 
@@ -150,12 +150,9 @@ def _folds(config: Config) -> list[Json]:
 
     Folds must not share a search: one's validation images are another's test images.
     """
-    data = config.data
-    return (
-        [{"data.fold": fold} for fold in range(data.folds)]
-        if data.folds and data.fold is None
-        else [{}]
-    )
+    if config.data.folds and config.data.fold is None:
+        return [{"data.fold": fold} for fold in range(config.data.folds)]
+    return [{}]
 
 
 def _grid(part: Runs, flags: SweepFlags) -> list[Json]:
@@ -188,11 +185,10 @@ def _grid(part: Runs, flags: SweepFlags) -> list[Json]:
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
             raise UserError(f"`search` needs a list of values for {field}, not {values!r}.")
     search = {field: values for field, values in search.items() if field not in flags.changes}
-    return (
-        [dict(zip(search, values, strict=True)) for values in itertools.product(*search.values())]
-        if search
-        else []
-    )
+    if not search:
+        return []
+    combinations = itertools.product(*search.values())
+    return [dict(zip(search, values, strict=True)) for values in combinations]
 
 
 def _group(
@@ -245,11 +241,9 @@ def _for_its_data_set(config: Config, flags: SweepFlags) -> Config:
     unread = {field: None for field in flags.changes if unused_fields.why_unread(field, config)}
     config = configs.with_values(config, unread)
     subfolder = Path(config.data.path or "").expanduser() / config.data.name
-    return (
-        configs.with_values(config, {"data.path": subfolder})
-        if config.data.path and subfolder.is_dir()
-        else config
-    )
+    if config.data.path and subfolder.is_dir():
+        return configs.with_values(config, {"data.path": subfolder})
+    return config
 
 
 def _merged(groups: Sequence[Group]) -> list[Group]:

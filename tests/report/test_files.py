@@ -11,7 +11,7 @@ import pytest
 from sr_jax.report import formats, plots, write_report
 from sr_jax.report.averages import SUMMARIES, Stat
 from sr_jax.report.tables import Table
-from tests.report.folders import attacked, finished, store, table, variants
+from tests.report.folders import attacked, finished, store, table, variants, with_learning_curve
 from tests.support import cli, cli_json, refusal
 
 AWKWARD = r"50% a_b & $x^2$ #1 {} ~\input{no} <b> -- [*] é ł 猫 😀 " + '\x07"'
@@ -76,8 +76,8 @@ def test_an_impossible_figure_is_damage(tmp_path):
     file = tmp_path / "results/attack_fgsm.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "attacked": 200}))
     (message,) = write_report(tmp_path)["damaged"]
-    assert str(file) in message
-    assert not table(tmp_path, "attacks")
+    assert f"{file} is damaged: it gives clean_percent as 1000" in message
+    assert not (tmp_path / "report/attacks.csv").exists()
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -115,6 +115,7 @@ def test_a_report_of_the_first_release_is_replaced(tmp_path):
 
 def test_every_plot_is_a_vector_file_and_goes_with_its_results(tmp_path):
     run = finished(tmp_path)
+    with_learning_curve(run)
     attacked(run, 2)
     cli_json("report", tmp_path)
     folder = tmp_path / "report/plots"

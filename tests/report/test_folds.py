@@ -4,8 +4,8 @@ import statistics
 import pytest
 import scipy.stats
 
-from sr_jax.report import pairs, tables, transfer_matrix
-from tests.report.folders import attacked, finished, store, variants
+from sr_jax.report import tables, transfer_matrix
+from tests.report.folders import attack_pairs, attacked, finished, store, variants
 
 
 def fold_run(folder, fold, accuracy=0.5, head="self", seed=0, images=20):
@@ -50,7 +50,7 @@ def test_models_are_paired_fold_by_fold(tmp_path):
         attacked(fold_run(tmp_path, fold), fooled)
     for fold, fooled in [(1, 10), (2, 16)]:
         attacked(fold_run(tmp_path, fold, head="avgpool"), fooled)
-    (row,) = pairs.pairs(variants(tmp_path)).rows
+    (row,) = attack_pairs(tmp_path)
     assert (row["folds"], row["success_percent"].mean, row["difference"].mean) == pytest.approx(
         (2, 30, -35)
     )

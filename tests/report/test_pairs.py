@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from sr_jax import config
+from sr_jax import config, intervals
 from sr_jax.building.defaults import resolve
 from sr_jax.data.builtin import SETS
 from sr_jax.report import pairs
@@ -34,6 +34,7 @@ def attacked_run(folder, changes, correct, turned, fingerprint="same"):
             "examples": len(correct),
             "fingerprint": fingerprint,
             "limit": None,
+            "nan_gradients": 0,
             "official_data": None,
             "attacked": correct.count("1"),
             "success_rate": turned.count("1") / correct.count("1"),
@@ -66,13 +67,16 @@ def test_a_pair_counts_only_the_images_that_both_had_right(tmp_path):
     assert "-50.00" in (tmp_path / "report/index.html").read_text()
 
 
-def test_several_seeds_give_students_interval(tmp_path):
+def test_with_many_images_several_seeds_give_students_interval(tmp_path):
     for seed, turned in enumerate(("1000", "1100", "1100")):
-        attacked_run(tmp_path, {"seed": seed}, "1111", turned)
-        attacked_run(tmp_path, {"seed": seed, "model.head": "avgpool"}, "1111", "1110")
+        attacked_run(tmp_path, {"seed": seed}, "1111" * 5000, turned * 5000)
+        attacked_run(
+            tmp_path, {"seed": seed, "model.head": "avgpool"}, "1111" * 5000, "1110" * 5000
+        )
     (row,) = rows(tmp_path)
     expected = scipy.stats.ttest_rel([25, 50, 50], [75, 75, 75]).confidence_interval()
-    assert (row["seeds"], row["low"], row["high"]) == pytest.approx((3, *expected))
+    # The images' own uncertainty adds the rest.
+    assert (row["seeds"], row["low"], row["high"]) == pytest.approx((3, *expected), abs=0.05)
 
 
 def test_only_like_is_paired_with_like(tmp_path):
@@ -94,7 +98,8 @@ def test_the_interval_covers_the_true_difference_95_times_in_100(chances):
     n, (p, q), covered = 100, chances, 0.0
     for b in range(25):
         for c in range(70):
-            low, high = pairs.interval(np.arange(n) < b, np.arange(n)[::-1] < c)
+            differences = np.repeat([1, -1, 0], [b, c, n - b - c])
+            low, high = intervals.of_difference(differences, np.arange(n), np.zeros(n))
             covered += (low <= p - q <= high) * scipy.stats.multinomial.pmf(
                 [b, c, n - b - c], n, [p, q, 1 - p - q]
             )

@@ -7,9 +7,18 @@ import pytest
 import scipy.stats
 
 from sr_jax.evaluation import Audit, Curve
-from sr_jax.report import averages, drawing, pairs, plots, tables
+from sr_jax.report import averages, drawing, plots, tables
 from sr_jax.report.averages import PERCENT, Stat
-from tests.report.folders import INFO, attacked, audited, errors, finished, store, variants
+from tests.report.folders import (
+    INFO,
+    attack_pairs,
+    attacked,
+    audited,
+    errors,
+    finished,
+    store,
+    variants,
+)
 
 
 def own(path, seed=0):
@@ -118,7 +127,7 @@ def test_adversarial_training_is_always_said_and_not_paired_with_plain_training(
     attacked(finished(tmp_path / "a", 0.9, {"adversary.eps": 0.25}), 1)
     attacked(finished(tmp_path / "b", 0.9, {"model.head": "avgpool"}), 9)
     assert [variant.detail for variant in variants(tmp_path)] == ["", "adversary.eps=0.25"]
-    assert not pairs.pairs(variants(tmp_path)).rows
+    assert not attack_pairs(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -182,13 +191,13 @@ def test_a_transfer_attack_names_its_source_and_sources_are_never_averaged(tmp_p
         ("transfer from wide", 20, 1),
         ("transfer from wide", 10, 1),
     ]
-    assert [row["measured_on"] for row in pairs.pairs(found).rows] == [
+    assert [row["measured_on"] for row in attack_pairs(tmp_path)] == [
         "transfer from cnn (weights aaaaaa)"
     ]
     monkeypatch.setattr(plots, "rendered", lambda name, caption, figure: figure)
     (figure,) = plots.curves(averages.SUMMARIES["audits"], found)
     assert "SR-1 (transfer from cnn (weights aaaaaa))" in [
-        text.get_text() for text in figure.legends[0].get_texts()
+        text.get_text().replace("\n", " ") for text in figure.legends[0].get_texts()
     ]
 
 
@@ -209,9 +218,9 @@ def test_seeds_whose_test_sets_differ_in_size_are_averaged(tmp_path):
     row = tables.errors(variants(tmp_path)).rows[1]
     assert (row["error_percent"].mean, row["images"], row["seeds"]) == pytest.approx((20, 30, 2))
     assert "20 to 40 images" in row["note"]
-    assert [
-        (row["difference"].mean, row["seeds"]) for row in pairs.pairs(variants(tmp_path)).rows
-    ] == [(-37.5, 2)]
+    assert [(row["difference"].mean, row["seeds"]) for row in attack_pairs(tmp_path)] == [
+        (-37.5, 2)
+    ]
 
 
 def test_images_that_were_left_out_and_splits_of_an_earlier_release_are_noted(tmp_path):
@@ -219,7 +228,7 @@ def test_images_that_were_left_out_and_splits_of_an_earlier_release_are_noted(tm
     run = finished(tmp_path / "new", 0.9, own("/data", 1), split_rule=2)
     store(run, "eval_test_other", accuracy=0.5, fingerprint="night", examples=13, seen=7)
     first, second = tables.errors(variants(tmp_path)).rows
-    assert (first["seeds"], "split by an earlier release" in first["note"]) == (2, True)
+    assert (first["seeds"], "split by the same rules" in first["note"]) == (2, True)
     assert (second["images"], "7 image(s) were left out" in second["note"]) == (13, True)
 
 
@@ -247,7 +256,7 @@ def test_intervals_and_bands_stay_within_what_is_possible(tmp_path):
     assert (spread["low"], spread["high"]) == (0, 100)
     # Not of no width.
     assert (agreeing["low"], agreeing["high"]) == pytest.approx((83.89, 100), abs=0.01)
-    (pair,) = pairs.pairs(variants(tmp_path)).rows
+    (pair,) = attack_pairs(tmp_path)
     assert (pair["seeds"], pair["low"], pair["high"]) == (2, -100, 100)
     assert drawing.band([(0, Stat(2, 5)), (1, Stat(99, 3))], PERCENT).tolist() == [
         [0, 96],

@@ -8,19 +8,19 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from sr_jax.data.seen import Seen
 
 from sr_jax import config, data, loading
 from sr_jax.building import run_data
 from sr_jax.building.defaults import resolve
+from sr_jax.data.trained_images import TrainedImages
 from sr_jax.report import plots
-from sr_jax.runs import Run, SweepFolder
-from sr_jax.sweep import runner
+from sr_jax.runs import Run, SweepFolder, upgrade
+from sr_jax.sweep import picking
 from sr_jax.sweep.one_run import RunResult
 from sr_jax.sweep.placing import placed
 from sr_jax.sweep.run_groups import run_name
 from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
-from tests.report.folders import table
+from tests.report.folders import table, variants
 from tests.support import cli, cli_json, kill_when, refusal, start, untimed_metrics
 from tests.sweep.test_sweep import write_sweep
 
@@ -46,7 +46,14 @@ def figures(folder):
 @pytest.fixture(autouse=True)
 def _no_plots(monkeypatch):
     """Drawing takes most of a report's time."""
-    for name in ("learning_curves", "success_rates", "adversarial_images", "curves", "confusions"):
+    for name in (
+        "learning_curves",
+        "success_rates",
+        "adversarial_images",
+        "curves",
+        "confusions",
+        "roc_curves",
+    ):
         monkeypatch.setattr(plots, name, lambda *_: [])
 
 
@@ -195,7 +202,7 @@ def test_a_search_under_adversarial_training_goes_by_robust_accuracy(tmp_path):
     tried = [
         RunResult("", rate, "finished", dict(zip(keys, row, strict=True))) for rate, *row in rows
     ]
-    assert runner._pick(SweepFolder(tmp_path), group, tried) == 0.3
+    assert picking.pick(SweepFolder(tmp_path), group, tried).values == {"train.learning_rate": 0.3}
 
 
 def write_images(file, seed):
@@ -241,8 +248,10 @@ def test_a_sweep_of_the_first_rule_for_splits_keeps_its_names_and_can_move(tmp_p
         for folder, seed in (("easy", 0), ("hard", 1), ("moved", 0))
     )
     ((plain, first),) = names(tmp_path, [easy]).items()
-    past = run_data.Past(True, 1, Seen())
-    Run(tmp_path / "out" / plain).create(first, past.split(past.open_source(first), first).info, {})
+    conventions = upgrade.EARLIER_CONVENTIONS[-1]
+    basis = run_data.SplitBasis(True, conventions.data_rules, TrainedImages())
+    info = basis.split(basis.open_source(first), first).info
+    Run(tmp_path / "out" / plain).create(first, info, {}, conventions=conventions)
     (tmp_path / "out" / f"{plain}_16c4bc").mkdir()  # That release gave the second file this tag.
     assert list(names(tmp_path, [moved, hard])) == [plain, f"{plain}_16c4bc"]
 
@@ -307,7 +316,7 @@ def test_other_labels_or_initial_weights_get_another_run(whole, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_whose_loss_was_edited_is_not_finished_without_a_word(tmp_path, monkeypatch):
+def test_a_run_whose_loss_was_edited_is_no_seed_of_the_new_code(tmp_path, monkeypatch):
     loss = "import optax\ndef f(scores, labels):\n"
     loss += "    return optax.softmax_cross_entropy_with_integer_labels(scores, labels)"
     (tmp_path / "own_loss.py").write_text(loss)
@@ -316,6 +325,10 @@ def test_a_run_whose_loss_was_edited_is_not_finished_without_a_word(tmp_path, mo
     assert "warning" not in cli_json(*words)["runs"][0]
     (tmp_path / "own_loss.py").write_text(loss + " * 2")
     del sys.modules["own_loss"]
-    for more in ([], ["--dry-run"]):
-        assert "trained before the code of train.loss=own_loss:f changed" in cli(*words, *more).out
+    assert "before the code of train.loss=own_loss:f changed" in cli(*words, "--dry-run").out
+    swept = cli(*words, "--seeds=2", "--json")
+    old, new = json.loads(swept.out)["runs"]
+    assert (swept.code, old["state"], new["state"]) == (1, "failed", "finished")
+    assert "train.loss=own_loss:f" in old["message"]
+    assert [len(variant.entries) for variant in variants(tmp_path / "out")] == [1, 1]
     sys.modules.pop("own_loss", None)

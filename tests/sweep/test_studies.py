@@ -4,16 +4,19 @@ import statistics
 
 import numpy as np
 import pytest
+import scipy.special
 from sklearn.datasets import load_digits
+from sklearn.metrics import f1_score, roc_auc_score
 
 from sr_jax.evaluation import transferred_attacks
+from sr_jax.planning import footprint
 from sr_jax.runs import Run, SweepFolder, checkpoints
 from sr_jax.sweep import runner
 from sr_jax.sweep.one_run import RunResult
 from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
 from sr_jax.sweep.transfer_study import family
 from sr_jax.training import loop, plan
-from tests.report.folders import finished, table
+from tests.report.folders import as_an_earlier_release, finished, table
 from tests.support import cli, cli_json, flags, refusal
 from tests.sweep.test_sweep import write_sweep
 
@@ -49,11 +52,12 @@ def test_a_cross_validation_tests_every_image_once_and_is_one_row(tmp_path):
     assert float(row["error_deviation"]) == pytest.approx(
         statistics.stdev(100 * run["accuracy"] for run in runs)
     )
-    stored = [run.status()["result"] for run in SweepFolder(tmp_path / "out").runs()]
-    for figure in ("macro_f1", "auc", "calibration_error"):
-        assert float(row[figure]) == pytest.approx(
-            statistics.fmean(result[figure] for result in stored)
-        )
+    stored = [run.arrays("eval_test") for run in SweepFolder(tmp_path / "out").runs()]
+    labels = np.concatenate([arrays["labels"] for arrays in stored])
+    outputs = np.concatenate([arrays["log_probs"] for arrays in stored], dtype=np.float64)
+    macro_f1 = f1_score(labels, outputs.argmax(axis=1), average="macro")
+    auc = roc_auc_score(labels, scipy.special.softmax(outputs, axis=1), multi_class="ovr")
+    assert (float(row["macro_f1"]), float(row["auc"])) == pytest.approx((macro_f1, auc))
 
 
 def test_each_fold_picks_its_own_rate_on_validation_data_and_the_report_averages_them(
@@ -107,7 +111,7 @@ def test_measuring_times_each_model_once_and_counts_only_what_is_left(tmp_path, 
         return {"self": 3.0, "avgpool": 1.0}[task.network.head]
 
     monkeypatch.setattr(plan, "_step_seconds", time_steps)
-    monkeypatch.setattr(plan, "train_memory", lambda *_: 1)  # It compiles a step.
+    monkeypatch.setattr(footprint, "of_train_step", lambda *_: 1)  # It compiles a step.
     words = [*write_sweep(tmp_path, "[{}, {'model.head': 'avgpool'}], seeds=3"), "--dry-run"]
     done, halfway = (tmp_path / "out" / run["name"] for run in cli_json(*words)["runs"][:2])
     finished(done)
@@ -145,7 +149,7 @@ def test_the_last_shard_completes_the_transfer_matrix_and_nothing_is_measured_tw
     } == stored
     assert {row["images"] for row in rows} == {"32"}
     assert (study / "report/plots/transfer_digits_32_255.pdf").exists()
-    assert not table(study, "other_results")
+    assert not (study / "report/other_results.csv").exists()
 
     monkeypatch.setattr(transferred_attacks, "measure", lambda *_, **__: 1 / 0)
     assert not cli_json(*words)["failed"]
@@ -173,7 +177,7 @@ def test_a_sweep_of_an_earlier_release_keeps_its_default_rate_for_all_seeds(
 ):
     words = [*write_sweep(tmp_path, "[{'train.optimizer': 'adadelta'}], seeds=2"), "--dry-run"]
     begun = cli_json(*words, "--config.train.learning_rate=0.001")["runs"][0]["name"]
-    finished(tmp_path / "out" / begun, split_rule=split_rule)
+    as_an_earlier_release(finished(tmp_path / "out" / begun, split_rule=split_rule))
     runs = cli_json(*words)["runs"]
     assert [run["name"].split("_")[3] for run in runs] == [rate, rate]
     assert [run["state"] == "finished" for run in runs] == [split_rule == 1, False]

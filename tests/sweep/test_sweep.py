@@ -3,12 +3,13 @@ import json
 import pytest
 
 from sr_jax.config.model_names import model_name
+from sr_jax.planning import cost
 from sr_jax.report import paper
 from sr_jax.report.collect import collect
 from sr_jax.runs import Run, SweepFolder
 from sr_jax.sweep.run_groups import run_name
 from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
-from sr_jax.training import loop, plan
+from sr_jax.training import loop, start
 from tests import formats
 from tests.support import ROOT, cli, cli_json, flags, refusal
 
@@ -41,7 +42,7 @@ def test_a_search_picks_on_validation_and_is_not_repeated(tmp_path, monkeypatch)
         Run(tmp_path / "out" / result["runs"][3]["name"]).status()["result"]["splits"]
         == alone["splits"]
     )
-    monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
+    monkeypatch.setattr(start, "Trainer", lambda *_, **__: pytest.fail("it trained again"))
     assert cli_json(*words) == result
 
 
@@ -60,7 +61,7 @@ def test_a_shorter_search_and_a_sweep_that_goes_on_from_its_export(tmp_path, mon
 
     cli_json("export", tmp_path / "out", tmp_path / "copy", "--no-weights")
     assert [variant.config for variant in collect(SweepFolder(tmp_path / "copy"))[1]] == runs[2:]
-    monkeypatch.setattr(loop, "Trainer", lambda *arguments: pytest.fail("it trained again"))
+    monkeypatch.setattr(start, "Trainer", lambda *_, **__: pytest.fail("it trained again"))
     assert cli_json(*words, f"--workdir={tmp_path / 'copy'}")["runs"] == result["runs"]
 
 
@@ -77,7 +78,7 @@ def test_the_trials_of_an_unfinished_search_are_not_reported_as_models(tmp_path,
     assert cli(*words).code == 1
     entries, variants = collect(SweepFolder(tmp_path / "out"))
     assert [entry.not_counted for entry in entries if entry.is_done] == [
-        "a trial; no learning rate is picked yet"
+        "a trial; its search has not ended yet"
     ]
     assert not variants
     assert cli_json("report", tmp_path / "out")["runs"] == 2
@@ -124,7 +125,7 @@ def test_sweep_mistakes():
 
 def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
     def names(sweep):
-        return [run_name(g.member(0, 0.1)) for g in load_sweep(sweep, SweepFlags())]
+        return [run_name(g.member(0, g.candidates[0])) for g in load_sweep(sweep, SweepFlags())]
 
     def listed(*more):
         return [
@@ -134,7 +135,7 @@ def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
             ]
         ]
 
-    monkeypatch.setattr(plan, "cost", lambda *_: {"parameters": 1, "train_flops": 1})
+    monkeypatch.setattr(cost, "size", lambda *_: (1, 1))
     assert sorted(name for i in range(3) for name in listed(f"--shard={i}/3")) == sorted(listed())
     assert set(names("errors")) < set(names("attacks"))
 
@@ -146,7 +147,8 @@ def test_the_shipped_sweeps_cover_the_paper():
         assert any(group.config.model.head == "uniform" for group in groups)
         for group in groups:
             data, model = group.config.data, group.config.model
-            assert (len(group.seeds), group.learning_rates) == (5, (0.1, 0.01, 0.001))
+            rates = [trial.train.learning_rate for trial in group.trials()]
+            assert (len(group.seeds), rates) == (5, [0.1, 0.01, 0.001])
             # Its search needs that.
             held_out = ["data.validation_fraction=0.1"] if sweep == "viewpoints" else []
             assert paper.departures(group.config) == held_out
@@ -197,7 +199,7 @@ def test_the_papers_figures_are_the_reference_ones(shared):
 )
 def test_the_built_in_sweeps_have_the_runs_that_the_manual_says(sweep, runs, tmp_path, monkeypatch):
     # It traces each network.
-    monkeypatch.setattr(plan, "cost", lambda *_: {"parameters": 1, "train_flops": 1})
+    monkeypatch.setattr(cost, "size", lambda *_: (1, 1))
     assert len(cli_json("sweep", sweep, "--dry-run", f"--workdir={tmp_path}")["runs"]) == runs
 
 
@@ -214,7 +216,10 @@ def test_a_dry_run_counts_the_training_but_not_that_of_pretrained_models(tmp_pat
 def test_the_viewpoints_sweep_of_an_earlier_release_keeps_its_names():
     selection = SweepFlags(only="azimuth_SR-1")
     (group,) = load_sweep("viewpoints", selection)
-    assert group.name(group.member(1, 0.1)) == "smallnorb-azimuth_SR-1_caps32_lr0.1_seed1_13442da8"
+    assert (
+        group.name(group.member(1, group.candidates[0]))
+        == "smallnorb-azimuth_SR-1_caps32_lr0.1_seed1_13442da8"
+    )
     assert group.search_name == "smallnorb-azimuth_SR-1_caps32_e3927ffc_lr0.1-0.01-0.001"
     assert not group.is_search_apart
 
