@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 
 import flax.linen as nn
 import jax
@@ -108,6 +109,12 @@ def test_safetensors_name_the_users_own_parts(tmp_path):
     (tmp_path / "own").write_bytes(interop.to_safetensors(random_model(**own)))
     with safetensors.safe_open(tmp_path / "own", "numpy") as file:
         assert own.items() <= json.loads(file.metadata()["network"]).items()
+
+
+def test_onnx_without_its_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax2onnx", None)
+    with pytest.raises(sr_jax.UserError, match=r"pip install '\.\[onnx\]'"):
+        interop.to_onnx(random_model("avgpool"))
 
 
 def test_no_file_is_replaced_unasked(tmp_path):
