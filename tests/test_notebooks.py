@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,12 +14,16 @@ NOTEBOOKS = [
 ]
 
 
-def pictures(notebook):
-    return sum(
-        "image/png" in output.get("data", {})
-        for cell in notebook.cells
-        for output in cell.get("outputs", ())
-    )
+PERCENTAGE = r"([\d.]+)%"
+
+
+def printed(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return "".join(output.text for output in outputs if output.get("name") == "stdout")
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(PERCENTAGE, text)]
 
 
 @pytest.fixture
@@ -34,7 +39,12 @@ def execute(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
-def test_it_runs_and_is_stored_with_its_outputs(file, execute):
+def test_it_prints_what_it_is_stored_with(file, execute):
     notebook = nbformat.read(file, 4)
-    stored = pictures(notebook)
-    assert pictures(execute(notebook)) == stored == 2
+    stored = printed(notebook)
+    now = printed(execute(notebook))
+    assert re.sub(r"[\d.]+", "", now) == re.sub(r"[\d.]+", "", stored)
+    # Another processor rounds otherwise, and so trains another model. A share of 128 images then
+    # differs by up to two standard errors, which is 9 points.
+    assert percentages(stored)
+    assert percentages(now) == pytest.approx(percentages(stored), abs=9)

@@ -16,6 +16,8 @@ def kernel_for(kernel: np.ndarray, channels: int) -> np.ndarray:
     [4.0, 5.0]
     """
     before = kernel.shape[2]
+    if channels == 1:
+        return kernel.sum(axis=2, keepdims=True)
     if channels <= before:
         of_missing_channels = kernel[:, :, channels:].sum(axis=2, keepdims=True)
         return kernel[:, :, :channels] + of_missing_channels / channels

@@ -90,7 +90,9 @@ def must_stream(data_bytes: int, spare_bytes: int, placement: str | None) -> boo
 
 
 def _parameters(task: Task) -> int:
-    return count(variable_shapes(task.network, task.image_shape)["params"])
+    # The plain form can be traced at any size. The kernels' sizes must fit in 32 bits.
+    network = task.network.clone(implementation="plain")
+    return count(variable_shapes(network, task.image_shape)["params"])
 
 
 def _is_one_of_the_papers(task: Task) -> bool:

@@ -86,7 +86,7 @@ def test_a_shared_class_layer_does_not_grow_with_the_image(is_shared, side):
     )
     assert (
         children
-        == class_layer_children(network, (side, side))
+        == class_layer_children(network, (side, side, 1))
         == (5 if is_shared else {16: 5, 41: 45}[side])
     )
 
@@ -179,7 +179,7 @@ def test_a_part_may_be_given_as_the_class_or_function_itself():
         "train.loss": own_parts.smoothed_loss,
         "train.optimizer": optax.adam,
     }
-    assert [tiny_config(given)[name] for name in given] == [
+    assert [resolve(tiny_config(given))[name] for name in given] == [
         "tests.own_parts:Backbone",
         "em",
         ({}, {"routing": "tests.own_parts:Tempered"}, {}),
@@ -217,10 +217,17 @@ def test_an_own_head_is_planned_resumed_attacked_converted_and_reported(tmp_path
 
 
 def test_primary_capsules_that_do_not_suit_their_routing_are_refused():
-    def initialise(squashes):
-        layers = [PrimaryCaps(2, squashes=squashes), ClassCaps(DynamicRouting(3))]
-        return jax.eval_shape(nn.Sequential(layers).init, jax.random.key(0), np.ones((1, 2, 2, 4)))
+    class Network(nn.Module):
+        squashes: bool
 
-    assert "activation" not in initialise(squashes=True)["params"]["layers_0"]
+        @nn.compact
+        def __call__(self, features):
+            capsules = PrimaryCaps(2, squashes=self.squashes, name="primary")(features)
+            return ClassCaps(DynamicRouting(3))(capsules)
+
+    def initialise(squashes):
+        return jax.eval_shape(Network(squashes).init, jax.random.key(0), np.ones((1, 2, 2, 4)))
+
+    assert "activation" not in initialise(squashes=True)["params"]["primary"]
     with pytest.raises(sr_jax.UserError, match="squashes=True"):
         initialise(squashes=False)

@@ -46,7 +46,7 @@ def later(request, tmp_path, monkeypatch):
 
 
 def written_arrays(folder):
-    return {file.name: file.stat().st_mtime_ns for file in Path(folder).glob("results/*.npz")}
+    return {file.name: file.stat().st_mtime_ns for file in Path(folder).glob("results/attack*.npz")}
 
 
 @pytest.mark.usefixtures("stored")
@@ -78,8 +78,8 @@ def test_stored_attacks_and_audits_are_reported_and_come_out_the_same(release):
         assert sorted(float(row[f"{column}_percent"]) for row in rows) == pytest.approx(expected)
 
     arrays = written_arrays("finished")
-    for words in pin.EVALUATIONS:
-        cli_json(*words)
+    finished = [cli(*words) for words in pin.EVALUATIONS]
+    assert [command.code for command in finished] == [0] * len(finished)
     after = Run("finished").results("a")
     assert after.keys() == before.keys()
     for name, result in before.items():
@@ -89,6 +89,9 @@ def test_stored_attacks_and_audits_are_reported_and_come_out_the_same(release):
     if release.name != "85ec4b2":
         assert arrays
         assert written_arrays("finished") == arrays
+    # An audit names each attack that it runs.
+    has_audited = any(" at 16/255" in command.err for command in finished)
+    assert has_audited == (release.name == "85ec4b2")
 
 
 def assert_ends_as(workdir, unbroken):

@@ -5,6 +5,7 @@ import pytest
 
 import sr_jax
 from sr_jax.runs import Run, checkpoints
+from sr_jax.runs.same_config import require_same_config
 from tests.support import cli_json, flags, last_state, refusal
 
 
@@ -93,7 +94,7 @@ def test_an_export_has_only_the_last_part_of_any_path(run, tmp_path):
     assert not [
         file for file in (tmp_path / "copy").rglob("*.json") if str(tmp_path) in file.read_text()
     ]
-    copy.require_same(original.config())
+    require_same_config(copy, original.config())
 
 
 @pytest.mark.parametrize(

@@ -74,22 +74,16 @@ def test_other_weights_or_inputs_are_not_given_the_result(run):
     assert stored(opened._replace(model=later), source=("a", 1)) is None
 
 
-def test_a_result_on_other_data_under_the_plain_name_is_used_and_never_lost(run):
+def test_a_result_on_other_data_under_the_plain_name_is_never_lost(run):
     own = loading.open_run(run)
     other = on_other_data(own)
-    own.run.write_arrays("probe", {"rows": np.array([2])})
     own.run.write_result("probe", {**other.provenance("test"), "figure": 2})
-    assert (stored(other), stored(own), other.result_files("probe", "test").name) == (
-        2,
-        None,
-        "probe",
-    )
-    assert (
-        result_files.label(result_files.differences(own.run, own.run.result("probe")))
-        == "other data: 012345"
-    )
+    assert stored(own) is None
+    different = result_files.differences(own.run, own.run.result("probe"))
+    assert result_files.label(different) == "other data: 012345"
     store(own, 1)
-    assert (stored(other), stored(own)) == (2, 1)
+    assert stored(own) == 1
+    assert other.result_files("probe", "test").read("figure")["figure"] == 2
 
 
 @pytest.fixture
@@ -122,15 +116,14 @@ def test_a_result_is_not_reused_after_the_users_code_changes(
     assert stored(loading.open_run(run.path)) == 1
 
 
-def test_a_result_with_no_record_of_its_code_holds_while_the_test_loss_does(
-    with_own_routing, write_module
+def test_after_an_upgrade_of_jax_a_result_holds_while_the_test_loss_does(
+    with_own_routing, write_module, monkeypatch
 ):
     run = with_own_routing
-    run.write_arrays("probe", {"rows": np.array([1])})
-    provenance = loading.open_run(run.path).provenance("test")
-    run.write_result(
-        "probe", {**{key: provenance[key] for key in provenance if key != "code"}, "figure": 1}
-    )
+    code = code_digest.of_network(run.config(), run.data_info())
+    run.create(run.config(), run.data_info(), {**run.environment(), "code": code})
+    store(loading.open_run(run.path), 1)
+    monkeypatch.setattr(code_digest, "_LIBRARIES", "next")
     assert stored(loading.open_run(run.path)) == 1
     write_module("own_settings.py", "GAIN = 0.5")
     assert stored(loading.open_run(run.path)) is None

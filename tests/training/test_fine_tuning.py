@@ -85,9 +85,8 @@ def test_other_classes_sizes_and_channels_with_a_frozen_backbone(run, tmp_path):
         .repeat(2, 2)[..., None]
         .repeat(3, 3)
     )
-    np.savez(
-        tmp_path / "parity.npz", x_train=colour, y_train=np.where(digits.target % 2, "odd", "even")
-    )
+    parity = np.where(digits.target % 2, "odd", "even")
+    np.savez(tmp_path / "parity.npz", x_train=colour, y_train=parity)
     changes = {
         "data.name": "custom",
         "data.path": tmp_path / "parity.npz",
@@ -97,7 +96,7 @@ def test_other_classes_sizes_and_channels_with_a_frozen_backbone(run, tmp_path):
     assert finished.code == 0, finished.err
     assert "backbone, head/primary." in finished.err
     assert "Starting afresh (other classes): head/classes." in finished.err
-    assert "Adapting to 3 channel(s): backbone/conv0." in finished.err
+    assert "Adapting to 3 channel(s): the first convolution." in finished.err
     after, before = last_state(tmp_path / "tuned"), jax.device_get(sr_jax.load(run).variables)
     kernels = [tree["params"]["backbone"]["conv0"].pop("kernel") for tree in (after, before)]
     assert_close(kernels[0].sum(axis=2, keepdims=True), kernels[1], 1e-6)

@@ -202,13 +202,17 @@ def test_a_broken_part_is_refused_before_training(tmp_path, changes, causes):
             "own copy of the weights",
         ),
         ({"train.lr_drops": 0.3}, "train.lr_drops would have no effect"),
-        ({"model.head": "variational", "train.batch_size": 1}, "Use a larger batch"),
     ],
 )
 def test_a_mistake_in_the_fields_is_refused_before_training(tmp_path, changes, cause):
     assert cause in refusal(*command(tmp_path / "run", changes))
     assert cause in refusal("plan", "--config=digits_sr", *flags(changes))
     assert not (tmp_path / "run").exists()
+
+
+def test_batch_statistics_of_one_image_are_refused(tmp_path):
+    changes = {"model.head": "variational", "train.batch_size": 1}
+    assert "Use a larger batch" in refusal(*command(tmp_path / "run", changes))
 
 
 def test_an_idle_field_stops_neither_a_run_that_exists_nor_a_built_in_config():

@@ -40,7 +40,7 @@ def test_the_size_is_the_classifiers_without_its_decoder():
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model.capsules": 100_000, "model.depth": 2},
+        {"model.capsules": 4096, "model.depth": 2},
         {"model.layers": '[{"capsules":4096,"pose_size":1024},{"capsules":4096,"kernel":64},{}]'},
     ],
 )

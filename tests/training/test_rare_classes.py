@@ -96,8 +96,8 @@ def test_a_run_with_class_weights_and_given_statistics(tmp_path):
     ("changes", "cause"),
     [
         ({"train.class_weights": "1,2"}, "has 2 number(s), and the data has 10 classes"),
-        ({"train.class_weights": "1,-2"}, "must be balanced, or a number from 0 up"),
-        ({"train.class_weights": "0,0"}, "must be balanced, or a number from 0 up"),
+        ({"train.class_weights": "1,-2"}, "or a number from 0 up for each class"),
+        ({"train.class_weights": "0,0"}, "or a number from 0 up for each class"),
         (
             {"train.select_by": "balanced_accuracy", "data.validation_fraction": 0},
             "would have no effect",
