@@ -24,6 +24,7 @@ Line = list[tuple[float, Stat]]
 _PANEL_INCHES = (3.3, 2.4)
 """One panel is as wide as a column of a two-column page, so its text is printed at its true size.
 """
+_SMALL_PANEL_HEIGHT = 1.8
 _MOST_LEGEND_CHARACTERS = 40
 
 
@@ -81,13 +82,13 @@ def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
     names = [name for name in order if name in drawn]
     captions = [textwrap.fill(name, _MOST_LEGEND_CHARACTERS) for name in names]
 
-    columns = min(len(panels), 2 if len(panels) <= 4 else 3)
+    columns = min(len(panels), max(2, math.ceil(math.sqrt(len(panels)))), 4)
     rows = math.ceil(len(panels) / columns)
     width = min(columns, 2.2) * _PANEL_INCHES[0]
-    entry_width = 0.6 + 0.065 * min(max(map(len, names), default=0), _MOST_LEGEND_CHARACTERS)
-    legend_columns = max(1, min(len(names), int(width / entry_width)))
+    panel_height = _PANEL_INCHES[1] if columns <= 2 else _SMALL_PANEL_HEIGHT
+    legend_columns = _legend_columns(names, width)
     legend_lines = math.ceil(sum(1 + caption.count("\n") for caption in captions) / legend_columns)
-    figure = Figure((width, rows * _PANEL_INCHES[1] + 0.19 * legend_lines), layout="constrained")
+    figure = Figure((width, rows * panel_height + 0.19 * legend_lines), layout="constrained")
 
     handles: dict[str, Line2D] = {}
     for place, panel in enumerate(panels, 1):
@@ -117,6 +118,13 @@ def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _legend_columns(names: Sequence[str], inches: float) -> int:
+    """One for each name if all fit on a line. Otherwise as many as fit of the longest name."""
+    widths = [0.55 + 0.065 * min(len(name), _MOST_LEGEND_CHARACTERS) for name in names]
+    columns = len(names) if sum(widths) <= inches else int(inches / max(widths))
+    return max(columns, 1)
 
 
 def band(line: Line, bounds: Interval) -> np.ndarray:

@@ -173,8 +173,11 @@ def _roc_line(seeds: Sequence[np.ndarray]) -> Line:
     """
     present = [curves[~np.isnan(curves[:, 0])] for curves in seeds]
     means = [curves.mean(axis=0).tolist() for curves in present if len(curves)]
-    by_rate = zip(metrics.FALSE_POSITIVE_RATES.tolist(), *means, strict=True) if means else ()
-    return [(100 * rate, Stat.of(recalls, 100)) for rate, *recalls in by_rate]
+    if not means:
+        return []
+    by_rate = zip(metrics.FALSE_POSITIVE_RATES.tolist(), *means, strict=True)
+    # Every curve starts at the origin, which also gives all panels the same scale.
+    return [(0.0, Stat(0.0)), *((100 * rate, Stat.of(recalls, 100)) for rate, *recalls in by_rate)]
 
 
 def viewpoints(errors: Table) -> Iterator[Plot]:

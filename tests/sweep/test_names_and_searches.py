@@ -1,6 +1,7 @@
 """Models with names, and searches over any field. Training is replaced by made-up figures."""
 
 import json
+import sys
 
 import pytest
 
@@ -10,7 +11,7 @@ from sr_jax.runtime import console
 from sr_jax.sweep.sweep_file import SweepFlags, load_sweep
 from sr_jax.training import loop
 from tests.report.folders import finished, table, variants, with_learning_curve
-from tests.support import cli, cli_json, refusal
+from tests.support import ROOT, cli, cli_json, refusal
 from tests.sweep.test_sweep import write_sweep
 
 MODELS = {"Ours": {"model.head": "self"}, "CNN": {"model.head": "avgpool"}}
@@ -141,3 +142,17 @@ def test_folds_with_searches_of_their_own_do_not_hide_an_edit(tmp_path):
         environment = run.environment() | {"code": {"model.head": f"v:{run.config().data.fold}"}}
         (run.path / "environment.json").write_text(json.dumps(environment))
     assert len(variants(tmp_path / "out")) == 2
+
+
+def test_an_argument_of_the_users_routing_can_be_searched(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments/own_routing")
+    models = {"Ours": {"model.head": "my_routing:LongestVote"}}
+    search = {"model.head_args.temperature": (0.5, 2)}
+    try:
+        swept = cli_json(*write_sweep(tmp_path, f"{models}, seeds=2, search={search}"))
+    finally:
+        sys.modules.pop("my_routing", None)
+    # Of two that are equally good, the first wins.
+    assert swept["searches"][0]["picked"] == {"model.head_args.temperature": 0.5}
+    (variant,) = variants(tmp_path / "out")
+    assert [entry.config.model.head_args.temperature for entry in variant.entries] == [0.5, 0.5]
