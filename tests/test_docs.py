@@ -1,10 +1,11 @@
 """The manual's links, names, commands and snippets.
 
-A fenced block runs as it stands. An indented command has placeholders, or needs a download or
-hardware: all are parsed, and those on the user's own images and runs also run, in a small form.
+An `sh` or `python` block runs as it stands. An indented command has placeholders, or needs a
+download or hardware. All are parsed, and those on the user's own images also run, in a small form.
 """
 
 import doctest
+import functools
 import importlib
 import json
 import pkgutil
@@ -60,7 +61,7 @@ def commands(script):
 
 def save_files(page):
     """Writes the snippets that the page tells its reader to save."""
-    pattern = r"Save\s+this\s+as\s+`([\w.]+)`[^\n]*\n\n```python\n(.*?)```"
+    pattern = r"Save\s+this[^`]+`(\w+\.py)`.*?```python\n(.*?)```"
     for name, code in re.findall(pattern, page.read_text(), re.DOTALL):
         Path(name).write_text(code)
 
@@ -123,11 +124,15 @@ def test_the_names_that_a_page_shows_exist(page):
 
 
 @each_page
-def test_every_command_is_understood(page, tmp_path, monkeypatch):
+def test_every_command_is_understood(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     Path("experiments").symlink_to(ROOT / "experiments")
+    monkeypatch.syspath_prepend(tmp_path)
     save_files(page)
-    for words in commands(fenced(page, "sh") + indented(page)):
+    for file in tmp_path.glob("*.py"):
+        request.addfinalizer(functools.partial(sys.modules.pop, file.stem, None))
+
+    for words in commands(fenced(page, "sh") + fenced(page, "console") + indented(page)):
         parsed = arguments.parse(words)
         takes = arguments.COMMANDS[parsed.verb].takes
         if takes == "config":
