@@ -171,9 +171,9 @@ def _mark_searches(folder: SweepFolder, entries: Sequence[Entry]) -> None:
     """
     by_name = {entry.run.path.name: entry for entry in entries}
     records = {}
-    for name, search in folder.searches().items():
+    for name, record in folder.searches().items():
         with entries[0].reading(folder.path / "searches" / f"{name}.json"):
-            records[name] = _Search.of(search, by_name)
+            records[name] = _Search.of(record, by_name)
     entries[0].run.damage += folder.damage
 
     ended = [search for search in records.values() if search.has_ended]
