@@ -177,9 +177,10 @@ def _describe_minimum(result: Json) -> str:
         _distance(x, result)
         for x in (result["median"], *result["interval"], result["median_of_correct"])
     )
+    interval = f"{low} or more" if result["interval"][1] is None else f"{low} to {high}"
     lines = [
         f"Least perturbations of {result['examples']:,} images: median {median}, 95% interval "
-        f"{low} to {high}",
+        f"{interval}",
         f"  of the {result['clean_accuracy']:.1%} that are classified correctly: median "
         f"{of_correct}",
         *(

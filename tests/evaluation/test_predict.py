@@ -64,13 +64,16 @@ def test_a_broken_file_is_named_and_the_rest_are_written(digits, tmp_path):
     assert read(out) == [header]
 
 
-def test_twelve_bits_are_refused_until_white_is_given(digits, tmp_path):
+@pytest.mark.parametrize("bits", [12, 14])
+def test_fewer_than_16_bits_are_refused_until_white_is_given(bits, digits, tmp_path):
     run, images = digits
-    folder = save(tmp_path / "in", 16 * images.astype(np.uint16))
+    step = 2 ** (bits - 8)
+    folder = save(tmp_path / "in", step * images.astype(np.uint16))
     finished = cli("predict", run, folder)
     assert (finished.code, finished.out) == (2, "")
     assert "data.pixel_max" in finished.err
-    found = cli_json("predict", run, folder, f"--config.data.pixel_max={16 * 255}")["predictions"]
+    white = f"--config.data.pixel_max={step * 255}"
+    found = cli_json("predict", run, folder, white)["predictions"]
     expected = probabilities(run, images).max(axis=1)
     assert [each["probability"] for each in found] == pytest.approx(expected, abs=1e-5)
 

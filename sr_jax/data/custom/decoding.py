@@ -24,7 +24,7 @@ _HEADER = np.dtype([("height", "<u4"), ("width", "<u4"), ("is_grey", "?")])
 _LEAST_16_BIT_PEAK = 16384
 """Cameras store 10 to 14 bits in 16, so a lower peak leaves the value of white unclear."""
 _LEAST_16_BIT_PEAK_OF_FEW = 4096
-"""One picture or a small held-out set may just be dark."""
+"""Once other pictures have shown the scale, one picture or a held-out set may just be dark."""
 _FAULTS = {
     "has_more_frames": (
         "is a stack or an animation, and a model takes one picture. Save the frame that you want "
@@ -106,14 +106,16 @@ def read_usable(paths: Sequence[Path], info: DataInfo) -> tuple[np.ndarray, dict
 
     broken = _faults(decoded.facts, pictures)
     if not info.pixel_max:
-        is_too_dark = (decoded.facts["bits"] == 16) & (
-            decoded.facts["peak"] < _LEAST_16_BIT_PEAK_OF_FEW
-        )
+        has_16_bits, peaks = decoded.facts["bits"] == 16, decoded.facts["peak"]
+        # A dark picture is believed only beside one that shows the scale.
+        is_scale_shown = (peaks[has_16_bits] >= _LEAST_16_BIT_PEAK).any()
+        least_peak = _LEAST_16_BIT_PEAK_OF_FEW if is_scale_shown else _LEAST_16_BIT_PEAK
+        is_too_dark = has_16_bits & (peaks < least_peak)
         for index in np.flatnonzero(is_too_dark).tolist():
             broken[index] = (
                 f"{text(paths[index])} has 16 bits and reaches only "
-                f"{decoded.facts['peak'][index]:g} of 65535, so its scale is unclear. Set "
-                "data.pixel_max to the value of white, such as 4095 for 12 bits."
+                f"{peaks[index]:g} of 65535, so its scale is unclear. Set data.pixel_max to the "
+                "value of white, such as 4095 for 12 bits, or 65535."
             )
     images = resizing.centre_crop(decoded.read(np.arange(len(paths))), info.shape)
     return images, dict(sorted((broken | decoded.broken).items()))
@@ -220,8 +222,7 @@ class Decoder:
             bits: float(facts["peak"][facts["bits"] == bits].max())
             for bits in set(facts["bits"].tolist())
         }
-        is_training_set = is_first and not self.options.run
-        least_peak = _LEAST_16_BIT_PEAK if is_training_set else _LEAST_16_BIT_PEAK_OF_FEW
+        least_peak = _LEAST_16_BIT_PEAK if is_first else _LEAST_16_BIT_PEAK_OF_FEW
         if not (given or of_run) and 16 in peaks and peaks[16] < least_peak:
             survey.problem(
                 f"The 16-bit images in {origin} reach only {peaks[16]:g} of 65535, so their scale "
