@@ -48,3 +48,14 @@ def test_it_prints_what_it_is_stored_with(file, execute):
     # differs by up to two standard errors, which is 9 points.
     assert percentages(stored)
     assert percentages(now) == pytest.approx(percentages(stored), abs=9)
+
+
+@pytest.mark.slow
+def test_the_colab_notebook_trains_a_model_and_fools_it(execute):
+    notebook = nbformat.read(ROOT / "experiments/notebooks/colab.ipynb", 4)
+    notebook.cells = [
+        cell for cell in notebook.cells if "install" not in cell.metadata.get("tags", ())
+    ]
+    clean, attacked = percentages(printed(execute(notebook)))
+    assert clean > 90
+    assert attacked < clean - 20

@@ -91,7 +91,8 @@ def _duration(seconds: float | None) -> str:
 
 
 def _describe_sweep(result: Json) -> str:
-    lines = [f"{_named(run)}: {_outcome(run)}" for run in result["runs"]]
+    is_search = bool(result["searches"])
+    lines = [f"{_named(run)}: {_outcome(run, is_search)}" for run in result["runs"]]
     for search in result["searches"]:
         picked = ", ".join(f"{field}={value}" for field, value in search["picked"].items())
         lines.append(" ".join([f"{_named(search)}: validation picked {picked}.", *search["edges"]]))
@@ -107,9 +108,12 @@ def _named(run: Json) -> str:
     return console.cell(f"{run['model_name']}: {run['name']}" if run["model_name"] else run["name"])
 
 
-def _outcome(run: Json) -> str:
+def _outcome(run: Json, is_search: bool) -> str:
     if run["state"] != "finished":
         return f"{run['state']}: {run['message']}"
+    if is_search and run["validation_accuracy"] is not None:
+        # The test accuracies of its trials would invite choosing among them.
+        return f"{run['validation_accuracy']:.2%} on validation"
     return f"{run['accuracy']:.2%} on {run['examples']:,} images at the end of training"
 
 

@@ -33,8 +33,9 @@ def best_epoch(records: list[Json], ties_by_loss: bool = False) -> int:
       records: of the epochs. Where they have `validation_robust_accuracy`, that decides.
       ties_by_loss: of epochs with equal accuracy, take the one with the lowest validation loss.
 
-    >>> best_epoch([{"epoch": e, "validation_accuracy": a} for e, a in [(1, 0.5), (2, 0.9), (3,
-    0.9)]]) 2
+    >>> accuracies = {1: 0.5, 2: 0.9, 3: 0.9}
+    >>> best_epoch([{"epoch": e, "validation_accuracy": a} for e, a in accuracies.items()])
+    2
     """
     scored = [record for record in records if record["validation_accuracy"] is not None]
     if not scored:

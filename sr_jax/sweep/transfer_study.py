@@ -18,6 +18,12 @@ from sr_jax.runtime.devices import Devices
 from sr_jax.types import Json
 
 
+def _note(result: Json) -> str:
+    faults = {"NaN": result["nan_gradients"], "0": result.get("zero_gradients")}
+    values = " or ".join(value for value, count in faults.items() if count)
+    return f"The source's gradient was {values} for some images." if values else ""
+
+
 def _rows(result: Json) -> Iterator[Json]:
     yield {
         "eps": norms.NORMS[result["norm"]].describe(result["eps"]),
@@ -27,7 +33,7 @@ def _rows(result: Json) -> Iterator[Json]:
         "interval": interval_in_percent(result["interval"]),
         "clean_percent": 100 * result["clean_accuracy"],
         "attacked_percent": 100 * result["accuracy"],
-        "note": "The source's gradient was NaN for some images." if result["nan_gradients"] else "",
+        "note": _note(result),
     }
 
 
