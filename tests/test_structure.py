@@ -6,6 +6,12 @@ import re
 
 import pytest
 
+from sr_jax import routing
+from sr_jax.config import fields, model_names
+from sr_jax.data import builtin
+from sr_jax.learning import schedules, transformations
+from sr_jax.losses import classification
+from sr_jax.models import backbones
 from tests.support import ROOT, finish, start
 
 BASE = ["errors", "types", "numerics", "intervals", "parts", "runtime", "config"]
@@ -128,3 +134,12 @@ assert before[0].items() <= jax.config.values.items() and before[1] == dict(os.e
 print({"tensorflow_datasets", "matplotlib", "tensorflow", "torch"} & set(sys.modules))
 """
     assert finish(start(python=("-c", script))).out == "set()\n"
+
+
+def test_the_config_accepts_exactly_the_names_that_the_libraries_have():
+    assert set(model_names.ROUTINGS) == set(routing.BUILT_IN)
+    assert set(fields.BACKBONES) == set(backbones.BUILT_IN)
+    assert set(fields.LOSSES) == set(classification.BUILT_IN)
+    assert set(fields.OPTIMIZERS) == set(transformations.BUILT_IN)
+    assert set(fields.SCHEDULES) == set(schedules.BUILT_IN)
+    assert set(fields.DATA_SETS) == {*builtin.SETS, "custom"}

@@ -18,7 +18,7 @@ from tests.support import cli, cli_json, finish, flags, refusal, start, tiny_con
     [
         ("--config.model.capsuls=8", "Did you mean model.capsules"),
         ("--config.epochs=3", "Did you mean train.epochs"),
-        ("--config.model.head=capsule", "one of self, dynamic, em"),
+        ("--config.model.head=capsule", "one of dynamic, em, self"),
         ("--config.model.head=nowhere.at_all:Routing", "cannot import 'nowhere.at_all'"),
         ("--config.model.head=json:JSONDecoder", "no subclass of sr_jax.routing.Routing"),
         ("--config.model.depth=0", "model.depth must be a whole number from 1"),
