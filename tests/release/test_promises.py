@@ -85,13 +85,12 @@ def test_stored_attacks_and_audits_are_reported_and_come_out_the_same(release):
     for name, result in before.items():
         key = "success_rate" if name.startswith("attack") else "robust_accuracy"
         assert after[name][key] == result[key]
-    # The first release stored too little for its results to be reused.
+    # The first release stored too little for its attacks to be reused.
     if release.name != "85ec4b2":
         assert arrays
         assert written_arrays("finished") == arrays
     # An audit names each attack that it runs.
-    has_audited = any(" at 16/255" in command.err for command in finished)
-    assert has_audited == (release.name == "85ec4b2")
+    assert not any(" at 16/255" in command.err for command in finished)
 
 
 def assert_ends_as(workdir, unbroken):
