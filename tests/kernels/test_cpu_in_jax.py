@@ -229,8 +229,9 @@ def test_the_kernels_compile_for_arm():
     script = """
 import re, llvmlite.binding as llvm
 from sr_jax.kernels.cpu import bridge, compiler, kernel, vectors
+from sr_jax.runtime import storage
 assert vectors.LANES == 8
-compiler._can_write = lambda folder: False  # A cached function has lost its program.
+storage.writable_cache_folder = lambda name: None  # A cached function has lost its program.
 bridge._handler()
 for called in kernel.Kernel.by_name.values():
     compiler.address_of(called.entry())
