@@ -20,7 +20,7 @@ from tests.support import finish, flags, refusal, start
 JOIN = """
 import argparse, os, sys, jax
 from sr_jax import UserError
-from sr_jax.cli import hosts
+from sr_jax.cli import host_flags
 jax.config.update("jax_platforms", None)
 jax.default_backend = lambda: "gpu"  # No back end starts.
 parser = argparse.ArgumentParser()
