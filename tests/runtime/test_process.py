@@ -112,7 +112,7 @@ def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
 )
 def test_compiled_programs_are_freed_before_they_use_up_the_mappings(run, tmp_path):
     script = f"""
-import pathlib, jax, sr_jax
+import contextlib, pathlib, jax, sr_jax
 from sr_jax.runtime import process
 
 def mappings():
@@ -129,5 +129,14 @@ print(freed_by(lambda: sr_jax.load({str(run)!r})))
 process._MOST_MAPPINGS = pathlib.Path({str(tmp_path / "limit")!r})
 process._MOST_MAPPINGS.write_text(str(2 * mappings() - 100))
 print(freed_by(lambda: sr_jax.load({str(run)!r})))
+
+def begin_training():
+    # This is refused before it compiles programs of its own.
+    config = sr_jax.config.load("digits_sr", {{"train.freeze": "backbone"}})
+    with contextlib.suppress(sr_jax.UserError):
+        sr_jax.train(config, {str(tmp_path / "new")!r})
+
+process._MOST_MAPPINGS.write_text("0")
+print(freed_by(begin_training))
 """
-    assert finish(start(python=("-c", script))).out.split() == ["False", "True"]
+    assert finish(start(python=("-c", script))).out.split() == ["False", "True", "True"]

@@ -1,6 +1,11 @@
 """A model's size and cost, and whether it fits."""
 
 import errno
+import functools
+import pickle
+import subprocess
+import sys
+import time
 
 import filelock
 import jax
@@ -9,9 +14,12 @@ import pytest
 from etils import epath
 
 from sr_jax.errors import RunBusy
+from sr_jax.kernels import platforms
+from sr_jax.models.classifier import Classifier, variable_shapes
 from sr_jax.planning import cost, trial_process
+from sr_jax.planning.candidate_trials import Verdict
 from sr_jax.runtime import buckets, locks, memory
-from tests.support import cli_json, flags, refusal
+from tests.support import cli_json, finish, flags, refusal, start
 
 
 @pytest.mark.parametrize(
@@ -84,3 +92,44 @@ def test_on_a_mount_without_file_locks_a_killed_jobs_lock_expires(tmp_path, monk
     monkeypatch.setattr(buckets, "LEASE_SECONDS", 0)
     with locks.exclusive(folder):
         assert (tmp_path / ".lock").read_bytes() != left_behind
+
+
+@pytest.mark.parametrize("head", ["self", "dynamic", "em"])
+def test_every_product_of_the_backward_pass_has_the_precision_that_was_asked_for(head):
+    network = Classifier(
+        3, backbone="convnet", channels=2, capsules=2, head=head, depth=2, precision="high"
+    )
+    images = jnp.ones((2, 16, 16, 1))
+    with platforms.tracing_for("gpu"):
+        variables = variable_shapes(network, images.shape[1:])
+        gradient = jax.grad(lambda variables: network.apply(variables, images).sum())
+        program = jax.jit(gradient).trace(variables).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert not [line for line in products if "HIGH" not in line]
+
+
+def test_a_verdict_of_the_command_line_serves_a_python_caller(monkeypatch):
+    trial, device = functools.partial(Verdict, None), jax.devices()[0]
+    monkeypatch.setenv("XLA_FLAGS", "")
+    in_python = trial_process._key(trial, device)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_min_max=false")
+    assert trial_process._key(trial, device) == in_python
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+    assert trial_process._key(trial, device) != in_python
+
+
+@pytest.mark.slow
+def test_a_trial_ends_with_its_parent(tmp_path):
+    """Whatever ends the parent closes the child's standard input."""
+    trial = functools.partial(time.sleep, 600)
+    answer = tmp_path / "verdict.json"
+    command = [sys.executable, "-m", trial_process.__name__, answer]
+    request = pickle.dumps((trial, {}, jax.devices()[0].device_kind))
+    assert subprocess.run(command, input=request, timeout=300).returncode == 1
+    assert not answer.exists() or not answer.read_text()
+
+
+def test_a_broken_tensorflow_does_not_stop_a_built_in_data_set(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise AttributeError('it does not fit this NumPy')")
+    assert "parameters" in finish(start("plan", "--config=mnist_sr", cwd=tmp_path)).out
