@@ -137,6 +137,7 @@ def begin_training():
         sr_jax.train(config, {str(tmp_path / "new")!r})
 
 process._MOST_MAPPINGS.write_text("0")
+begin_training()  # The libraries that it imports take mappings too.
 print(freed_by(begin_training))
 """
     assert finish(start(python=("-c", script))).out.split() == ["False", "True", "True"]
