@@ -6,7 +6,9 @@ import tomllib
 
 import jax
 import pytest
+from packaging.requirements import Requirement
 
+from sr_jax.kernels import platforms, xla_routing
 from sr_jax.runtime import accelerators, batches, devices, gpus
 from tests.runtime.gpus import pretend
 from tests.support import ROOT, finish, start
@@ -17,19 +19,19 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 @pytest.fixture
 def said(monkeypatch, capsys):
-    """Gives what is said on a CPU when JAX_PLATFORMS is `platforms`, and the CUDA plug-in has the
+    """Gives what is said on a CPU when JAX_PLATFORMS is `chosen`, and the CUDA plug-in has the
     version `plugin`.
     """
     version, before = importlib.metadata.version, jax.config.values["jax_platforms"]
     jax.devices()
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
 
-    def say(plugin=None, platforms=None):
+    def say(plugin=None, chosen=None):
         def installed(name):
             return (plugin or version("no-such-package")) if "cuda" in name else version(name)
 
         monkeypatch.setattr(importlib.metadata, "version", installed)
-        jax.config.update("jax_platforms", platforms)
+        jax.config.update("jax_platforms", chosen)
         accelerators.warn_if_unused.cache_clear()
         devices.DeviceGroup.of()
         batches.spread(lambda item, device: item, [0])
@@ -61,6 +63,36 @@ def test_make_run_installs_the_build_for_the_card(names, driver, extra, monkeypa
     )
 
 
+@pytest.mark.parametrize(("extra", "other"), [("cuda", "12"), ("cuda12", "13")])
+def test_make_run_removes_the_other_cuda_plugin_first(extra, other):
+    command = ["make", "--dry-run", "--always-make", "run", f"EXTRA={extra}"]
+    planned = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    removal = re.search(rf"pip uninstall .*jax-cuda{other}-plugin", planned)
+    assert removal
+    assert removal.start() < planned.index(f"'.[{extra}]'")
+
+
+def test_the_package_accepts_colabs_versions_and_no_flax_that_fails_on_the_newest_jax():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = map(Requirement, project["dependencies"])
+    accepted = {requirement.name: requirement.specifier for requirement in requirements}
+    for name, version in {"jax": "0.11.1", "numpy": "2.1.3", "urllib3": "2.5.0"}.items():
+        assert name not in accepted or version in accepted[name]
+    assert "0.12.6" not in accepted["flax"]
+
+
+def test_a_gpu_under_an_older_jax_is_told_why_it_has_no_kernels(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    with platforms.tracing_for("gpu"):
+        assert "need JAX 0.11.2" in xla_routing.why_no_kernels()
+
+
+def test_the_package_names_no_signal_that_windows_lacks():
+    sources = [file.read_text() for file in (ROOT / "sr_jax").rglob("*.py")]
+    named = set(re.findall(r"signal\.(SIG[A-Z]+)\b", "\n".join(sources)))
+    assert named <= {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTERM"}
+
+
 def test_the_extra_for_cards_before_turing_has_a_cudnn_that_supports_them():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
@@ -84,7 +116,7 @@ def test_an_idle_gpu_is_named_once_with_its_fix(said, monkeypatch, tmp_path):
     assert "pip install '.[cuda]'" in said()
     assert "plugin is 0.4.1, and must be" in said(plugin="0.4.1")
     assert "LD_LIBRARY_PATH" in said(plugin=jax.lib.__version__)
-    assert not said(platforms="cpu")
+    assert not said(chosen="cpu")
     pretend(monkeypatch, tmp_path, H100, driver="470.82.01")
     assert "470.82.01, is too old" in said()
     pretend(monkeypatch, tmp_path).write_text(

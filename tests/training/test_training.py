@@ -189,7 +189,16 @@ def two_hosts(workdir, python=("-m", "sr_jax.main")):
 
 @pytest.mark.slow
 def test_two_hosts_train_as_one_device(one_device, tmp_path):
-    first, second = (json.loads(finish(process).out) for process in two_hosts(tmp_path))
+    # Left to itself, the second host would stream its images, and the first would not.
+    script = """
+import jax
+from sr_jax import main
+from sr_jax.planning import footprint
+footprint.must_stream = lambda *arguments: jax.process_index() == 1
+main.main()
+"""
+    processes = two_hosts(tmp_path, ("-c", script))
+    first, second = (json.loads(finish(process).out) for process in processes)
     assert first == second
     assert [Run(tmp_path).environment()[key] for key in ("device_count", "process_count")] == [4, 2]
     assert_same_training(tmp_path, one_device)
