@@ -42,8 +42,9 @@ class Runs:
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """Evaluates pretrained models. They take only those command-line changes that affect no result,
-    such as paths.
+    """Evaluates pretrained models.
+
+    They take only those command-line changes that affect no result, such as paths.
 
     Attributes:
       names: such as `cifar10_sr1`.

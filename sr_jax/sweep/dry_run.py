@@ -1,6 +1,6 @@
 """Lists the runs of a sweep and their cost, and can time them on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -28,8 +28,9 @@ def dry_run(
     shard: slice = slice(None),
     measure: bool = False,
 ) -> Json:
-    """Lists the runs and their cost. Until a search has a winner, later seeds are listed with
-    `lr?`.
+    """Lists the runs and their cost.
+
+    Until a search has a winner, later seeds are listed with `lr?`.
 
     With `measure`, it times a few train steps of each distinct model that has training left. Each
     run then gets its `seconds_left`, which is None if it could not be timed. The result gets the
@@ -38,25 +39,19 @@ def dry_run(
     """
     if measure and any(group.config.train.deterministic for group in groups):
         process.make_deterministic()
-    folder, runs = sweep_folder(workdir), []
+    folder = sweep_folder(workdir)
+    runs = []
     timings: dict[str, Json] = {}
     sizes: dict[str, tuple[int, int]] = {}
     for group in placed(groups, folder)[shard]:
-        info, winner = _data_info(group, folder), group.picked(folder)
-        evaluations = sum(len(evaluation.result_names()) for evaluation in group.evaluations)
-        of_trials = 0 if group.is_search_apart else evaluations
-        planned = [(group.name(trial), trial, of_trials) for trial in group.trials()]
-        planned += [
-            (group.planned_name(seed, winner), group.member(seed, winner), evaluations)
-            for seed in group.later_seeds
-        ]
-        for name, config, count in planned:
+        info = _data_info(group, folder)
+        for name, config, evaluations in _planned_runs(group, folder):
             run = folder.run(name)
             listed = {
                 "name": name,
                 "model_name": group.model_name,
                 **_state(run, config),
-                "evaluations": count,
+                "evaluations": evaluations,
             }
             listed |= _cost(config, info, sizes, trains=not group.pretrained)
             if measure:
@@ -66,25 +61,32 @@ def dry_run(
     result = {"runs": runs, "train_flops": sum(run["train_flops"] for run in runs)}
     if not measure:
         return result
-    seconds, devices = [run["seconds_left"] or 0 for run in runs], jax.local_device_count()
+    seconds = [run["seconds_left"] or 0 for run in runs]
+    devices = jax.local_device_count()
+    # The devices share the runs, but no run is quicker for that.
     hours = max([sum(seconds) / devices, *seconds]) / 3600
     return result | {"hours": hours, "device_count": devices, "leaves_out": LEFT_OUT}
 
 
+def _planned_runs(group: Group, folder: SweepFolder) -> Iterator[tuple[str, Config, int]]:
+    """The name, the config and the number of results of each of a group's runs."""
+    results = sum(len(evaluation.result_names()) for evaluation in group.evaluations)
+    for trial in group.trials():
+        yield group.name(trial), trial, 0 if group.is_search_apart else results
+    winner = group.picked(folder)
+    for seed in group.later_seeds:
+        yield group.planned_name(seed, winner), group.member(seed, winner), results
+
+
 def _cost(config: Config, info: DataInfo, sizes: dict[str, tuple[int, int]], trains: bool) -> Json:
-    """`sizes` keeps what has been counted."""
+    """A run's parameters, FLOPs and steps. `sizes` keeps what has been counted."""
     key = f"{model_digest(config)} {info.shape} {len(info.classes)}"
     if key not in sizes:
         sizes[key] = cost.size(network_of(config, info), info.shape)
     examples = dataset.splitter_of(config).training_examples(info)
     adversary_steps = config.adversary.steps if config.adversary.eps else 0
-    return cost.of_training(
-        sizes[key],
-        examples,
-        config.train.batch_size,
-        config.train.epochs if trains else 0,
-        adversary_steps,
-    )
+    epochs = config.train.epochs if trains else 0
+    return cost.of_training(sizes[key], examples, config.train.batch_size, epochs, adversary_steps)
 
 
 def _time_left(run: Run, config: Config, listed: Json, timings: dict[str, Json]) -> Json:
@@ -115,9 +117,8 @@ def _data_info(group: Group, folder: SweepFolder) -> DataInfo:
     begun = [run for run in map(folder.run, group.possible_runs()) if run.exists()]
     conventions = if_readable(begun[0].conventions) if begun else None
     is_new = not (begun or group.pretrained)
-    return dataset.open_source(
-        group.config, strict=is_new, rules=(conventions or CURRENT).data_rules
-    ).info
+    rules = (conventions or CURRENT).data_rules
+    return dataset.open_source(group.config, strict=is_new, rules=rules).info
 
 
 def _state(run: Run, config: Config) -> Json:
@@ -126,7 +127,8 @@ def _state(run: Run, config: Config) -> Json:
         return {"state": "to do"}
     with run.skipping_damage():
         run.config()
-        state, edited = {"state": run.status()["state"]}, start.edited_parts(run, config)
+        state = {"state": run.status()["state"]}
+        edited = start.edited_parts(run, config)
         if edited:
             state["warning"] = (
                 f"trained before the code of {edited} changed; move the run away to train it again"

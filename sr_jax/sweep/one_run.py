@@ -40,16 +40,14 @@ class RunResult(NamedTuple):
     def to_json(self) -> Json:
         """The run's entry in the output of `sweep --json`."""
         entry = self._asdict()
-        return entry | entry.pop("details")
+        details = entry.pop("details")
+        return entry | details
 
 
 def complete(
     run: Run, config: Config, group: Group, evaluations: Sequence[Evaluation], device: Device
 ) -> RunResult:
-    """Trains a run unless it is finished, or copies the pretrained model.
-
-    Then does its missing evaluations.
-    """
+    """Trains a run, or copies the pretrained model, and then does its missing evaluations."""
     ended = functools.partial(
         RunResult, run.path.name, config.train.learning_rate, model_name=group.model_name
     )
@@ -67,22 +65,26 @@ def complete(
             result = locks.in_turn(run.path, lambda: loop.train(config, run.path, [device]))
         with contextlib.suppress(UserError):
             _repair(run)
-        # Training has checked that the data is the run's own. A pretrained model may be given any
-        # data.
-        is_data_known = not (group.pretrained and config.data.path)
-        missing = [
-            evaluation
-            for evaluation in evaluations
-            if not (is_data_known and _is_done(run, config, evaluation))
-        ]
+        missing = _missing(run, config, group, evaluations)
         if missing:
             locks.in_turn(run.path, lambda: _evaluate(run, config, missing, device))
         return ended("finished", _figures(run, config, result))
     except Diverged as error:
         console.warn(str(error))
         return ended("diverged", {"message": str(error)})
-    except Exception as error:  # Whatever one run raises, the others must go on.
+    except Exception as error:
+        # Whatever one run raises, the others must go on.
         return ended("failed", {"message": _record_failure(run, error)})
+
+
+def _missing(
+    run: Run, config: Config, group: Group, evaluations: Sequence[Evaluation]
+) -> list[Evaluation]:
+    """The evaluations that may have something left to measure."""
+    # Training has checked that the data is the run's own, but a pretrained model may be given any.
+    if group.pretrained and config.data.path:
+        return list(evaluations)
+    return [evaluation for evaluation in evaluations if not _is_done(run, config, evaluation)]
 
 
 def _evaluate(run: Run, config: Config, evaluations: Sequence[Evaluation], device: Device) -> None:
@@ -97,8 +99,8 @@ def _evaluate(run: Run, config: Config, evaluations: Sequence[Evaluation], devic
             held.enter_context(run.lock())
         except RunBusy:
             raise
-        # The folder is read-only, and its results are given without being stored.
         except UserError:
+            # The folder is read-only, and its results are given without being stored.
             pass
         opened = open_run(run.path, how_to_open)
         opened.run.damage = run.damage
@@ -115,11 +117,10 @@ def _figures(run: Run, config: Config, result: Json) -> Json:
 
 
 def _record_failure(run: Run, error: Exception) -> str:
-    message = (
-        str(error)
-        if isinstance(error, UserError)
-        else "".join(traceback.format_exception_only(error)).strip()
-    )
+    if isinstance(error, UserError):
+        message = str(error)
+    else:
+        message = "".join(traceback.format_exception_only(error)).strip()
     console.warn(f"failed: {message}")
     # The folder may be what failed, or may not be this run's.
     with contextlib.suppress(UserError), run.lock():
@@ -129,8 +130,7 @@ def _record_failure(run: Run, error: Exception) -> str:
 
 
 def _is_done(run: Run, config: Config, evaluation: Evaluation) -> bool:
-    """Whether all the evaluation's results are stored and whole, and are of the run's own data and
-    the present code.
+    """Whether all the evaluation's results are stored, whole, and of the run's data and code.
 
     This needs neither the weights nor the data, so a sweep can go on from an export.
     """
@@ -144,23 +144,21 @@ def _is_done(run: Run, config: Config, evaluation: Evaluation) -> bool:
     needs_arrays = getattr(summary, "outcomes", None) is not None
     with run.skipping_damage():
         for name in evaluation.result_names():
-            result, arrays = run.result(name), run.arrays(name)
-            if (
-                not result
-                or result.get("weights") != run.weights()
-                or result_files.differences(run, result)
-            ):
+            result = run.result(name)
+            arrays = run.arrays(name)
+            if not result or result.get("weights") != run.weights():
+                return False
+            if result_files.differences(run, result):
                 return False
             if needs_arrays and arrays is None:
                 return False
         return True
+    # Only a damaged file leads here.
     return False
 
 
 def _repair(run: Run) -> None:
-    """Restores a finished run's test results from its status, and its metrics from its last
-    checkpoint.
-    """
+    """Restores a finished run's results from its status, and its metrics from its checkpoint."""
     stored = run.results("")  # This also warns of every damaged result.
     for split, result in run.status()["result"]["splits"].items():
         if f"eval_{split}" not in stored:

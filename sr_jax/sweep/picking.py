@@ -10,8 +10,9 @@ from sr_jax.types import Json
 
 
 def announce(folder: SweepFolder, group: Group) -> None:
-    """Records a search before it starts, so that a report on an unfinished sweep does not take its
-    trials for models.
+    """Records a search before it starts.
+
+    Otherwise a report on an unfinished sweep would take its trials for models.
     """
     if group.candidates and group.is_search_apart and not folder.search(group.search_name):
         trials = [
@@ -22,16 +23,16 @@ def announce(folder: SweepFolder, group: Group) -> None:
 
 
 def pick(folder: SweepFolder, group: Group, tried: Sequence[RunResult]) -> Candidate | None:
-    """The first candidate that is best on validation data, once every trial has finished or
-    diverged.
+    """The first candidate that is best on validation data.
 
-    The figure of `train.select_by` decides. Under adversarial training it is the robust one, and
-    then the robust loss.
+    There is none until every trial has finished or diverged. The figure of `train.select_by`
+    decides. Under adversarial training it is the robust one, and then the robust loss.
     """
     finished = [index for index, trial in enumerate(tried) if trial.state == "finished"]
     if not finished or any(trial.state == "failed" for trial in tried):
         return None
-    winner = group.candidates[max(finished, key=lambda index: merit(tried[index].details))]
+    best = max(finished, key=lambda index: merit(tried[index].details))
+    winner = group.candidates[best]
     _record(folder, group, [trial.to_json() for trial in tried], winner)
     return winner
 
@@ -42,15 +43,13 @@ def _record(
     keys = ["name", "learning_rate", "validation_accuracy"]
     if group.search_config.adversary.eps:
         keys += ROBUST_FIGURES
-    trials = [
-        {key: trial.get(key) for key in keys}
-        | balanced_figures(trial)
-        | {"values": candidate.values}
-        for trial, candidate in zip(tried, group.candidates, strict=True)
-    ]
+    trials = []
+    for trial, candidate in zip(tried, group.candidates, strict=True):
+        figures = {key: trial.get(key) for key in keys} | balanced_figures(trial)
+        trials.append(figures | {"values": candidate.values})
     record: Json = {
-        "picked": winner and winner.config.train.learning_rate,
-        "picked_values": winner and winner.values,
+        "picked": winner.config.train.learning_rate if winner else None,
+        "picked_values": winner.values if winner else None,
         "trials": trials,
         "apart": group.is_search_apart,
     }

@@ -20,6 +20,7 @@ from sr_jax.runs.conventions import CURRENT, Conventions
 from sr_jax.runs.damage import if_readable
 from sr_jax.runtime import digests, storage
 from sr_jax.sweep.run_groups import Group, digest
+from sr_jax.types import Json
 
 
 def sweep_folder(workdir: storage.PathLike) -> SweepFolder:
@@ -46,7 +47,8 @@ def placed(groups: Sequence[Group], folder: SweepFolder) -> list[Group]:
         if conventions:
             begun.setdefault(_model_key(group), conventions)
 
-    inputs, found = _Inputs(folder, present), []
+    inputs = _Inputs(folder, present)
+    placed_groups = []
     for group in groups:
         conventions = begun.get(_model_key(group))
         if conventions:
@@ -56,8 +58,8 @@ def placed(groups: Sequence[Group], folder: SweepFolder) -> list[Group]:
                 unused_fields.check(config, warns=False)
         if inputs.are_ambiguous(group):
             group = dataclasses.replace(group, tag=inputs.tag(group))
-        found.append(group)
-    return found
+        placed_groups.append(group)
+    return placed_groups
 
 
 def _model_key(group: Group) -> str:
@@ -123,16 +125,17 @@ class _Inputs:
 
     def _tag(self, config: Config, rules: Rules) -> str:
         """A digest of the inputs' contents, or of their paths if they cannot be read."""
-        fingerprints = self._fingerprints(
-            configs.with_values(config, {"seed": 0}), SplitBasis(True, rules, TrainedImages())
-        )
+        first_seed = configs.with_values(config, {"seed": 0})
+        basis = SplitBasis(True, rules, TrainedImages())
+        fingerprints = self._fingerprints(first_seed, basis)
         weights = self._weights(config.train.init_from)
-        is_known = (fingerprints or config.data.name != "custom") and (
-            weights or not config.train.init_from
-        )
-        inputs = (
-            {"data": fingerprints, "weights": weights} if is_known else input_paths.located(config)
-        )
+        is_data_known = fingerprints or config.data.name != "custom"
+        are_weights_known = weights or not config.train.init_from
+        inputs: Json
+        if is_data_known and are_weights_known:
+            inputs = {"data": fingerprints, "weights": weights}
+        else:
+            inputs = input_paths.located(config)
         return f"_{digests.of_json(inputs)[:6]}"
 
     def _match(self, run: Run, config: Config) -> bool:
@@ -145,11 +148,11 @@ class _Inputs:
         with run.skipping_damage():
             if weights and run.initial_weights() not in (weights, None):
                 return False
-            before, now = input_paths.located(run.config()), input_paths.located(config)
+            before = input_paths.located(run.config())
+            now = input_paths.located(config)
             if any(before.get(field) != now.get(field) for field in ("data.path", "data.labels")):
-                basis = SplitBasis(
-                    True, run.conventions().data_rules, run_data.basis_of(run, config).earlier
-                )
+                earlier = run_data.basis_of(run, config).earlier
+                basis = SplitBasis(True, run.conventions().data_rules, earlier)
                 return self._fingerprints(config, basis) in (None, run.data_info().fingerprints)
         return True
 
@@ -160,12 +163,12 @@ class _Inputs:
         """
         if config.data.name != "custom":
             return None
-        key = digests.of_json(
-            [config.seed, config.data.to_dict(), basis.rules, basis.earlier.inherited.keys.tolist()]
-        )
+        inherited = basis.earlier.inherited.keys.tolist()
+        key = digests.of_json([config.seed, config.data.to_dict(), basis.rules, inherited])
         if key not in self._known:
             try:
-                self._known[key] = basis.split(basis.open_source(config), config).info.fingerprints
+                source = basis.open_source(config)
+                self._known[key] = basis.split(source, config).info.fingerprints
             except UserError:
                 self._known[key] = None
         return self._known[key]

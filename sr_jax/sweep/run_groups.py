@@ -19,11 +19,10 @@ RATE = "train.learning_rate"
 
 def label(config: Config) -> str:
     """The readable start of a run's name, such as `smallnorb-azimuth_SR-1_caps32`."""
-    data, capsules = config.data, capsule_count(config.model)
-    words = [
-        data.name if data.viewpoints == "all" else f"{data.name}-{data.viewpoints}",
-        model_name(config.model),
-    ]
+    data = config.data
+    data_name = data.name if data.viewpoints == "all" else f"{data.name}-{data.viewpoints}"
+    words = [data_name, model_name(config.model)]
+    capsules = capsule_count(config.model)
     if capsules:
         words.append(f"caps{capsules}")
     if data.fold is not None:
@@ -41,22 +40,20 @@ def digest(config: Config) -> str:
 
 def model_digest(config: Config) -> str:
     """Configs with the same digest take the same time for an epoch."""
-    return digest(
-        configs.with_values(config, {"seed": 0, "data.fold": None, RATE: None, "train.epochs": 1})
-    )
+    irrelevant = {"seed": 0, "data.fold": None, RATE: None, "train.epochs": 1}
+    return digest(configs.with_values(config, irrelevant))
 
 
 def run_name(config: Config) -> str:
-    """Configs with the same results have the same name, so that sweeps in one folder share their
-    runs.
+    """The name of a run's folder.
+
+    Configs with the same results have the same name, so that sweeps in one folder share their runs.
     """
     return f"{label(config)}_lr{config.train.learning_rate:g}_seed{config.seed}_{digest(config)}"
 
 
 class Candidate(NamedTuple):
-    """One combination of a search's `values`, with the resolved configs of its runs and of its
-    trial.
-    """
+    """One combination of a search's `values`, and the resolved configs of its runs and trial."""
 
     values: Json
     config: Config
@@ -65,8 +62,9 @@ class Candidate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Runs that depend on each other, and so stay in one shard: one run, or one model's search and
-    seeds.
+    """One run, or one model's search and seeds.
+
+    The runs of a group depend on each other, and so stay in one shard.
 
     Attributes:
       config: resolved, except for the seed and for the fields that a search is still to pick.
@@ -104,11 +102,8 @@ class Group:
 
     def possible_runs(self) -> dict[str, Config]:
         """By name, the trials, and the seeds with each candidate that may win."""
-        members = [
-            self.member(seed, winner)
-            for seed in self.seeds
-            for winner in self.candidates or (None,)
-        ]
+        winners = self.candidates or (None,)
+        members = [self.member(seed, winner) for seed in self.seeds for winner in winners]
         return {self.name(config): config for config in self.trials() + members}
 
     @property
@@ -143,9 +138,13 @@ class Group:
 
     def picked(self, folder: SweepFolder) -> Candidate | None:
         """The winner of its search, if that has ended."""
-        values = folder.search(self.search_name).get("picked_values") if self.candidates else None
+        if not self.candidates:
+            return None
+        values = folder.search(self.search_name).get("picked_values")
+        if not values:
+            return None
         by_key = {searches.key_of(candidate.values): candidate for candidate in self.candidates}
-        return by_key.get(searches.key_of(values)) if values else None
+        return by_key.get(searches.key_of(values))
 
     def planned_name(self, seed: int, winner: Candidate | None) -> str:
         """The name of a seed's run. It has `lr?` until its search has a winner."""

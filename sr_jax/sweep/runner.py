@@ -4,6 +4,7 @@ import collections
 import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 
@@ -21,6 +22,13 @@ from sr_jax.sweep.transfer_study import FromSources, Transfer, family
 from sr_jax.types import Json
 
 _Member = tuple[Group, Config]
+
+
+class _Outcome(NamedTuple):
+    """All the `runs` of a group, and those among them that should have finished but `failed`."""
+
+    runs: list[RunResult]
+    failed: list[RunResult]
 
 
 def run_sweep(
@@ -47,9 +55,11 @@ def run_sweep(
         raise UserError(f"runs_per_device must be a whole number from 1 up, not {runs_per_device}.")
     if any(group.config.train.deterministic for group in groups):
         process.make_deterministic()
-    folder, places = sweep_folder(workdir), jax.local_devices() * runs_per_device
-    count = sum(len(group.seeds) + len(group.candidates) for group in groups[shard])
-    if len(places) > 1 and count > 1 and any(group.config.log.profile for group in groups):
+    folder = sweep_folder(workdir)
+    places = jax.local_devices() * runs_per_device
+    run_count = sum(len(group.seeds) + len(group.candidates) for group in groups[shard])
+    is_parallel = len(places) > 1 and run_count > 1
+    if is_parallel and any(group.config.log.profile for group in groups):
         raise UserError(
             "log.profile traces one run at a time, and this sweep does several at once. Use --only."
         )
@@ -64,15 +74,15 @@ def run_sweep(
 
     with contextlib.closing(_Workers(folder, places, len(groups))) as workers:
         outcomes = workers.complete_groups(groups)
-        broken = {
-            run.name: run
-            for run in workers.transfer(_families(whole_sweep, folder))
-            if run.state != "finished"
-        }
-    runs = [run for listed, _ in outcomes for run in listed if run.name not in broken]
-    failed = [
-        run.name for _, unfinished in outcomes for run in unfinished if run.name not in broken
-    ]
+        transferred = workers.transfer(_families(whole_sweep, folder))
+
+    # A run whose transfer failed is listed once, with that failure.
+    broken = {run.name: run for run in transferred if run.state != "finished"}
+    runs: list[RunResult] = []
+    failed: list[str] = []
+    for outcome in outcomes:
+        runs += [run for run in outcome.runs if run.name not in broken]
+        failed += [run.name for run in outcome.failed if run.name not in broken]
     return {
         "workdir": str(folder.path),
         "runs": [run.to_json() for run in (*runs, *broken.values())],
@@ -98,10 +108,8 @@ class _Workers:
         for pool in (self._working, self._waiting):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def complete_groups(
-        self, groups: Sequence[Group]
-    ) -> list[tuple[list[RunResult], list[RunResult]]]:
-        """For each group: all its runs, and those that should have finished but did not."""
+    def complete_groups(self, groups: Sequence[Group]) -> list[_Outcome]:
+        """Trains and evaluates each group's search, and then its seeds."""
         trials = [
             [self._working.submit(self._complete, group, trial, ()) for trial in group.trials()]
             for group in groups
@@ -112,9 +120,8 @@ class _Workers:
         """Within each family, tries the attacks on each run on all of them."""
 
         def within(settings: Transfer, members: list[_Member]) -> list[RunResult]:
-            evaluation = FromSources(
-                settings, [self._folder.run(group.name(config)) for group, config in members]
-            )
+            sources = [self._folder.run(group.name(config)) for group, config in members]
+            evaluation = FromSources(settings, sources)
             return [self._complete(group, config, [evaluation]) for group, config in members]
 
         started = [
@@ -123,22 +130,22 @@ class _Workers:
         ]
         return [run for future in started for run in future.result()]
 
-    def _after_search(
-        self, group: Group, trials: list[Future[RunResult]]
-    ) -> tuple[list[RunResult], list[RunResult]]:
+    def _after_search(self, group: Group, trials: list[Future[RunResult]]) -> _Outcome:
         tried = [trial.result() for trial in trials]
         winner = picking.pick(self._folder, group, tried) if tried else None
         if tried and winner is None:
-            return tried, tried
+            return _Outcome(runs=tried, failed=tried)
+
+        members = [group.member(seed, winner) for seed in group.seeds]
         started = [
-            self._working.submit(
-                self._complete, group, group.member(seed, winner), group.evaluations
-            )
-            for seed in group.seeds
+            self._working.submit(self._complete, group, config, group.evaluations)
+            for config in members
         ]
         seeds = [future.result() for future in started]
+        # The winning trial may be the first seed's run, which is listed only once.
         other_trials = [trial for trial in tried if trial.name != seeds[0].name]
-        return other_trials + seeds, [run for run in seeds if run.state != "finished"]
+        failed = [run for run in seeds if run.state != "finished"]
+        return _Outcome(other_trials + seeds, failed)
 
     def _complete(
         self, group: Group, config: Config, evaluations: Sequence[Evaluation]
@@ -176,13 +183,15 @@ def _plan(group: Group) -> list[Json]:
 
     runs = [entry(group.name(trial), trial) for trial in group.trials()]
     for seed in group.later_seeds:
-        runs.append(entry(group.planned_name(seed, None), group.config))
+        run = entry(group.planned_name(seed, None), group.config)
         if group.candidates:
-            names = {
+            # The run's name is not known until the search ends, so each possible one is listed.
+            run["search"] = group.search_name
+            run["names"] = {
                 searches.key_of(winner.values): group.planned_name(seed, winner)
                 for winner in group.candidates
             }
-            runs[-1] |= {"search": group.search_name, "names": names}
+        runs.append(run)
     return runs
 
 

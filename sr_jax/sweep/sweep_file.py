@@ -22,7 +22,7 @@ from sr_jax.sweep.definition import Pretrained, Runs
 from sr_jax.sweep.run_groups import RATE, Candidate, Group, digest, label
 from sr_jax.types import Json
 
-_OF_THE_TEST = (
+_FIELDS_OF_THE_HELD_OUT_IMAGES = (
     "seed",
     "data.name",
     "data.limit",
@@ -60,15 +60,7 @@ class SweepFlags:
 def load_sweep(name: str, flags: SweepFlags) -> list[Group]:
     """The groups that `flags` picks from a sweep file, or from the built-in sweep `name`."""
     path = files.find(name, "experiments")
-    parts = files.call(path, "get_sweep")
-    if isinstance(parts, Runs | Pretrained):
-        parts = [parts]
-    if (
-        not isinstance(parts, list | tuple)
-        or not parts
-        or not all(isinstance(part, Runs | Pretrained) for part in parts)
-    ):
-        raise UserError(f"{path}: get_sweep() must return a list of sr_jax.sweep.Runs.")
+    parts = _parts_of(path)
     if "seed" in flags.changes:
         raise UserError("A sweep sets each run's seed. Use --seeds=N for seeds 0 to N − 1.")
 
@@ -77,12 +69,11 @@ def load_sweep(name: str, flags: SweepFlags) -> list[Group]:
         if not isinstance(part.evaluations, Sequence):
             raise UserError(f"{path}: `evaluations` must be a list, not {part.evaluations!r}.")
         evaluations = tuple(limited(evaluation, flags.limit) for evaluation in part.evaluations)
-        found = (
-            _trained(part, flags, path.parent)
-            if isinstance(part, Runs)
-            else _pretrained(part, flags)
-        )
-        groups += [dataclasses.replace(group, evaluations=evaluations) for group in found]
+        if isinstance(part, Runs):
+            of_part = _trained(part, flags, path.parent)
+        else:
+            of_part = _pretrained(part, flags)
+        groups += [dataclasses.replace(group, evaluations=evaluations) for group in of_part]
     groups = _with_namesakes_marked(_merged(groups))
 
     wanted = [group for group in groups if _is_wanted(group, flags.only)]
@@ -98,6 +89,17 @@ def load_sweep(name: str, flags: SweepFlags) -> list[Group]:
     return wanted
 
 
+def _parts_of(path: Path) -> Sequence[Runs | Pretrained]:
+    """What the file's `get_sweep()` returns, as a list."""
+    parts = files.call(path, "get_sweep")
+    if isinstance(parts, Runs | Pretrained):
+        return [parts]
+    is_filled_list = isinstance(parts, list | tuple) and len(parts) > 0
+    if not is_filled_list or not all(isinstance(part, Runs | Pretrained) for part in parts):
+        raise UserError(f"{path}: get_sweep() must return a list of sr_jax.sweep.Runs.")
+    return parts
+
+
 def _trained(part: Runs, flags: SweepFlags, folder: Path) -> Iterator[Group]:
     if not isinstance(part.seeds, int) or part.seeds < 1:
         raise UserError(f"A sweep's `seeds` is the number of seeds, from 1 up, not {part.seeds!r}.")
@@ -110,10 +112,9 @@ def _trained(part: Runs, flags: SweepFlags, folder: Path) -> Iterator[Group]:
     }
     for file, (name, override) in itertools.product(_listed(part.configs), _models(part)):
         source = folder / file if (folder / file).is_file() else file
-        for fold in _folds(configs.load(source, {**override, **flags.changes})):
-            given = _for_its_data_set(
-                configs.load(source, {**override, **flags.changes, **fold}), flags
-            )
+        changes = {**override, **flags.changes}
+        for fold in _folds(configs.load(source, changes)):
+            given = _for_its_data_set(configs.load(source, changes | fold), flags)
             group = _group(given, grid, trial_changes, CURRENT)
             earlier = {
                 old: _group(given, grid, trial_changes, old) for old in upgrade.EARLIER_CONVENTIONS
@@ -125,7 +126,8 @@ def _trained(part: Runs, flags: SweepFlags, folder: Path) -> Iterator[Group]:
                     "the searched fields."
                 )
             # Seeds depend on each other only through a search.
-            for together in [seeds] if grid else [(seed,) for seed in seeds]:
+            seeds_of_each_group = [seeds] if grid else [(seed,) for seed in seeds]
+            for together in seeds_of_each_group:
                 yield dataclasses.replace(group, seeds=together, model_name=name, earlier=earlier)
 
 
@@ -177,7 +179,7 @@ def _grid(part: Runs, flags: SweepFlags) -> list[Json]:
         section, _, _ = field.rpartition(".")
         whole_field = section if section in FIELDS else field  # As for model.head_args.NAME.
         require_field(whole_field)
-        if field in _OF_THE_TEST or FIELDS[whole_field].neutral:
+        if field in _FIELDS_OF_THE_HELD_OUT_IMAGES or FIELDS[whole_field].neutral:
             raise UserError(
                 f"{field} cannot be searched, because its values cannot be compared on the same "
                 "validation images."
@@ -224,9 +226,8 @@ def _pretrained(part: Pretrained, flags: SweepFlags) -> Iterator[Group]:
         if name in FIELDS and FIELDS[name].neutral
     }
     for name in _listed(part.names):
-        config = _for_its_data_set(
-            configs.with_values(pretrained.original(name).config(), changes), flags
-        )
+        config = configs.with_values(pretrained.original(name).config(), changes)
+        config = _for_its_data_set(config, flags)
         yield Group(config, config, (config.seed,), pretrained=name)
 
 
@@ -235,8 +236,9 @@ def _listed(names: Sequence[str]) -> Sequence[str]:
 
 
 def _for_its_data_set(config: Config, flags: SweepFlags) -> Config:
-    """Drops the command line's fields that this data set does not read, and picks its subfolder of
-    `data.path`.
+    """Fits the command line's fields to one of the sweep's data sets.
+
+    Those that it does not read are dropped, and `data.path` becomes its subfolder, if it has one.
     """
     unread = {field: None for field in flags.changes if unused_fields.why_unread(field, config)}
     config = configs.with_values(config, unread)
@@ -295,8 +297,9 @@ def _paths(group: Group) -> str:
 
 
 def _is_wanted(group: Group, only: str | None) -> bool:
-    """Whether a pattern is the group's name or `model.head`, or is in the name of one of its runs,
-    in any letter case.
+    """Whether one of the patterns in `only` picks the group.
+
+    A pattern is the group's name or `model.head`, or a part of a run's name in any letter case.
     """
     if not only:
         return True

@@ -1,6 +1,4 @@
-"""The transfer of attacks between the models of a sweep: which runs are compared, and how a report
-shows it.
-"""
+"""The transfer of attacks between the models of a sweep, and how a report shows it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -39,8 +37,7 @@ def _rows(result: Json) -> Iterator[Json]:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Transfer:
-    """Attacks each model of a sweep with PGD, and tries the adversarial images on every other
-    model.
+    """Attacks each model of a sweep with PGD, and tries those images on every other model.
 
     It runs after training, between the runs that have this evaluation and the same data, seed and
     fold.
@@ -72,10 +69,10 @@ class Transfer:
 
     def __post_init__(self) -> None:
         # A mistake is refused before anything is trained.
-        norm, largest_image = norms.named(self.norm), (1, LARGEST_SIDE, LARGEST_SIDE, 3)
-        self.eps = tuple(
-            checked_radii(norm.usual_eps if self.eps is None else self.eps, norm, largest_image)
-        )
+        norm = norms.named(self.norm)
+        eps = norm.usual_eps if self.eps is None else self.eps
+        largest_image = (1, LARGEST_SIDE, LARGEST_SIDE, 3)
+        self.eps = tuple(checked_radii(eps, norm, largest_image))
         check_counts(limit=self.limit)
 
     def result_names(self) -> list[str]:
@@ -103,11 +100,10 @@ class FromSources:
     def result_names(self) -> list[str]:
         """One name for each ε and source."""
         norm, limit = self.settings.norm, self.settings.limit
-        weights = [str(run.weights()) for run in self.sources]
         return [
-            transferred_attacks.result_name(eps, norm, limit, w)
+            transferred_attacks.result_name(eps, norm, limit, str(source.weights()))
             for eps in as_tuple(self.settings.eps)
-            for w in weights
+            for source in self.sources
         ]
 
     def run(self, opened: LoadedRun, devices: Devices) -> None:
@@ -121,15 +117,14 @@ class FromSources:
 
 
 def family(run: Run) -> object:
-    """Equal for two runs that can be compared: they have the same data, seed and fold, and so the
-    same test images.
+    """A key that two runs share if they can be compared.
+
+    They then have the same data, seed and fold, and so the same test images.
     """
-    config, info = run.config(), run.data_info()
-    source = (
-        (info.digest,)
-        if config.data.name == "custom"
-        else (config.data.name, config.data.viewpoints)
-    )
+    config = run.config()
+    info = run.data_info()
+    is_custom = config.data.name == "custom"
+    source = (info.digest,) if is_custom else (config.data.name, config.data.viewpoints)
     return (
         source,
         config.seed,
