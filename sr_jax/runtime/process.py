@@ -16,7 +16,7 @@ from sr_jax.runtime import storage
 _DETERMINISTIC = ("--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0")
 _MAPPINGS = Path("/proc/self/maps")
 _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def configure() -> None:
@@ -123,6 +123,9 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        # A sweep trains on other threads than the main one. Each would get a heap of its own, and
+        # such a heap never keeps a buffer of more than 64 MB.
+        libc.mallopt(_M_ARENA_MAX, 1)
 
         def trim_after_compiling(event: str, duration_secs: float, **details: object) -> None:
             if event == "/jax/core/compile/backend_compile_duration":

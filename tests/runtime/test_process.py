@@ -40,6 +40,23 @@ print(is_kept())
 
 
 @needs_glibc
+def test_a_buffer_is_also_kept_on_the_threads_that_train_a_sweeps_runs():
+    script = """
+import threading, psutil, numpy as np
+import sr_jax.main
+from sr_jax.runtime import process
+
+process.configure()
+before = psutil.Process().memory_info().rss
+worker = threading.Thread(target=lambda: np.ones(200_000_000, np.uint8))
+worker.start()
+worker.join()
+print(psutil.Process().memory_info().rss - before > 150_000_000)
+"""
+    assert finish(start(python=("-c", script))).out.split() == ["True"]
+
+
+@needs_glibc
 @pytest.mark.parametrize(
     ("platforms", "installed", "variable", "is_tuned"),
     [
