@@ -86,10 +86,10 @@ def _add_atomically(_: Any, record: Any, field: Any, amount: Any) -> Any:
 @intrinsic
 def _call(_: Any, function: Any, arguments: Any) -> Any:
     """Calls the C function at an address with a tuple of integers."""
-    kind = ir.FunctionType(_WORD, [_WORD] * len(arguments))
+    function_type = ir.FunctionType(_WORD, [_WORD] * len(arguments))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer = builder.inttoptr(values[0], kind.as_pointer())
+        pointer = builder.inttoptr(values[0], function_type.as_pointer())
         return builder.call(pointer, cgutils.unpack_tuple(builder, values[1]))
 
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
@@ -118,6 +118,7 @@ def _take_parts(job: int) -> None:
     """
     record = _words(job)
     parts = record[_PARTS]
+    # The C function returns 32 bits, so the rest of the word may hold anything.
     core = _call(_symbol("sr_jax_core"), (0,)) & 0xFFFF
     for turn in range(parts):
         part = (core + turn) % parts
@@ -128,7 +129,10 @@ def _take_parts(job: int) -> None:
 
 @inlined
 def _leave(job: int) -> None:
-    """A helper may start long after the work is done, so whoever leaves last frees the record."""
+    """Gives up one thread's use of the record.
+
+    A helper may start long after the work is done, so whoever leaves last frees it.
+    """
     if _add_atomically(_words(job), _USERS, -1) == 1:
         _free(job)
 
@@ -141,7 +145,7 @@ def _ask_for_huge_pages(address: int) -> None:
     long as the kernels.
     """
     buffer = _words(address)
-    size = 4
+    size = 4  # In bytes, starting from one 32-bit value.
     for axis in range(buffer[BUFFER_RANK]):
         size *= _words(buffer[BUFFER_SHAPE])[axis]
     if size >= _HUGE_PAGE // 4:
@@ -150,25 +154,19 @@ def _ask_for_huge_pages(address: int) -> None:
         _madvise(start, stop - start, _MADV_HUGEPAGE)
 
 
-def _help(job: int) -> int:
-    _take_parts(job)
-    _leave(job)
-    return 0
+@inlined
+def _tell_version(address: int) -> None:
+    """Writes which version of XLA's interface we speak into the call frame at `address`."""
+    extension = _words(_words(address)[FRAME_EXTENSION])
+    metadata = _words(extension[EXTENSION_METADATA])
+    metadata[METADATA_VERSION] = _words(_symbol("sr_jax_version"))[0]
+    metadata[METADATA_TRAITS] = 0
 
 
-def _handle(address: int) -> int:
-    """What XLA calls, with the address of its call frame."""
+@inlined
+def _new_job(address: int) -> int:
+    """Makes the record of a call from XLA's call frame at `address`. Returns its address."""
     frame = _words(address)
-    if frame[FRAME_EXTENSION]:  # XLA only asks which version of its interface we speak.
-        metadata = _words(_words(frame[FRAME_EXTENSION])[EXTENSION_METADATA])
-        metadata[METADATA_VERSION] = _words(_symbol("sr_jax_version"))[0]
-        metadata[METADATA_TRAITS] = 0
-        return 0
-
-    if _IS_LINUX:
-        for output in range(frame[FRAME_OUTPUT_COUNT]):
-            _ask_for_huge_pages(_words(frame[FRAME_OUTPUTS])[output])
-
     first_operand = _words(_words(frame[FRAME_INPUTS])[0])
     number_and_parts = _words(first_operand[BUFFER_DATA])[0]  # Two 32-bit integers.
     number = number_and_parts & 0xFFFFFFFF
@@ -187,7 +185,30 @@ def _handle(address: int) -> int:
     schedule_arguments = (8 * SCHEDULE_WORDS, 0, frame[FRAME_CONTEXT], _symbol("sr_jax_help"), job)
     for index, word in enumerate(schedule_arguments):
         record[_SCHEDULE + index] = word
+    return job
 
+
+def _help(job: int) -> int:
+    """What a helper from XLA's pool runs."""
+    _take_parts(job)
+    _leave(job)
+    return 0
+
+
+def _handle(address: int) -> int:
+    """What XLA calls, with the address of its call frame."""
+    frame = _words(address)
+    if frame[FRAME_EXTENSION]:  # XLA only asks a question, and wants no kernel to run.
+        _tell_version(address)
+        return 0
+
+    if _IS_LINUX:
+        for output in range(frame[FRAME_OUTPUT_COUNT]):
+            _ask_for_huge_pages(_words(frame[FRAME_OUTPUTS])[output])
+
+    job = _new_job(address)
+    record = _words(job)
+    parts = record[_PARTS]
     for _ in range(parts - 1):
         error = _call(_words(frame[FRAME_API])[API_SCHEDULE], (job + 8 * _SCHEDULE,))
         if error:  # There is no pool, so this helper will never come.
@@ -218,5 +239,6 @@ def register(name: str, number: int, entry: Callable[[int, int, int, int], int])
     with compiler.lock:
         if not _addresses[number]:
             address = compiler.address_of(entry)
-            jax.ffi.register_ffi_target(name, _handler()[0], platform="cpu")
+            handler, _ = _handler()
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
             _addresses[number] = address

@@ -42,22 +42,23 @@ def address_of(function: Callable[..., int]) -> int:
     with lock:
         for symbol in list(_shared):
             llvmlite.binding.add_symbol(symbol, _compile(_shared[symbol]))
-            # Only now, so that it is compiled after all if Ctrl-C came in between.
+            # It is removed last, so that the next call still compiles it after a Ctrl-C.
             del _shared[symbol]
         return _compile(function)
 
 
 def _signature(function: Callable[..., int]) -> Any:
-    return types.int64(*[types.int64] * len(inspect.signature(function).parameters))
+    arguments = [types.int64 for _ in inspect.signature(function).parameters]
+    return types.int64(*arguments)
 
 
 def _compile(function: Callable[..., int]) -> int:
-    folder = storage.cache_folder(f"kernels/{_digest()}")
-    can_cache = storage.writable_cache_folder(f"kernels/{_digest()}") is not None
+    cache_name = f"kernels/{_digest()}"
+    folder = storage.cache_folder(cache_name)
+    can_cache = storage.writable_cache_folder(cache_name) is not None
     # The kernels are written in vectors already. More optimisation would only compile for longer.
-    with _numba_settings(
-        CACHE_DIR=str(folder), OPT=type(numba.config.OPT)(1), LOOP_VECTORIZE=False
-    ):
+    level = type(numba.config.OPT)(1)
+    with _numba_settings(CACHE_DIR=str(folder), OPT=level, LOOP_VECTORIZE=False):
         compile_with = functools.partial(numba.cfunc, _signature(function), **vectors.OPTIONS)
         try:
             compiled = compile_with(cache=can_cache)(function)
@@ -72,12 +73,12 @@ def _compile(function: Callable[..., int]) -> int:
 @contextlib.contextmanager
 def _numba_settings(**settings: Any) -> Iterator[None]:
     """Changes Numba's settings only for a while, because the user's program may use Numba too."""
-    usual = {name: getattr(numba.config, name) for name in settings}
+    previous = {name: getattr(numba.config, name) for name in settings}
     vars(numba.config).update(settings)
     try:
         yield
     finally:
-        vars(numba.config).update(usual)
+        vars(numba.config).update(previous)
 
 
 @functools.cache
@@ -86,6 +87,7 @@ def _digest() -> str:
 
     By itself, Numba would miss an edit to a function that a kernel calls.
     """
-    sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    kernels_folder = Path(__file__).parents[1]
+    sources = [file.read_bytes() for file in sorted(kernels_folder.rglob("*.py"))]
     settings = numba.__version__, numba.config.CPU_NAME, vectors.FEATURES, numba.config.BOUNDSCHECK
     return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:16]
