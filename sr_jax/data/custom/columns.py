@@ -20,7 +20,7 @@ from sr_jax.data.custom.survey import Survey, listed
 from sr_jax.data.identity import THOUSANDS
 from sr_jax.errors import UserError
 
-# These are headers as `key` gives them.
+# These headers are spelt as `key` returns them.
 LABEL = (
     "label",
     "labels",
@@ -47,7 +47,9 @@ ROWS_TO_JUDGE_BY = 1000
 class Column:
     """A table's column.
 
-    `number` counts from 1, and `names` are what Parquet's metadata calls the values 0, 1, ...
+    Attributes:
+      number: its place in the table, counted from 1.
+      names: what Parquet's metadata calls the values 0, 1 and so on.
     """
 
     header: str
@@ -75,9 +77,13 @@ class Column:
 
 
 class Meanings(NamedTuple):
-    """A table's column of labels, and each row's role and group, or "".
+    """What a table's columns say about its rows.
 
-    `used` says what each used column holds.
+    Attributes:
+      labels: the column of labels.
+      roles: each row's role, or "".
+      groups: each row's group, or "".
+      used: what each used column holds: `labels`, `splits` or `groups`.
     """
 
     labels: Column
@@ -118,32 +124,35 @@ def could_be_labels(column: Column) -> bool:
 
 def named(table: Path, columns: Sequence[Column], field: str, name: str) -> Column:
     """The column that the user named in a field, by its header or else by its number."""
-    found = matching(columns, name)
-    if len(found) != 1:
+    candidates = matching(columns, name)
+    if len(candidates) != 1:
         raise UserError(
             f"data.{field}={name} must name one column of {table}. It can be: {listed(columns)}."
         )
-    return found[0]
+    return candidates[0]
 
 
 def matching(columns: Sequence[Column], name: str) -> list[Column]:
-    """The columns that have this header, or else this number."""
-    return (
-        [column for column in columns if column.header == name]
-        or [column for column in columns if column.header.casefold() == name.casefold()]
-        or [column for column in columns if name in (str(column.number), f"column {column.number}")]
-    )
+    """The columns that have this header, or else have it in another case, or else this number."""
+    exact = [column for column in columns if column.header == name]
+    if exact:
+        return exact
+    in_any_case = [column for column in columns if column.header.casefold() == name.casefold()]
+    if in_any_case:
+        return in_any_case
+    return [column for column in columns if name in (str(column.number), f"column {column.number}")]
 
 
 def file_column(
     table: Path, columns: list[Column], find: Callable[[str], list[Path]], strict: bool
 ) -> Column:
     """The column of file names. `find` gives the images that a cell could name."""
-    found = {column: [find(cell) for cell in column.cells[:ROWS_TO_JUDGE_BY]] for column in columns}
-    images_named = {
-        column: len({paths[0] for paths in found[column] if paths}) for column in columns
-    }
-    candidates = _file_candidates(columns, found)
+    matches = {}
+    images_named = {}
+    for column in columns:
+        matches[column] = [find(cell) for cell in column.cells[:ROWS_TO_JUDGE_BY]]
+        images_named[column] = len({paths[0] for paths in matches[column] if paths})
+    candidates = _file_candidates(columns, matches)
     best = max(candidates, key=images_named.__getitem__, default=None)
 
     if not strict:  # The run exists already, so its fingerprints show whether these are its images.
@@ -158,37 +167,50 @@ def file_column(
         )
     elif best:
         as_good = [column for column in candidates if images_named[column] == images_named[best]]
-        if all(found[column] == found[best] for column in as_good):
+        if all(matches[column] == matches[best] for column in as_good):
             return best
     raise UserError(
         f"{table} cannot be read. {cause}. Set data.file_column to one of: {listed(columns)}."
     )
 
 
-def _file_candidates(columns: list[Column], found: dict[Column, list[list[Path]]]) -> list[Column]:
+def _file_candidates(
+    columns: list[Column], matches: dict[Column, list[list[Path]]]
+) -> list[Column]:
     """The columns that may have the file names.
 
     Row numbers and ids can match files such as `7.png` by chance, so a column of numbers needs a
     header that says what it is, unless the table has no other column that could be the files.
     """
-
-    def has_names(column: Column) -> bool:
-        is_name = [
-            has_image_suffix(cell) or (bool(paths) and not whole_number(cell).isdigit())
-            for cell, paths in zip(column.cells, found[column], strict=False)
-        ]
-        return 2 * sum(is_name) > len(is_name)
+    headed_as_files = [column for column in columns if _FILE.fullmatch(key(column.header))]
+    if headed_as_files:
+        return headed_as_files
+    with_names = [column for column in columns if _has_file_names(column, matches[column])]
+    if with_names:
+        return with_names
+    headed_as_ids = [column for column in columns if key(column.header) in _ID]
+    if headed_as_ids:
+        return headed_as_ids
 
     unknown = [column for column in columns if key(column.header) not in (*LABEL, *SPLIT)]
-    unknown = [column for column in unknown if key(column.header) not in _INDEX] or unknown
+    without_indices = [column for column in unknown if key(column.header) not in _INDEX]
+    if without_indices:
+        unknown = without_indices
     has_label = any(key(column.header) in LABEL for column in columns)
-    has_only_files_and_labels = len(unknown) + has_label <= 2
-    return (
-        [column for column in columns if _FILE.fullmatch(key(column.header))]
-        or [column for column in columns if has_names(column)]
-        or [column for column in columns if key(column.header) in _ID]
-        or (unknown if has_only_files_and_labels else [])
-    )
+    has_only_files_and_labels = len(unknown) <= (1 if has_label else 2)
+    return unknown if has_only_files_and_labels else []
+
+
+def _has_file_names(column: Column, matches: list[list[Path]]) -> bool:
+    """Whether most of a column's first cells are file names, and not bare numbers.
+
+    `matches` has the images that each of those cells could name.
+    """
+    names = 0
+    for cell, paths in zip(column.cells, matches, strict=False):
+        if has_image_suffix(cell) or (paths and not whole_number(cell).isdigit()):
+            names += 1
+    return 2 * names > len(matches)
 
 
 def meanings(
@@ -211,56 +233,77 @@ def meanings(
       options, survey: of the reading.
       follows_splits: whether a column may give the splits.
     """
-    group_column = next(iter(matching(columns, options.groups)), None) if options.groups else None
-    if group_column:
-        group_names = _as_groups(group_column)
-    elif options.groups:
-        group_names = groups.in_paths(options, paths, columns)
-    else:
-        group_names = [""] * len(paths)
-
-    if options.label_column:
-        label_column: Column | None = named(table, columns, "label_column", options.label_column)
-    else:
-        label_column = _headed_as_labels(table, columns, survey.strict)
-    rest = [
-        column
-        for column in columns
-        if column not in (label_column, group_column)
-        and any(column.texts)
-        and not _is_row_id(column)
-    ]
-    split_columns = [column for column in rest if _is_splits(column)]
-    if label_column is None:
-        label_column = _unheaded_labels(table, rest, split_columns, survey.strict)
-        # A column `train` of flags may have turned out to be one of the classes.
-        split_columns = [
-            column
-            for column in split_columns
-            if not (column.is_flags and column.header in label_column.cells)
-        ]
-
+    group_column, group_names = _groups(columns, paths, options)
+    label_column, split_columns = _labels_and_splits(table, columns, group_column, options, survey)
     _refuse_unclear_numbers(label_column, where, survey)
 
-    split_columns = [
-        column for column in split_columns if follows_splits and not survey.excludes(column.header)
-    ]
+    if follows_splits:
+        split_columns = [column for column in split_columns if not survey.excludes(column.header)]
+    else:
+        split_columns = []
     split_column, roles = _splits(table, split_columns, role, where, survey)
-    uses = ((label_column, "labels"), (split_column, "splits"), (group_column, "groups"))
-    used = {column: what for column, what in uses if column}
-    return Meanings(label_column, roles or [role] * len(paths), group_names, used)
+    if not split_column:
+        roles = [role] * len(paths)
+
+    used = {label_column: "labels"}
+    if split_column:
+        used[split_column] = "splits"
+    if group_column:
+        used[group_column] = "groups"
+    return Meanings(label_column, roles, group_names, used)
+
+
+def _groups(
+    columns: list[Column], paths: Sequence[str], options: Options
+) -> tuple[Column | None, list[str]]:
+    """The column that gives the groups, if one does, and each row's group or ""."""
+    if not options.groups:
+        return None, [""] * len(paths)
+    candidates = matching(columns, options.groups)
+    if candidates:
+        return candidates[0], _as_groups(candidates[0])
+    return None, groups.in_paths(options, paths, columns)
+
+
+def _labels_and_splits(
+    table: Path,
+    columns: list[Column],
+    group_column: Column | None,
+    options: Options,
+    survey: Survey,
+) -> tuple[Column, list[Column]]:
+    """The column of labels, and the columns that could give the splits."""
+    label_column: Column | None
+    if options.label_column:
+        label_column = named(table, columns, "label_column", options.label_column)
+    else:
+        label_column = _headed_as_labels(table, columns, survey.strict)
+    unused = [column for column in columns if column not in (label_column, group_column)]
+    rest = [column for column in unused if any(column.texts) and not _is_row_id(column)]
+    split_columns = [column for column in rest if _is_splits(column)]
+    if label_column:
+        return label_column, split_columns
+
+    label_column = _unheaded_labels(table, rest, split_columns, survey.strict)
+    # A column `train` of flags may have turned out to be one of the classes.
+    flags = [column for column in split_columns if column.is_flags]
+    classes = [column for column in flags if column.header in label_column.cells]
+    return label_column, [column for column in split_columns if column not in classes]
 
 
 def _refuse_unclear_numbers(column: Column, where: Where, survey: Survey) -> None:
-    """The label 1.000 is plainly one only if all labels are written with such zeros."""
-    shortened = {
-        cell for cell in set(column.cells) if isinstance(cell, str) and whole_number(cell) != cell
-    }
+    """Refuses a label such as 1.000, which may be one or a thousand.
+
+    It is plainly one only if all labels are written with such zeros.
+    """
+    distinct = set(column.cells)
+    shortened = {cell for cell in distinct if isinstance(cell, str) and whole_number(cell) != cell}
     unclear = sorted(filter(THOUSANDS.fullmatch, shortened))
-    if unclear and shortened != set(column.cells):
+    if unclear and shortened != distinct:
+        row = column.cells.index(unclear[0])
         survey.problem(
-            f"The label {unclear[0]!r} on {where(column.cells.index(unclear[0]))} could have "
-            "decimals or a separator of thousands. Write whole numbers with digits only."
+            f"The label {unclear[0]!r} on {where(row)} could have decimals or a separator of "
+            "thousands. Write whole numbers with digits only."
         )
 
 
@@ -286,33 +329,50 @@ def _splits(
             f"Several columns of {table} could be the splits: {listed(candidates)}. Keep one, and "
             "data.exclude the rest."
         )
-    for only_reading, column in readings.items():
-        return column, list(only_reading)
-    return None, []
+    if not readings:
+        return None, []
+    reading, column = readings.popitem()
+    return column, list(reading)
 
 
 def _headed_as_labels(table: Path, columns: list[Column], strict: bool) -> Column | None:
-    keys = {column: key(column.header) for column in columns}
-    # X and Y are coordinates.
-    words = [word for word in LABEL if word != "y" or "x" not in keys.values()]
-    found = (
-        [column for column in columns if keys[column] == "label"]
-        or [column for column in columns if keys[column] == "labels"]
-        or [column for column in columns if column.names and keys[column] not in SPLIT]
-        or [column for word in words for column in columns if keys[column] == word]
-    )
+    """The column whose header says that it has the labels, if there is one."""
+    candidates = _label_candidates(columns)
+    if not candidates:
+        return None
     # A class's name and its number are the same labels, so several columns are fine if they agree.
-    combinations = len(set(zip(*(column.texts for column in found), strict=True)))
-    if strict and any(len(set(column.texts)) != combinations for column in found):
-        raise _unclear_labels(table, found)
-    return found[0] if found else None
+    rows = zip(*(column.texts for column in candidates), strict=True)
+    combinations = len(set(rows))
+    if strict and any(len(set(column.texts)) != combinations for column in candidates):
+        raise _unclear_labels(table, candidates)
+    return candidates[0]
+
+
+def _label_candidates(columns: list[Column]) -> list[Column]:
+    """The columns whose headers or metadata speak most clearly of labels, the likeliest first."""
+    keys = {column: key(column.header) for column in columns}
+    for word in ("label", "labels"):
+        headed = [column for column in columns if keys[column] == word]
+        if headed:
+            return headed
+    with_names = [column for column in columns if column.names and keys[column] not in SPLIT]
+    if with_names:
+        return with_names
+
+    candidates = []
+    for word in LABEL:
+        is_coordinate = word == "y" and "x" in keys.values()
+        if not is_coordinate:
+            candidates += [column for column in columns if keys[column] == word]
+    return candidates
 
 
 def _unheaded_labels(
     table: Path, rest: list[Column], split_columns: list[Column], strict: bool
 ) -> Column:
-    """The labels of a table with no header such as `label`: its only other column, or one column
-    for each class.
+    """The labels of a table with no header such as `label`.
+
+    They are its only other column, or it has one column of flags for each class.
     """
     others = [column for column in rest if column not in split_columns]
     if len(others) > 1 and all(column.header and column.is_flags for column in others):
@@ -321,10 +381,10 @@ def _unheaded_labels(
         one_hot = _one_hot([column for column in rest if column.is_flags])
         overlaps = any("|" in cell for cell in one_hot.cells)
         return _one_hot(others) if overlaps else one_hot
-    if not strict:  # As in `file_column`.
-        others = [
-            column for column in others if len(set(column.texts)) < len(column.texts)
-        ] or others
+    if not strict:  # The run exists already, so its fingerprints show whether a guess is right.
+        with_repeats = [column for column in others if len(set(column.texts)) < len(column.texts)]
+        if with_repeats:
+            others = with_repeats
     if len(others) != 1:
         raise _unclear_labels(table, others)
     return others[0]
@@ -333,12 +393,8 @@ def _unheaded_labels(
 def _one_hot(columns: list[Column]) -> Column:
     """A column whose cells are the headers of the flags that are set, joined by `|`."""
     cells = []
-    for flags in zip(*(column.texts for column in columns), strict=True):
-        headers = [
-            column.header
-            for column, flag in zip(columns, flags, strict=True)
-            if _FLAGS[flag.lower()]
-        ]
+    for row in range(len(columns[0].texts)):
+        headers = [column.header for column in columns if _FLAGS[column.texts[row].lower()]]
         cells.append("|".join(headers))
     return Column(listed(columns), 0, cells)
 
@@ -355,17 +411,16 @@ def _unclear_labels(table: Path, candidates: list[Column]) -> UserError:
 
 
 def _is_row_id(column: Column) -> bool:
-    """Whether a column is headed as an index, an id or a file name, and has another value in every
-    row.
-    """
+    """Whether a column is headed as an index, an id or a file name, and repeats no value."""
     name = key(column.header)
     is_headed_so = name in (*_INDEX, *_ID) or bool(_FILE.fullmatch(name))
     return is_headed_so and len(set(column.texts)) == len(column.texts) > 2
 
 
 def _is_splits(column: Column) -> bool:
-    """Whether a column is headed as the splits or as flags such as `is_test`, or has the names of
-    several splits.
+    """Whether a column could give the splits.
+
+    It is headed as the splits, or is flags such as `is_test`, or has the names of several splits.
     """
     if key(column.header) in SPLIT or (split_name(column.header).role and column.is_flags):
         return True
@@ -375,15 +430,9 @@ def _is_splits(column: Column) -> bool:
     return len({name.role for name in names}) > 1
 
 
-def _roles(column: Column, of_table: str, where: Where, survey: Survey) -> list[str] | None:
+def _roles(column: Column, table_role: str, where: Where, survey: Survey) -> list[str] | None:
     """Each row's role, by a column of splits. None if the column cannot be followed."""
-    held_out = "" if of_table == "train" else of_table
-    flagged = split_name(column.header).role
-    if flagged and column.is_flags:
-        otherwise = held_out or ("test" if flagged == "train" else "train")
-        roles = [flagged if _FLAGS[cell.lower()] else otherwise for cell in column.texts]
-    else:
-        roles = [split_name(cell).role for cell in column.texts]
+    roles = _roles_of_cells(column, table_role)
     if not any(roles) and len(set(column.texts)) == 1:
         return None  # One value, such as `all`, divides nothing.
 
@@ -398,10 +447,27 @@ def _roles(column: Column, of_table: str, where: Where, survey: Survey) -> list[
             f"A split must be train, val or test, and the column {column} has {shown}. {remedy}"
         )
         return None
-    if of_table and ("train" in roles) != (of_table == "train"):
-        row = roles.index("train") if held_out else 0
+
+    is_training_table = table_role == "train"
+    has_training_rows = "train" in roles
+    if table_role and has_training_rows != is_training_table:
+        row = roles.index("train") if has_training_rows else 0
         survey.problem(
             f"The column {column} puts {where(row)} in the {roles[row]} set, but the file is "
-            f"named as the {of_table} set. {remedy}"
+            f"named as the {table_role} set. {remedy}"
         )
     return roles
+
+
+def _roles_of_cells(column: Column, table_role: str) -> list[str]:
+    """The role that each cell names, or "". In a column of flags, the header names the role."""
+    if_set = split_name(column.header).role
+    if not (if_set and column.is_flags):
+        return [split_name(cell).role for cell in column.texts]
+    if table_role not in ("", "train"):
+        if_unset = table_role
+    elif if_set == "train":
+        if_unset = "test"
+    else:
+        if_unset = "train"
+    return [if_set if _FLAGS[cell.lower()] else if_unset for cell in column.texts]

@@ -45,15 +45,17 @@ class FileFinder:
         for whole_path in (prefix + name, name):
             if whole_path in self._by_path:
                 return [self._by_path[whole_path]]
-        found = (
-            self._by_ending.get(prefix + name)
-            or self._by_ending.get(name)
-            or self._by_loose_ending.get(_loosened(name))
-        )
-        if found:
-            return found
+        for ending in (prefix + name, name):
+            if ending in self._by_ending:
+                return self._by_ending[ending]
+        loose_name = _loosened(name)
+        if loose_name in self._by_loose_ending:
+            return self._by_loose_ending[loose_name]
         # A table's paths may start further up, or on another machine.
-        return [self._by_path[ending] for ending in _endings(name) if ending in self._by_path][:1]
+        for ending in _endings(name):
+            if ending in self._by_path:
+                return [self._by_path[ending]]
+        return []
 
 
 def _endings(name: str) -> list[str]:
@@ -63,5 +65,8 @@ def _endings(name: str) -> list[str]:
 
 
 def _loosened(name: str) -> str:
+    """A number without its leading zeros, or any other name without its letter case."""
     number = whole_number(name)
-    return (number.lstrip("0") or "0") if number.isdigit() else name.casefold()
+    if not number.isdigit():
+        return name.casefold()
+    return number.lstrip("0") or "0"

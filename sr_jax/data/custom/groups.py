@@ -30,12 +30,12 @@ def refusal(message: str, options: Options) -> UserError:
 def in_paths(options: Options, paths: Iterable[str], columns: Sequence[object] = ()) -> list[str]:
     """What the first group of the pattern `data.groups` finds in each path, or "".
 
-    `columns` are the table's, if any.
+    If there is a table, an error names its `columns`.
     """
-    nor = f"neither one of the table's columns ({listed(columns)}) nor" if columns else "not"
+    negation = f"neither one of the table's columns ({listed(columns)}) nor" if columns else "not"
     message = (
-        f"data.groups={options.groups} is {nor} a regular expression with a group in brackets, "
-        "such as 'patient(\\d+)'"
+        f"data.groups={options.groups} is {negation} a regular expression with a group in "
+        "brackets, such as 'patient(\\d+)'"
     )
     try:
         expression = re.compile(str(options.groups))
@@ -43,8 +43,8 @@ def in_paths(options: Options, paths: Iterable[str], columns: Sequence[object] =
         raise refusal(f"{message}: {error}.", options) from error
     if not expression.groups:
         raise refusal(f"{message}.", options)
-    found = (expression.search(path) for path in paths)
-    return [(match[1] or "") if match else "" for match in found]
+    matches = (expression.search(path) for path in paths)
+    return [match[1] if match and match[1] else "" for match in matches]
 
 
 def checked(values: Sequence[Any], where: Where, options: Options) -> np.ndarray | None:

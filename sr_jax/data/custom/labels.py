@@ -37,9 +37,9 @@ def checked(values: Sequence[Any], where: Where, survey: Survey) -> list[Any]:
         first_row.setdefault(value, row)
     _refuse_missing(values, first_row.keys(), where, survey)
 
-    names = {value: where(row) for value, row in first_row.items() if isinstance(value, str)}
-    if names:
-        _check_names(names, collections.Counter(values), survey)
+    places = {value: where(row) for value, row in first_row.items() if isinstance(value, str)}
+    if places:
+        _check_names(places, collections.Counter(values), survey)
         return list(values)
     for value, row in first_row.items():
         if not (isinstance(value, int | float) and value % 1 == 0):
@@ -50,8 +50,9 @@ def checked(values: Sequence[Any], where: Where, survey: Survey) -> list[Any]:
 
 
 def numbered(values: Sequence[Any]) -> tuple[tuple[str, ...], np.ndarray]:
-    """Whole numbers or names -> the distinct ones in sorted order, and the index of each value
-    among them.
+    """The sorted distinct labels as text, and each value's index among them.
+
+    The values are whole numbers or names.
     """
     if any(isinstance(value, str) for value in values):
         values = [str(value) for value in values]
@@ -65,13 +66,11 @@ def _refuse_missing(
     missing = {value for value in distinct if is_missing(value)}
     # A negative number means unlabelled, unless the two classes are −1 and 1.
     if set(distinct) not in ({-1, 1}, {"-1", "1"}):
-        missing |= {
-            value
-            for value in distinct
-            if value == "-1" or (isinstance(value, int | float) and value < 0)
-        }
+        missing |= {value for value in distinct if _is_negative(value)}
+    if not missing:
+        return
     # A run that exists already may have taken such a word for a class.
-    if not missing or (not survey.strict and all(isinstance(value, str) for value in missing)):
+    if not survey.strict and all(isinstance(value, str) for value in missing):
         return
     rows = [row for row, value in enumerate(values) if value in missing]
     raise UserError(
@@ -81,11 +80,20 @@ def _refuse_missing(
     )
 
 
-def _check_names(names: dict[str, str], counts: collections.Counter[str], survey: Survey) -> None:
-    """`names` has the first row of each label."""
+def _is_negative(value: Any) -> bool:
+    """Whether a label is a number below 0, or the text `-1`."""
+    return value == "-1" or (isinstance(value, int | float) and value < 0)
 
-    def shown(some: Iterable[str]) -> str:
-        return listed(f"{name!r} ({names[name]})" for name in some)
+
+def _check_names(places: dict[str, str], counts: collections.Counter[str], survey: Survey) -> None:
+    """Refuses labels that are not the names of classes, and warns of those that may be misspelt.
+
+    `places` has what messages call the first row of each label.
+    """
+    names = places.keys()
+
+    def shown(suspects: Iterable[str]) -> str:
+        return listed(f"{name!r} ({places[name]})" for name in suspects)
 
     decimals = [name for name in names if _DECIMAL.fullmatch(name)]
     if len(decimals) > max(10, counts.total() / 2):
@@ -108,10 +116,7 @@ def _check_names(names: dict[str, str], counts: collections.Counter[str], survey
             "with an underscore."
         )
 
-    by_look = collections.defaultdict(list)
-    for name in names:
-        by_look[_look(name)].append(name)
-    alike = [name for spellings in by_look.values() if len(spellings) > 1 for name in spellings]
+    alike = _look_alikes(names)
     if alike:
         survey.problem(
             f"These labels differ only in letter case, width or spaces: {shown(alike)}. Spell "
@@ -125,6 +130,18 @@ def _check_names(names: dict[str, str], counts: collections.Counter[str], survey
         )
 
 
+def _look_alikes(names: Iterable[str]) -> list[str]:
+    """The labels that look like another one, with those that look alike next to each other."""
+    by_look = collections.defaultdict(list)
+    for name in names:
+        by_look[_look(name)].append(name)
+    alike = []
+    for spellings in by_look.values():
+        if len(spellings) > 1:
+            alike += spellings
+    return alike
+
+
 def _look(name: str) -> str:
     """What is left of a label without its letter case, its width and its invisible characters."""
     words = unicodedata.normalize("NFKC", name).split()
@@ -134,8 +151,10 @@ def _look(name: str) -> str:
 
 
 def _is_several(label: str, labels: Collection[str]) -> bool:
-    """Whether a label is a list, as `cat|dog` and `['cat', 'dog']` are, or joins others, as `cat,
-    dog` may.
+    """Whether a label stands for several.
+
+    It may be a list, such as `cat|dog` or `['cat', 'dog']`, or join other labels, as `cat, dog`
+    does.
     """
     if "|" in label or _PYTHON_LIST.fullmatch(label):
         return True

@@ -1,6 +1,6 @@
 """Looks at the tables under `data.path` that `data.labels` does not name.
 
-None that matters may be ignored.
+A table that seems to give other labels or splits must not be ignored silently.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import shlex
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from sr_jax.data.custom import columns, table_files
 from sr_jax.data.custom.columns import Column
@@ -44,22 +44,27 @@ def hub_tables(top: Folder, options: Options, survey: Survey) -> list[Path]:
     finder = FileFinder(top.all_images(), survey)
     for table in tables:
         rows = _rows(table, finder)
-        if not rows:
-            continue
-        names_a_column = (
-            options.file_column
-            or options.label_column
-            or columns.matching(rows.others, options.groups or "?")
-        )
-        folders = [path.parent.name for path in rows.paths]
-        lie_in_one_folder = all(path.parent == rows.paths[0].parent for path in rows.paths)
-        label_columns = [
-            column for column in rows.others if columns.key(column.header) in columns.LABEL
-        ]
-        has_other_labels = any(not _agree(column.texts, folders) for column in label_columns)
-        if names_a_column or lie_in_one_folder or has_other_labels:
+        if rows and (_names_a_column(options, rows) or _says_more_than_folders(rows)):
             return tables
     return []
+
+
+def _names_a_column(options: Options, rows: _Rows) -> bool:
+    """Whether the user has asked for a column of the table."""
+    if options.file_column or options.label_column:
+        return True
+    return bool(columns.matching(rows.others, options.groups or "?"))
+
+
+def _says_more_than_folders(rows: _Rows) -> bool:
+    """Whether the images all lie in one folder, or have labels that their folders do not follow."""
+    if all(path.parent == rows.paths[0].parent for path in rows.paths):
+        return True
+    folders = [path.parent.name for path in rows.paths]
+    for column in rows.others:
+        if columns.key(column.header) in columns.LABEL and not _agree(column.texts, folders):
+            return True
+    return False
 
 
 def refuse_other_labels(
@@ -84,15 +89,7 @@ def refuse_other_labels(
                 )
             continue
 
-        rows = _rows(table, finder)
-        classes = [class_of[path] for path in rows.paths] if rows else []
-        if (
-            not rows
-            or len(set(classes)) < 2
-            or any(_agree(column.texts, classes) for column in rows.others)
-        ):
-            continue
-        rivals = [column for column in rows.others if columns.could_be_labels(column)]
+        rivals = _rival_labels(table, finder, class_of)
         if rivals:
             survey.problem(
                 f"{table} names the images, and its column(s) {listed(rivals)} could be their "
@@ -101,32 +98,42 @@ def refuse_other_labels(
             )
 
 
+def _rival_labels(table: Path, finder: FileFinder, class_of: dict[Path, str]) -> list[Column]:
+    """A table's columns that could be labels, unless any column agrees with the class folders."""
+    rows = _rows(table, finder)
+    if not rows:
+        return []
+    classes = [class_of[path] for path in rows.paths]
+    if len(set(classes)) < 2 or any(_agree(column.texts, classes) for column in rows.others):
+        return []
+    return [column for column in rows.others if columns.could_be_labels(column)]
+
+
 def refuse_lists_of_splits(
     top: Folder, used: Collection[Path], splits: Collection[str], survey: Survey
 ) -> list[Path]:
     """Refuses the files that seem to give a split other than `splits`, and returns them."""
     stems = {file.stem for file in top.all_images()}
     suffixes = (".txt", ".lst", ".csv", ".tsv", ".json", ".jsonl")
-    found = [
-        file
-        for file in _tables_in(top, suffixes)
-        if file not in used and _gives_a_split(file, stems, splits)
-    ]
-    if found:
+    unused = [file for file in _tables_in(top, suffixes) if file not in used]
+    refused = [file for file in unused if _gives_a_split(file, stems, splits)]
+    if refused:
         survey.problem(
-            f"{survey.names(found)} in {top.path} may say which images are held out, and would "
+            f"{survey.names(refused)} in {top.path} may say which images are held out, and would "
             "not be followed. To follow lists of files, give them all, as in "
             "data.labels=train.txt,test.txt. To split at random, leave them out with "
             "data.exclude."
         )
-    return found
+    return refused
 
 
 def _gives_a_split(file: Path, stems: set[str], splits: Collection[str]) -> bool:
-    """Judges by the file's name, and by the words in it."""
+    """Whether a file seems to give a split other than `splits`, by its name and its words."""
     role = split_name(file.stem).role
     is_named_split = "split" in file.stem.lower()
-    if role in splits or (file.suffix.lower() == ".txt" and not (role or is_named_split)):
+    if role in splits:
+        return False
+    if file.suffix.lower() == ".txt" and not (role or is_named_split):
         return False
     if is_named_split and len(splits) == 1:
         return True
@@ -147,37 +154,39 @@ def _tables_in(top: Folder, suffixes: Collection[str]) -> Iterator[Path]:
 def _words_in(file: Path) -> set[str]:
     """The cells and the words at the start of a text file or a spreadsheet, whatever its layout."""
     content = b""
-    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile):
-        is_spreadsheet = file.suffix.lower() == ".xlsx"
-        with (
-            zipfile.Path(file, "xl/sharedStrings.xml").open("rb")
-            if is_spreadsheet
-            else file.open("rb") as stream
-        ):
-            content = stream.read(_MOST_BYTES_SEARCHED)
-    cells = {
-        cell.strip() for cell in re.split(r'[\n,;\t|"/\\<>]', content.decode(errors="replace"))
-    }
-    return cells.union(*(cell.split() for cell in cells))
+    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), _open_text(file) as stream:
+        content = stream.read(_MOST_BYTES_SEARCHED)
+    pieces = re.split(r'[\n,;\t|"/\\<>]', content.decode(errors="replace"))
+    cells = {piece.strip() for piece in pieces}
+    words = {word for cell in cells for word in cell.split()}
+    return cells | words
+
+
+def _open_text(file: Path) -> IO[bytes]:
+    """Opens a text file, or the part of a spreadsheet that has its text."""
+    if file.suffix.lower() == ".xlsx":
+        return zipfile.Path(file, "xl/sharedStrings.xml").open("rb")
+    return file.open("rb")
 
 
 def _rows(table: Path, finder: FileFinder) -> _Rows | None:
-    """None if the file is not a table of these images."""
+    """The rows that each name one image. None if the file is not a table of these images."""
     find = finder.beside(table)
+    silent_survey = Survey(table)  # It is never entered, so it reports nothing.
     try:
-        # That survey is never shown.
-        _, every_column = table_files.read(table, find, Survey(table))
+        _, every_column = table_files.read(table, find, silent_survey)
         names = columns.file_column(table, every_column, find, strict=False)
     except UserError:
         return None
-    found = [find(name) for name in names.cells]
-    rows = [row for row, paths in enumerate(found) if len(paths) == 1]
-    if 2 * len(rows) <= len(found):
+    matches = [find(name) for name in names.cells]
+    rows = [row for row, paths in enumerate(matches) if len(paths) == 1]
+    if 2 * len(rows) <= len(matches):
         return None
     others = [column.take(rows) for column in every_column if column is not names]
-    return _Rows([found[row][0] for row in rows], others)
+    return _Rows([matches[row][0] for row in rows], others)
 
 
-def _agree(some: Sequence[str], others: Sequence[str]) -> bool:
+def _agree(first: Sequence[str], second: Sequence[str]) -> bool:
     """Whether two columns divide their rows in the same way, under whatever names."""
-    return len(set(zip(some, others, strict=True))) == len(set(some)) == len(set(others))
+    pairs = set(zip(first, second, strict=True))
+    return len(pairs) == len(set(first)) == len(set(second))

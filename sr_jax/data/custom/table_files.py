@@ -1,5 +1,6 @@
-"""Reads a table of file names and labels as people and programs save it: CSV of any dialect, JSON
-Lines, or Parquet.
+"""Reads a table of file names and labels as people and programs save it.
+
+It may be a CSV of any dialect, JSON Lines, or Parquet.
 """
 
 import collections
@@ -36,8 +37,11 @@ class _Line(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """The separator of a CSV, the column that names the most images, and whether those names have
-    suffixes.
+    """How a CSV is laid out.
+
+    Attributes:
+      name_column: the index of the column that names the most images.
+      has_suffixes: whether any of those names has a suffix.
     """
 
     separator: str
@@ -54,7 +58,8 @@ def read(table: Path, find: Find, survey: Survey) -> tuple[list[int], list[Colum
         import pyarrow.parquet  # noqa: PLC0415  Only Parquet needs Arrow.
 
         with files.parsing(table):
-            return _of_records(dict(enumerate(pyarrow.parquet.read_table(table).to_pylist(), 1)))
+            records = pyarrow.parquet.read_table(table).to_pylist()
+            return _of_records(dict(enumerate(records, 1)))
     content = _content(table)
     if table.suffix.lower() in (".jsonl", ".ndjson"):
         return _of_records(_json_lines(table, content))
@@ -64,11 +69,11 @@ def read(table: Path, find: Find, survey: Survey) -> tuple[list[int], list[Colum
 def _content(table: Path) -> str:
     with files.parsing(table):
         data = table.read_bytes()
-    what = files.format_by_content(data[:512])
-    if table.suffix.lower() not in (".csv", ".tsv", ".jsonl"):
-        what = what or files.format_by_name(table.name)
-    if what:
-        raise UserError(f"data.labels={table} is {what}.")
+    other_format = files.format_by_content(data[:512])
+    if not other_format and table.suffix.lower() not in (".csv", ".tsv", ".jsonl"):
+        other_format = files.format_by_name(table.name)
+    if other_format:
+        raise UserError(f"data.labels={table} is {other_format}.")
     if data.startswith(b"PK\3\4"):
         raise UserError(
             f"data.labels={table} is a spreadsheet or a zip file, whatever its name says. Save it "
@@ -108,11 +113,11 @@ def _json_lines(table: Path, content: str) -> dict[int, dict[str, Any]]:
 
 def _of_records(records: dict[int, dict[str, Any]]) -> tuple[list[int], list[Column]]:
     headers = dict.fromkeys(header for record in records.values() for header in record)
-    found = []
+    every_column = []
     for number, header in enumerate(headers, 1):
         cells = [_as_cell(record.get(header)) for record in records.values()]
-        found.append(Column(header.strip(), number, cells))
-    return list(records), found
+        every_column.append(Column(header.strip(), number, cells))
+    return list(records), every_column
 
 
 def _as_cell(value: Any) -> str:
@@ -126,7 +131,7 @@ def _as_cell(value: Any) -> str:
 
 
 def _csv(table: Path, content: str, find: Find, survey: Survey) -> tuple[list[int], list[Column]]:
-    """Titles, comments, empty lines and repeated headers are skipped."""
+    """As `read`, for a CSV. Titles, comments, empty lines and repeated headers are skipped."""
     layout = _layout(table, content, find)
     try:
         lines = list(_lines(content, layout.separator))
@@ -135,56 +140,65 @@ def _csv(table: Path, content: str, find: Find, survey: Survey) -> tuple[list[in
             f"{table} cannot be read as a CSV: {error}. Is a quotation mark not closed?"
         ) from error
 
-    def names_a_file(line: _Line) -> bool:
-        cell = line.cell(layout.name_column)
-        # pandas may write the header `0`, which is then not the file `0.png`.
-        is_bare_number = layout.has_suffixes and cell.isdigit()
-        return has_image_suffix(cell) or (bool(find(cell)) and not is_bare_number)
-
-    above = list(itertools.takewhile(lambda line: not names_a_file(line), lines))
+    above = list(itertools.takewhile(lambda line: not _names_a_file(line, layout, find), lines))
     header = _header(above)
     skipped = [line.number for line in above if line is not header]
     if skipped:
         survey.leave_out(f"line(s) {listed(skipped)} of {table.name}", "above the table")
     lines = [line for line in lines[len(above) :] if line.cells != header.cells]
 
-    comments = {
-        line.number
-        for line in lines
-        if line.cells[0].startswith("#") and not find(line.cell(layout.name_column))
-    }
+    comments = {line.number for line in lines if _is_comment(line, layout, find)}
     if comments:
         survey.leave_out(f"line(s) {listed(sorted(comments))} of {table.name}", "comments")
         lines = [line for line in lines if line.number not in comments]
 
-    widths = collections.Counter(len(line.cells) for line in lines)
-    width = len(header.cells) or max(widths, key=widths.__getitem__)
+    line_numbers = [line.number for line in lines]
+    return line_numbers, _columns(table, header, lines, layout.separator)
+
+
+def _names_a_file(line: _Line, layout: _Layout, find: Find) -> bool:
+    cell = line.cell(layout.name_column)
+    # pandas may write the header `0`, which is then not the file `0.png`.
+    is_bare_number = layout.has_suffixes and cell.isdigit()
+    return has_image_suffix(cell) or (bool(find(cell)) and not is_bare_number)
+
+
+def _is_comment(line: _Line, layout: _Layout, find: Find) -> bool:
+    return line.cells[0].startswith("#") and not find(line.cell(layout.name_column))
+
+
+def _columns(table: Path, header: _Line, lines: list[_Line], separator: str) -> list[Column]:
+    """The columns that are not empty. A line with too many cells is refused."""
+    if header.cells:
+        width = len(header.cells)
+    else:
+        widths = collections.Counter(len(line.cells) for line in lines)
+        width = max(widths, key=widths.__getitem__)
     too_wide = [line.number for line in lines if len(line.cells) > width]
     if too_wide:
         raise UserError(
             f"Line(s) {listed(too_wide)} of {table} have more than the table's {width} cells. "
-            f"Put quotation marks around a name or label that has {layout.separator!r} in it."
+            f"Put quotation marks around a name or label that has {separator!r} in it."
         )
-    found = [
-        Column(header.cell(index), index + 1, [line.cell(index) for line in lines])
-        for index in range(width)
-    ]
-    return [line.number for line in lines], [
-        column for column in found if column.header or any(column.cells)
-    ]
+
+    filled = []
+    for index in range(width):
+        cells = [line.cell(index) for line in lines]
+        if header.cell(index) or any(cells):
+            filled.append(Column(header.cell(index), index + 1, cells))
+    return filled
 
 
 def _header(above: list[_Line]) -> _Line:
-    """The header among the lines above the first row: the last that has a word such as `label`, or
-    else the last.
+    """The header among the lines above the first row, or a line with no cells if there is none.
+
+    Of the lines with several cells, it is the last with a word such as `label`, or else the last.
     """
     candidates = [line for line in above if len(line.cells) > 1]
-    with_label = [
-        line
-        for line in candidates
-        if any(columns.key(cell) in columns.LABEL for cell in line.cells)
-    ]
-    return (with_label or candidates or [_Line(0, [])])[-1]
+    for line in reversed(candidates):
+        if any(columns.key(cell) in columns.LABEL for cell in line.cells):
+            return line
+    return candidates[-1] if candidates else _Line(0, [])
 
 
 def _lines(content: str, separator: str, strict: bool = True) -> Iterator[_Line]:
@@ -224,6 +238,7 @@ def _layout(table: Path, content: str, find: Find) -> _Layout:
             f"starts with {shown}. The names must be the files' own, and the separator a comma, "
             "semicolon, tab, | or space."
         )
-    with_suffix = {place: sum(map(has_image_suffix, found)) for place, found in names.items()}
+    with_suffix = {place: sum(map(has_image_suffix, cells)) for place, cells in names.items()}
     best = max(names, key=lambda place: (len(names[place]), with_suffix[place]))
-    return _Layout(*best, has_suffixes=with_suffix[best] > 0)
+    separator, name_column = best
+    return _Layout(separator, name_column, has_suffixes=with_suffix[best] > 0)
