@@ -15,7 +15,7 @@ from sr_jax.data.custom.decoding import File
 from sr_jax.data.custom.folder_tree import Folder
 from sr_jax.data.custom.not_examples import ANNOTATIONS, IMAGES
 from sr_jax.data.custom.options import AS_THEY_ARE, Options
-from sr_jax.data.custom.split_names import ROLES, by_split, require_one, split_name
+from sr_jax.data.custom.split_names import ROLES, by_split, first_role, require_one, split_name
 from sr_jax.data.custom.survey import Survey, listed
 from sr_jax.errors import UserError
 from sr_jax.runtime import console
@@ -28,6 +28,7 @@ _LABEL_TABLE = re.compile(r"\.([ct]sv|jsonl)$|(label|annotation).*\.txt$")
 _ALSO_CLASSES = ("train", "training", "valid", "dev", "development")
 """These name splits, but also a vehicle, an answer and so on."""
 _IF_CLASSES = f"If they are classes, set data.labels={AS_THEY_ARE}."
+_TO_POOL = f"To pool all the folders of each class, set data.labels={AS_THEY_ARE}."
 
 
 class Split(NamedTuple):
@@ -44,12 +45,10 @@ def find_splits(top: Folder, options: Options, survey: Survey) -> dict[str, Spli
     """
     known = set(options.run.classes if options.run else ())
     top = unwrapped(top, known, survey)
-    names = {folder.name for folder in top.with_images}
+    names = _names_in(top)
     # A run may have a class called `train`, and the folder `train` may still be a split.
-    has_known_deeper = any(
-        inner.name in known for folder in top.with_images for inner in folder.with_images
-    )
-    are_known_classes = names and names <= known and not has_known_deeper
+    has_known_deeper = any(_names_in(folder) & known for folder in top.with_images)
+    are_known_classes = bool(names) and names <= known and not has_known_deeper
     if options.labels == AS_THEY_ARE or are_known_classes:
         return {"train": classes_in(top, survey)}
     if len(names) == 1 and not known:
@@ -68,38 +67,38 @@ def find_splits(top: Folder, options: Options, survey: Survey) -> dict[str, Spli
 
 
 def files_of(splits: dict[str, Split], options: Options, survey: Survey) -> list[File]:
-    """Every image in the splits' class folders, and in the folders below those.
-
-    None has a group yet.
-    """
+    """Every image in the splits' class folders and below them, still without its group."""
     homes = {home.real for split in splits.values() for _, home in split.classes}
-    found = []
-    per_branch = collections.Counter[str]()  # By the path from a class's folder.
+    images = []
+    per_branch = collections.Counter[str]()  # A branch is a folder's path from its class's folder.
     for split, (_, classes) in splits.items():
         for label, home in classes:
             for folder, branch in folder_tree.subfolders(home, homes, survey):
-                found += [File(path, label, split) for path in folder.images]
-                per_branch.update([branch] * len(folder.images))
+                images += [File(path, label, split) for path in folder.images]
+                if folder.images:
+                    per_branch[branch] += len(folder.images)
 
     if options.labels != AS_THEY_ARE:
         _refuse_nested_splits(splits, survey)
-        not_examples.refuse_by_name(found, per_branch, survey)
+        not_examples.refuse_by_name(images, per_branch, survey)
     if len(per_branch) > 1:
-        counts = listed(
-            f"{count:,} in {branch or 'the class folders'}"
-            for branch, count in per_branch.most_common()
-        )
-        console.say(
-            f"A class's subfolders all belong to it. Images: {counts}. data.exclude=NAME leaves "
-            "one out."
-        )
-    return found
+        _report_branches(per_branch)
+    return images
+
+
+def _report_branches(per_branch: collections.Counter[str]) -> None:
+    counts = []
+    for branch, count in per_branch.most_common():
+        place = branch or "the class folders"
+        counts.append(f"{count:,} in {place}")
+    console.say(
+        f"A class's subfolders all belong to it. Images: {listed(counts)}. data.exclude=NAME "
+        "leaves one out."
+    )
 
 
 def unwrapped(folder: Folder, classes: Collection[str], survey: Survey | None = None) -> Folder:
-    """Goes down through folders that hold only one folder of folders, as those of an unpacked
-    archive do.
-    """
+    """Goes down through folders that hold only one folder of folders, as unpacked archives do."""
     while len(folder.with_images) == 1:
         (inner,) = folder.with_images
         if not inner.with_images or inner.name in classes:
@@ -116,14 +115,7 @@ def classes_in(folder: Folder, survey: Survey, known: Collection[str] | None = N
     If it is a split, `known` has the classes of the splits before it.
     """
     names = [inner.name for inner in folder.with_images]
-    # As test/images and test/test do.
-    only_holds_images = (
-        known
-        and len(names) == 1
-        and names[0] not in known
-        and (IMAGES.fullmatch(names[0]) or names[0] == folder.name)
-    )
-    if not names or only_holds_images:
+    if not names or _only_holds_images(folder, known):
         message = (
             f"{folder.path} has no class folders, so there are no labels. {_give_labels(folder)}"
         )
@@ -134,47 +126,69 @@ def classes_in(folder: Folder, survey: Survey, known: Collection[str] | None = N
     return Split(str(folder.path), list(zip(names, folder.with_images, strict=True)))
 
 
+def _only_holds_images(folder: Folder, known: Collection[str] | None) -> bool:
+    """Whether a split has one folder that is not a class, such as test/images or test/test."""
+    if not known or len(folder.with_images) != 1:
+        return False
+    name = folder.with_images[0].name
+    if name in known:
+        return False
+    return bool(IMAGES.fullmatch(name)) or name == folder.name
+
+
 def _splits_of_classes(top: Folder, known: set[str], survey: Survey) -> dict[str, Split]:
     """Reads the layout train/cat, test/cat.
 
     Returns nothing if the folders in `top` are not splits.
     """
-    names = {folder: split_name(folder.name) for folder in top.with_images}
-    has_several_roles = len({name.role for name in names.values()} - {""}) > 1
-    candidates = [
-        folder
-        for folder, name in names.items()
-        if name.is_plain or (name.role and has_several_roles)
-    ]
-    holds_classes = any(len(unwrapped(folder, known).with_images) > 1 for folder in candidates)
-    if not holds_classes or all(_holds_splits(folder) for folder in names):
+    if not _are_splits(top.with_images, known):
         return {}
 
     by_role = collections.defaultdict(list)
     # Of two folders with one role, the one with the plainest name comes first.
-    for folder in sorted(names, key=lambda folder: folder.name.lower() not in ROLES):
-        by_role[names[folder].role].append(folder)
+    for folder in sorted(top.with_images, key=lambda folder: folder.name.lower() not in ROLES):
+        by_role[split_name(folder.name).role].append(folder)
     others = by_role.pop("", [])
     if others:
-        with_role = listed(folder.name for folder in names if folder not in others)
+        with_role = listed(folder.name for folder in top.with_images if folder not in others)
         survey.problem(
             f"In {top.path}, {with_role} could be splits, but then "
             f"{listed(folder.name for folder in others)} would not be used. Rename each to train, "
             f"val or test, or leave it out with data.exclude. {_IF_CLASSES}"
         )
     _refuse_strays(top, "beside the splits", survey)
+    _refuse_empty_splits(top, survey)
+
+    splits = {}
+    for split, folders in by_split(by_role, survey).items():
+        require_one(split, [folder.name for folder in folders], survey)
+        inner = unwrapped(folders[0], known, survey)
+        splits[split] = classes_in(inner, survey, known)
+        known = known | {name for name, _ in splits[split].classes}
+    return splits
+
+
+def _are_splits(folders: list[Folder], known: set[str]) -> bool:
+    """Whether a folder that is named as a split holds classes, unless all the folders hold splits.
+
+    A name with other words, such as `seg_train`, counts only beside a name with another role.
+    """
+    names = {folder: split_name(folder.name) for folder in folders}
+    roles = {name.role for name in names.values() if name.role}
+    if len(roles) > 1:
+        candidates = [folder for folder, name in names.items() if name.role]
+    else:
+        candidates = [folder for folder, name in names.items() if name.is_plain]
+    holds_classes = any(len(unwrapped(folder, known).with_images) > 1 for folder in candidates)
+    return holds_classes and not all(_holds_splits(folder) for folder in folders)
+
+
+def _refuse_empty_splits(top: Folder, survey: Survey) -> None:
     for folder in top.folders:
         if not folder.has_images and split_name(folder.name).is_plain:
             survey.problem(
                 f"{folder.path} has no images. Fill it, or leave it out with data.exclude."
             )
-
-    splits = {}
-    for split, folders in by_split(by_role, survey).items():
-        require_one(split, [folder.name for folder in folders], survey)
-        splits[split] = classes_in(unwrapped(folders[0], known, survey), survey, known)
-        known = known | {name for name, _ in splits[split].classes}
-    return splits
 
 
 def _holds_splits(folder: Folder) -> bool:
@@ -188,55 +202,57 @@ def _classes_of_splits(top: Folder, survey: Survey) -> dict[str, Split]:
 
     Returns nothing if no class has a folder of held-out images.
     """
-    names = {
-        inner: split_name(inner.name) for folder in top.with_images for inner in folder.with_images
-    }
-    if not any(name.is_plain and name.is_held_out for name in names.values()):
+    split_folders = [inner for folder in top.with_images for inner in folder.with_images]
+    names = (split_name(folder.name) for folder in split_folders)
+    if not any(name.is_plain and name.is_held_out for name in names):
         return {}
-    to_pool = f"To pool all the folders of each class, set data.labels={AS_THEY_ARE}."
-
-    in_every_split = set.intersection(*(_names_in(split_folder) for split_folder in names))
-    deeper_classes = sorted(filter(_could_be_a_class, in_every_split))
-    if len(deeper_classes) > 1:
-        survey.problem(
-            f"{listed(folder.name for folder in top.with_images)} in {top.path} could be the "
-            f"classes, or data sets that each have the classes {listed(deeper_classes)}. Give one "
-            f"as data.path, or use data.exclude. {to_pool}"
-        )
+    _refuse_several_data_sets(top, split_folders, survey)
     _refuse_strays(top, "beside the class folders", survey)
 
     by_role = collections.defaultdict(list)
     for folder in top.with_images:
         _refuse_strays(folder, "outside the class's splits", survey)
         for inner in folder.with_images:
-            by_role[names[inner].role].append((folder.name, inner))
+            by_role[split_name(inner.name).role].append((folder.name, inner))
     others = [folder.path for _, folder in by_role.pop("", [])]
     if others:
         survey.problem(
             f"The class folders in {top.path} hold splits, but {survey.names(others)} is not "
-            f"named as a split. Rename it, or leave it out with data.exclude. {to_pool}"
+            f"named as a split. Rename it, or leave it out with data.exclude. {_TO_POOL}"
         )
 
     splits = {}
     for split, classes in by_split(by_role, survey).items():
-        rivals = collections.defaultdict(list)
+        paths_by_class = collections.defaultdict(list)
         for label, folder in classes:
-            rivals[label].append(survey.name(folder.path))
-        for paths in rivals.values():
+            paths_by_class[label].append(survey.name(folder.path))
+        for paths in paths_by_class.values():
             require_one(split, paths, survey)
         _, first_folder = classes[0]
         splits[split] = Split(str(top.path / "*" / first_folder.name), classes)
     return splits
 
 
+def _refuse_several_data_sets(top: Folder, split_folders: list[Folder], survey: Survey) -> None:
+    """Refuses a layout such as a/train/cat and b/train/cat, in which `a` may be a data set."""
+    in_every_split = set.intersection(*(_names_in(folder) for folder in split_folders))
+    deeper_classes = sorted(filter(_could_be_a_class, in_every_split))
+    if len(deeper_classes) > 1:
+        survey.problem(
+            f"{listed(folder.name for folder in top.with_images)} in {top.path} could be the "
+            f"classes, or data sets that each have the classes {listed(deeper_classes)}. Give one "
+            f"as data.path, or use data.exclude. {_TO_POOL}"
+        )
+
+
 def _names_against_classes(top: Folder) -> str | None:
     """Why the names of the folders in `top` suggest something other than classes, if they do."""
     names = [folder.name for folder in top.with_images]
     shown = f"{listed(names)} in {top.path}"
-    read = [split_name(name) for name in names]
-    rests_of_train = {name.rest for name in read if name.role == "train"}
-    # seg_train and seg_test
-    if any(name.is_held_out and name.rest in rests_of_train for name in read):
+    parsed = [split_name(name) for name in names]
+    rests_of_train = {name.rest for name in parsed if name.role == "train"}
+    # Such a pair is seg_train and seg_test.
+    if any(name.is_held_out and name.rest in rests_of_train for name in parsed):
         return f"{shown} look like splits, and there are no labels. {_give_labels(top)}"
     held_out = [name for name in names if _is_never_a_class(name)]
     if held_out:
@@ -254,9 +270,7 @@ def _names_against_classes(top: Folder) -> str | None:
 
 
 def _contents_against_classes(top: Folder) -> str | None:
-    """Why the folders within the folders in `top` suggest that those are the real classes, if they
-    do.
-    """
+    """Why the folders one level further down may be the real classes, if there is a reason."""
     folders = top.with_images
     shown = f"{listed(folder.name for folder in folders)} in {top.path}"
     contents = {folder: _names_in(unwrapped(folder, ())) for folder in folders}
@@ -283,7 +297,8 @@ def _contents_against_classes(top: Folder) -> str | None:
 def _hold_patients(contents: Collection[set[str]]) -> bool:
     """Whether all folders are divided as by patient: into several folders, or numbered ones."""
     are_numbered = all(re.search(r"\d", name) for names in contents for name in names)
-    return min(map(len, contents), default=0) >= (1 if are_numbered else 2)
+    folders_needed = 1 if are_numbered else 2
+    return min(map(len, contents), default=0) >= folders_needed
 
 
 def _look_like_splits(contents: dict[Folder, set[str]]) -> bool:
@@ -326,17 +341,13 @@ def _likely_tables(folder: Folder) -> str:
     tables = [file for file in folder.all_others() if _LABEL_TABLE.search(file.name)]
     if not tables:
         return ""
-    of_splits = [
-        file for file in tables if split_name(file.stem).role or split_name(file.parent.name).role
-    ]
-    likely = ",".join(map(str, of_splits or tables[:1]))
+    of_splits = [file for file in tables if first_role([file.stem, file.parent.name])]
+    likely = ",".join(map(str, of_splits)) if of_splits else str(tables[0])
     return f" Is it data.labels={shlex.quote(likely)}?"
 
 
 def _refuse_strays(folder: Folder, where: str, survey: Survey) -> None:
-    """Refuses images where only folders are read, and folders whose images are all in a format that
-    is not read.
-    """
+    """Refuses images where only folders are read, and folders that have only unreadable formats."""
     if folder.images:
         survey.problem(
             f"{len(folder.images):,} image(s) in {folder.path} lie {where}, and would not be "
@@ -347,31 +358,27 @@ def _refuse_strays(folder: Folder, where: str, survey: Survey) -> None:
         if inner.has_images:
             continue
         for file in inner.all_others():
-            what = files.format_by_name(file.name, images_only=True)
-            if what:
+            other_format = files.format_by_name(file.name, images_only=True)
+            if other_format:
                 survey.problem(
-                    f"{inner.path} has no images that can be read: {file.name} is {what}. "
+                    f"{inner.path} has no images that can be read: {file.name} is {other_format}. "
                     "Or leave the folder out with data.exclude."
                 )
                 break
 
 
 def _refuse_nested_splits(splits: dict[str, Split], survey: Survey) -> None:
-    """Refuses held-out images that would be read as training images, as in train/cat/val or
-    train/val/cat.
-    """
+    """Refuses held-out images that would be trained on, as in train/cat/val or train/val/cat."""
     if "train" not in splits:
         return
     nested = []
     for label, home in splits["train"].classes:
         _, *below = home.walk()
-        is_class_of_folders = home.with_images and home.name == label
+        is_class_of_folders = bool(home.with_images) and home.name == label
         suspects = [home, *below] if is_class_of_folders else below
-        nested += [
-            folder.path
-            for folder in suspects
-            if folder.has_images and _is_never_a_class(folder.name)
-        ]
+        for folder in suspects:
+            if folder.has_images and _is_never_a_class(folder.name):
+                nested.append(folder.path)
     if nested:
         survey.problem(
             f"{survey.names(nested)} in {survey.root} may be held out, and would be trained on. "

@@ -30,7 +30,7 @@ class Folder:
     Attributes:
       real: its path with links resolved.
       others: the files that are not images.
-      has_images: at any depth.
+      has_images: whether it has an image at any depth.
     """
 
     path: Path
@@ -67,8 +67,9 @@ class Folder:
 
 
 def scan(survey: Survey) -> Folder:
-    """The tree of folders under the survey's root, without what is hidden, excluded or out of
-    reach.
+    """The tree of folders under the survey's root.
+
+    What is hidden, excluded or out of reach is not in it.
     """
     top = Folder(survey.root, survey.root.resolve())
     return _fill((top,), set(), survey)
@@ -81,9 +82,8 @@ def leave_out_others(top: Folder, survey: Survey, used: Collection[Path] = ()) -
             survey.leave_out(folder.path, "a folder with no images")
         for file in folder.others:
             if file not in used:
-                survey.leave_out(
-                    file, files.format_by_name(file.name, images_only=True) or "not an image file"
-                )
+                reason = files.format_by_name(file.name, images_only=True) or "not an image file"
+                survey.leave_out(file, reason)
 
 
 def subfolders(home: Folder, homes: set[Path], survey: Survey) -> Iterator[tuple[Folder, str]]:
@@ -96,9 +96,7 @@ def subfolders(home: Folder, homes: set[Path], survey: Survey) -> Iterator[tuple
     while waiting:
         folder, branch = waiting.pop()
         is_inner_link = folder is not home and folder.is_link
-        leads_to_a_home = is_inner_link and any(
-            _is_one_within_other(folder.real, other) for other in homes
-        )
+        leads_to_a_home = is_inner_link and any(_overlap(folder.real, other) for other in homes)
         if folder.real in visited or leads_to_a_home:
             survey.leave_out(folder.path, "a link to a folder that is read already")
             continue
@@ -108,9 +106,7 @@ def subfolders(home: Folder, homes: set[Path], survey: Survey) -> Iterator[tuple
 
 
 def in_order(paths: Collection[Path]) -> list[Path]:
-    """Files sorted so that neither their suffixes nor the way that accents are stored changes their
-    order.
-    """
+    """Files in an order that depends neither on their formats nor on how accents are stored."""
     return sorted(paths, key=sort_key)
 
 
@@ -127,13 +123,16 @@ def list_images(folder: Path) -> list[Path]:
     with Survey(folder, strict=False) as survey:
         top = scan(survey)
         leave_out_others(top, survey)
-        return in_order(
-            [file for inner, _ in subfolders(top, {top.real}, survey) for file in inner.images]
-        )
+        images = []
+        for inner, _ in subfolders(top, {top.real}, survey):
+            images += inner.images
+        return in_order(images)
 
 
-def _is_one_within_other(one: Path, other: Path) -> bool:
-    return all(a == b for a, b in zip(one.parts, other.parts, strict=False))
+def _overlap(one: Path, other: Path) -> bool:
+    """Whether two paths are the same, or one lies within the other."""
+    depth = min(len(one.parts), len(other.parts))
+    return one.parts[:depth] == other.parts[:depth]
 
 
 def _fill(chain: tuple[Folder, ...], visited: set[Path], survey: Survey) -> Folder:
@@ -177,13 +176,14 @@ def _add_folder(
     chain: tuple[Folder, ...], path: Path, is_link: bool, visited: set[Path], survey: Survey
 ) -> None:
     parent = chain[-1]
-    inner = Folder(path, path.resolve() if is_link else parent.real / path.name, is_link)
-    if is_link and any(outer.real.is_relative_to(inner.real) for outer in chain):
+    real = path.resolve() if is_link else parent.real / path.name
+    if is_link and any(outer.real.is_relative_to(real) for outer in chain):
         survey.leave_out(path, "a link that leads back up")
-    # Links within links could make the tree grow exponentially.
-    elif is_link and inner.real in visited and any(outer.is_link for outer in chain):
+    elif is_link and real in visited and any(outer.is_link for outer in chain):
+        # Links within links could make the tree grow exponentially.
         survey.leave_out(path, "a link to a folder that is read already")
     else:
+        inner = Folder(path, real, is_link)
         parent.folders.append(_fill((*chain, inner), visited, survey))
 
 

@@ -1,5 +1,6 @@
-"""Labels a folder of image files: by a table, by the folders that they lie in, or by one of the two
-for each split.
+"""Labels a folder of image files, by a table or by the folders that they lie in.
+
+One split may be labelled by a table, and another by its folders.
 """
 
 import collections
@@ -28,12 +29,7 @@ from sr_jax.data.custom.survey import Survey, listed
 def find(top: Folder, options: Options, survey: Survey) -> FoundImages:
     """Gives every image under `top` a split and a class."""
     tables = _label_tables(top, options, survey)
-    used = {
-        file
-        for file in top.all_others()
-        for table in tables
-        if file.name == table.name and file.samefile(table)
-    }
+    used = {file for file in top.all_others() if _is_one_of(file, tables)}
     folder_tree.leave_out_others(top, survey, used)
 
     if tables:
@@ -45,16 +41,20 @@ def find(top: Folder, options: Options, survey: Survey) -> FoundImages:
             "class folders have no table. Give a CSV as data.labels",
         )
         splits = class_folders.find_splits(top, options, survey)
-        files = _with_groups(class_folders.files_of(splits, options, survey), options, survey)
+        files = _by_folders(splits, options, survey)
         origins = {name: split.origin for name, split in splits.items()}
 
-    split_lists = (
-        [] if options.run else stray_tables.refuse_lists_of_splits(top, used, origins, survey)
-    )
+    split_lists = []
+    if not options.run:
+        split_lists = stray_tables.refuse_lists_of_splits(top, used, origins, survey)
     guesses_classes = not tables and options.labels != AS_THEY_ARE
     if guesses_classes:
         stray_tables.refuse_other_labels(top, files, split_lists, survey)
     return _found_images(origins, files, options, survey, checks_content=guesses_classes)
+
+
+def _is_one_of(file: Path, tables: list[Path]) -> bool:
+    return any(file.name == table.name and file.samefile(table) for table in tables)
 
 
 def _label_tables(top: Folder, options: Options, survey: Survey) -> list[Path]:
@@ -67,7 +67,7 @@ def _label_tables(top: Folder, options: Options, survey: Survey) -> list[Path]:
 
 def _by_tables(top: Folder, tables: list[Path], options: Options, survey: Survey) -> list[File]:
     """The images that the tables label. A split that they say nothing of may have class folders."""
-    # Each has a role in place of a split so far.
+    # Until the end of this function, a file's `split` holds its role.
     files = label_table.files_of(top, tables, options, survey)
     labelled = {file.path for file in files}
     for folder in class_folders.unwrapped(top, ()).with_images:
@@ -75,9 +75,7 @@ def _by_tables(top: Folder, tables: list[Path], options: Options, survey: Survey
         inner = class_folders.unwrapped(folder, ())
         if role and len(inner.with_images) > 1 and labelled.isdisjoint(folder.all_images()):
             split = class_folders.classes_in(inner, survey)
-            files += _with_groups(
-                class_folders.files_of({role: split}, options, survey), options, survey
-            )
+            files += _by_folders({role: split}, options, survey)
             labelled.update(folder.all_images())
 
     unlisted = [path for path in top.all_images() if path not in labelled]
@@ -86,17 +84,20 @@ def _by_tables(top: Folder, tables: list[Path], options: Options, survey: Survey
             f"{len(unlisted):,} image(s) in {top.path} have no row in {listed(tables)}: "
             f"{survey.names(unlisted)}. Add their rows, or leave them out with data.exclude."
         )
-    splits = splits_of_rows(
-        [file.split for file in files], lambda row: survey.name(files[row].path), survey
-    )
+    roles = [file.split for file in files]
+    splits = splits_of_rows(roles, lambda row: survey.name(files[row].path), survey)
     return [file._replace(split=split) for file, split in zip(files, splits, strict=True)]
 
 
-def _with_groups(files: list[File], options: Options, survey: Survey) -> list[File]:
+def _by_folders(
+    splits: dict[str, class_folders.Split], options: Options, survey: Survey
+) -> list[File]:
+    """The images in the splits' class folders, with the groups that their paths give."""
+    files = class_folders.files_of(splits, options, survey)
     if not options.groups:
         return files
-    found = groups.in_paths(options, (survey.name(file.path) for file in files))
-    return [file._replace(group=group) for file, group in zip(files, found, strict=True)]
+    group_names = groups.in_paths(options, (survey.name(file.path) for file in files))
+    return [file._replace(group=group) for file, group in zip(files, group_names, strict=True)]
 
 
 def _found_images(
@@ -111,16 +112,15 @@ def _found_images(
     names = np.array([survey.name(file.path) for file in files], object)
     group_names = groups.checked([file.group for file in files], lambda row: names[row], options)
 
-    in_split = {split: [file for file in files if file.split == split] for split in origins}
-    pictures = {
-        split: Pictures.of_files(origins[split], [file.path for file in in_split[split]])
-        for split in origins
-    }
+    in_split = {}
+    pictures = {}
+    for split, origin in origins.items():
+        in_split[split] = [file for file in files if file.split == split]
+        pictures[split] = Pictures.of_files(origin, [file.path for file in in_split[split]])
 
     def check(splits: Sequence[str], facts: np.ndarray, survey: Survey) -> None:
-        not_examples.refuse_by_content(
-            [file for split in splits for file in in_split[split]], facts, survey
-        )
+        decoded = [file for split in splits for file in in_split[split]]
+        not_examples.refuse_by_content(decoded, facts, survey)
 
     decoder = Decoder(pictures, options, survey, check if checks_content else None)
     splits = np.array([file.split for file in files])
@@ -136,4 +136,5 @@ def _classes_in_turn(files: list[File]) -> list[File]:
     for file in sorted(files, key=lambda file: folder_tree.sort_key(file.path)):
         counts[file.split, file.label] += 1
         turns.append((counts[file.split, file.label], file))
-    return [file for _, file in sorted(turns, key=lambda turn: (turn[0], turn[1].label))]
+    turns.sort(key=lambda turn: (turn[0], turn[1].label))
+    return [file for _, file in turns]

@@ -53,29 +53,35 @@ def split_name(name: str) -> SplitName:
     """Reads a name. One with two roles has none."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()  # trainImages
     joined = re.sub(r"(hold|held)[\W_]out", r"\1out", spaced)
-    roles, rest = set(), []
+    roles = set()
+    rest = []
     for word in re.findall(r"t10k|[^\W\d_]+", joined):
         role_word = _ROLE_WORD.fullmatch(word)
         if role_word:
             roles.add(ROLES[role_word[1]])
         elif not re.fullmatch(_FILLER, word):
             rest.append(word)
-    return SplitName(roles.pop() if len(roles) == 1 else "", tuple(rest))
+    role = roles.pop() if len(roles) == 1 else ""
+    return SplitName(role, tuple(rest))
 
 
 def first_role(names: Iterable[str]) -> str:
     """The role of the first of `names` that has one, or ""."""
-    roles = (split_name(name).role for name in names)
-    return next(filter(None, roles), "")
+    for name in names:
+        role = split_name(name).role
+        if role:
+            return role
+    return ""
 
 
 def by_split(by_role: Mapping[str, list[T]], survey: Survey) -> dict[str, list[T]]:
     """Regroups folders, files or arrays from their roles to their splits, with `train` first."""
     roles = [role for role in (*SPLITS, "holdout", "eval") if by_role.get(role)]
-    found: dict[str, list[T]] = {}
+    splits: dict[str, list[T]] = {}
     for role in roles:
-        found.setdefault(_split_of(role, roles, survey), []).extend(by_role[role])
-    return found
+        split = _split_of(role, roles, survey)
+        splits.setdefault(split, []).extend(by_role[role])
+    return splits
 
 
 def splits_of_rows(roles: Sequence[str], where: Where, survey: Survey) -> list[str]:
@@ -106,9 +112,10 @@ def require_one(what: str, candidates: Sequence[str], survey: Survey) -> None:
 
 
 def _split_of(role: str, roles: Collection[str], survey: Survey) -> str:
-    """`holdout` and `eval` are the test set.
+    """The split that a role stands for, among these `roles`.
 
-    Beside a test set, `eval` is for validation, and `holdout` is unclear.
+    `holdout` and `eval` are the test set. Beside a test set, `eval` is for validation, and
+    `holdout` is unclear.
     """
     if role in SPLITS:
         return role
