@@ -23,7 +23,7 @@ _FACTS = np.dtype([("key", "<u8"), ("signature", "i1", near_copies.SIZE), ("whit
 _AXES = {"channels_last": (0, 1, 2, 3), "channels_first": (0, 2, 3, 1)}
 """For each layout, the order of axes that makes the images [N, H, W, C]."""
 _MOST_CHANNELS = 4
-"""If the layout is not given, the axis with at most so many entries has the channels."""
+"""If the layout is not given, the axis with at most this many entries has the channels."""
 
 
 class Stored(NamedTuple):
@@ -49,11 +49,10 @@ class Split(NamedTuple):
 
 def find(splits: dict[str, Split], options: Options, survey: Survey) -> FoundImages:
     """Loads the labels and groups. The splits' images must agree in their shape and their scale."""
-    classes, numbers = labels.numbered(
-        [label for split in splits.values() for label in _labels(split, survey)]
-    )
+    label_values = [label for split in splits.values() for label in _labels(split, survey)]
+    classes, numbers = labels.numbered(label_values)
     images = {name: split.images for name, split in splits.items()}
-    first = images.get("train") or next(iter(images.values()))
+    first = images["train"] if "train" in images else next(iter(images.values()))
     for array in images.values():
         if array.shape[1:] != first.shape[1:]:
             raise UserError(
@@ -61,7 +60,7 @@ def find(splits: dict[str, Split], options: Options, survey: Survey) -> FoundIma
                 f"are {first.shape[1:]}."
             )
     axes = _axes(first, options, survey)
-    height, width, channels = ((*first.shape, 1)[axis] for axis in axes[1:])
+    height, width, channels = _image_shape(first, axes)
     split_of_row = np.repeat(list(splits), [array.shape[0] for array in images.values()])
 
     def where(row: int) -> str:
@@ -74,18 +73,21 @@ def find(splits: dict[str, Split], options: Options, survey: Survey) -> FoundIma
             raise UserError(
                 f"{first.name} has {channels} channels, and the model takes {shape[2]}."
             )
-        results, white = [], None
+        results = []
+        white = None
         for split in wanted:
             results.append(_decoded(images[split], axes, shape, white, options))
             white = float(results[-1].facts["white"][0])
         return decoding_jobs.joined(results)
 
-    group_values = [
-        value for split in splits.values() if split.groups for value in _values(split.groups.load())
-    ]
+    group_values = []
+    for split in splits.values():
+        if split.groups:
+            group_values += _values(split.groups.load())
     group_names = groups.checked(group_values, where, options)
     origins = {split: array.name for split, array in images.items()}
-    shape = (*(options.image_size or (height, width)), channels)
+    size = options.image_size or (height, width)
+    shape = (*size, channels)
     return FoundImages(origins, split_of_row, classes, numbers, group_names, lambda: shape, decode)
 
 
@@ -96,8 +98,9 @@ def _values(array: np.ndarray) -> list[object]:
 
 
 def _labels(split: Split, survey: Survey) -> list[object]:
-    """A whole number or a name for each image, from labels of shape [N], [N, 1], [1, N], or one-hot
-    [N, classes].
+    """A whole number or a name for each image.
+
+    The labels may have the shape [N], [N, 1] or [1, N], or be one-hot [N, classes].
     """
     name, shape = split.labels.name, split.labels.shape
     count = split.images.shape[0] if split.images.shape else 0
@@ -109,12 +112,7 @@ def _labels(split: Split, survey: Survey) -> list[object]:
         )
     array = split.labels.load()
     if array.size != count:
-        is_one_hot = (
-            array.dtype.kind in "biuf"
-            and np.isin(array, (0, 1)).all()
-            and (array.sum(axis=1) == 1).all()
-        )
-        if not is_one_hot:
+        if not _is_one_hot(array):
             raise UserError(
                 f"{name} has shape {shape}, but its rows are not one-hot. Give each image one "
                 "class."
@@ -127,6 +125,18 @@ def _labels(split: Split, survey: Survey) -> list[object]:
             "it."
         )
     return labels.checked(values, lambda row: f"row {row} of {name}", survey)
+
+
+def _is_one_hot(array: np.ndarray) -> bool:
+    if array.dtype.kind not in "biuf":
+        return False
+    return bool(np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all())
+
+
+def _image_shape(array: Stored, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The (H, W, C) of an array's images, if `axes` is the order that makes it [N, H, W, C]."""
+    shape = (*array.shape, 1) if len(array.shape) == 3 else array.shape
+    return tuple(shape[axis] for axis in axes[1:])
 
 
 def _axes(array: Stored, options: Options, survey: Survey) -> tuple[int, ...]:
@@ -146,13 +156,11 @@ def _axes(array: Stored, options: Options, survey: Survey) -> tuple[int, ...]:
     if options.layout:
         return _AXES[options.layout]
 
-    image_shapes = {axes: tuple(shape[axis] for axis in axes[1:]) for axes in _AXES.values()}
+    image_shapes = {axes: _image_shape(array, axes) for axes in _AXES.values()}
     shape_of_run = options.run.stored_shape if options.run else None
     fitting = [axes for axes, image_shape in image_shapes.items() if image_shape == shape_of_run]
     if len(fitting) != 1:
-        fitting = [
-            axes for axes, (_, _, channels) in image_shapes.items() if channels <= _MOST_CHANNELS
-        ]
+        fitting = [axes for axes in image_shapes if image_shapes[axes][2] <= _MOST_CHANNELS]
     if len(fitting) != 1:
         raise UserError(
             f"{name} has shape {shape}, and its channels could be first or last. "
@@ -178,7 +186,8 @@ def _decoded(
         white = _white(array, options, earlier_white)
         for block in array.blocks():
             with_channels = block[..., None] if block.ndim == 3 else block
-            yield from ((image, white) for image in with_channels.transpose(axes))
+            for image in with_channels.transpose(axes):
+                yield image, white
 
     def decode(item: tuple[np.ndarray, float]) -> decoding_jobs.Row:
         image, white = item
@@ -211,10 +220,10 @@ def _white(array: Stored, options: Options, earlier_white: float | None) -> floa
             "standardised."
         )
 
-    given, of_run = options.pixel_max, options.pixel_max_of_run
+    given = options.pixel_max
     # A test set may be on its run's scale, or on one of the usual ones.
-    if not given and of_run and 1 < high <= of_run and not (dtype == np.uint8 and of_run > 255):
-        given = of_run
+    if not given and _fits_scale(high, dtype, options.pixel_max_of_run):
+        given = options.pixel_max_of_run
     usual = _usual_white(high, dtype)
     white = given or earlier_white or usual
     if white is None:
@@ -222,12 +231,21 @@ def _white(array: Stored, options: Options, earlier_white: float | None) -> floa
             f"{name} reaches {high:g}, so its scale is unclear. Set data.pixel_max to the value "
             "of white."
         )
-    if high > white or (not given and usual not in (None, white)):
+    seems_on_other_scale = not given and usual not in (None, white)
+    if high > white or seems_on_other_scale:
         raise UserError(
             f"{name} reaches {high:g}, but white is {white:g}. Put all splits on one scale, or "
             "set data.pixel_max."
         )
     return white
+
+
+def _fits_scale(high: float, dtype: np.dtype, white: float | None) -> bool:
+    """Whether pixels of this type and peak can be taken to have this value of white."""
+    if not white:
+        return False
+    is_beyond_type = dtype == np.uint8 and white > 255
+    return 1 < high <= white and not is_beyond_type
 
 
 def _extremes(array: Stored) -> tuple[float, float, np.dtype]:
@@ -257,9 +275,7 @@ def _resized(image: np.ndarray, shape: tuple[int, ...], resize: str) -> np.ndarr
         return image
     if shape[2] == 1 and image.shape[2] == 3:
         return resizing.fitted(Image.fromarray(image), shape, resize)
-    channels = [
-        resizing.fitted(Image.fromarray(channel), (*shape[:2], 1), resize)
-        for channel in np.moveaxis(image, 2, 0)
-    ]
+    planes = [Image.fromarray(channel) for channel in np.moveaxis(image, 2, 0)]
+    channels = [resizing.fitted(plane, (*shape[:2], 1), resize) for plane in planes]
     # One grey channel fills all three of a colour model.
     return np.broadcast_to(np.dstack(channels), shape)

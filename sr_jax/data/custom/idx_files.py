@@ -1,4 +1,4 @@
-"""A folder of IDX files, as MNIST and its relatives come."""
+"""Reads a folder of IDX files, the form in which MNIST and its relatives come."""
 
 import functools
 import re
@@ -37,10 +37,9 @@ def find(paths: list[Path], options: Options, survey: Survey) -> FoundImages:
             raise UserError(f"{survey.root} has IDX files, but none for the {split} {part}.")
         return _stored(chosen[split, part], options)
 
-    splits = {
-        split: arrays.Split(stored(split, "images"), stored(split, "labels"))
-        for split, _ in sorted(chosen)
-    }
+    splits = {}
+    for split in sorted({split for split, _ in chosen}):
+        splits[split] = arrays.Split(stored(split, "images"), stored(split, "labels"))
     return arrays.find(splits, options, survey)
 
 
@@ -74,7 +73,7 @@ def _stored(path: Path, options: Options) -> arrays.Stored:
         functools.partial(idx.blocks, path),
         path,
     )
-    # EMNIST stores its images so.
+    # EMNIST stores each image column by column.
     is_by_column = len(shape) == 3 and path.name.lower().startswith("emnist")
     if not (is_by_column and options.rules.follows_tags):
         return stored

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +39,7 @@ class Member:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As its header declares it."""
+        """The shape that its header declares."""
         return self.header.shape
 
     @property
@@ -63,9 +62,8 @@ class Member:
             )
         stored_bytes = min(self.entry.compress_size, self.file.stat().st_size)
         held_bytes = header.row_bytes if self.start and self.could_be_images else header.nbytes
-        limits.require_plausible(
-            self._where, header.nbytes, stored_bytes, math.prod(self.shape[:1]), held_bytes
-        )
+        rows = self.shape[0] if self.shape else 1
+        limits.require_plausible(self._where, header.nbytes, stored_bytes, rows, held_bytes)
         if header.nbytes > self.entry.file_size:
             raise UserError(
                 f"{self._where} is damaged or cut short: its header promises more than it has. "
@@ -101,9 +99,9 @@ class Member:
 
 def members_of(file: Path, prefix: str, survey: Survey) -> list[Member]:
     """Reads the headers of a file's arrays. Their names start with `prefix`."""
-    what = None if zipfile.is_zipfile(file) else files.other_format(file)
-    if what:
-        raise UserError(f"{file} is not an .npz, but {what}.")
+    other_format = None if zipfile.is_zipfile(file) else files.other_format(file)
+    if other_format:
+        raise UserError(f"{file} is not an .npz, but {other_format}.")
     members = []
     with files.parsing(file), zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
@@ -115,10 +113,10 @@ def members_of(file: Path, prefix: str, survey: Survey) -> list[Member]:
                     survey.leave_out(name, "not an array")
                     continue
                 version = stream.read(2)
-                read_header = (
-                    npy.read_array_header_1_0 if version == b"\1\0" else npy.read_array_header_2_0
-                )
-                shape, is_fortran, dtype = read_header(stream)
+                if version == b"\1\0":
+                    shape, is_fortran, dtype = npy.read_array_header_1_0(stream)
+                else:
+                    shape, is_fortran, dtype = npy.read_array_header_2_0(stream)
                 start = None if is_fortran else stream.tell()
             members.append(Member(file, entry, limits.ArrayHeader(shape, dtype), name, start))
     return members

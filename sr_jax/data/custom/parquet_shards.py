@@ -1,6 +1,4 @@
-"""Reads one Parquet file: which column has the pictures, what the other columns say, and the
-pictures themselves.
-"""
+"""Reads one Parquet file: its pictures, and what its other columns say about them."""
 
 import io
 import json
@@ -58,19 +56,13 @@ def open_shard(file: Path, role: str, options: Options, survey: Survey) -> Shard
     image = _image_column(file, encoded, list(types), options)
     others = [column for column, kind in types.items() if _could_be_labels(column, kind)]
     for column in others:
-        column.cells = [
-            _joined(cell) if isinstance(cell, list) else cell
-            for cell in _cells(file, column.header)
-        ]
+        column.cells = [_as_one_value(cell) for cell in _cells(file, column.header)]
     if others and not others[0].cells:
         return Shard(file, image.header, Meanings(others[0], [], [], {}))
 
     paths = [""] * len(others[0].cells) if others else []
     if options.groups and not columns.matching(others, options.groups):
-        paths = [
-            (cell.get("path") or "") if isinstance(cell, dict) else ""
-            for cell in _cells(file, image.header)
-        ]
+        paths = [_path_of_picture(cell) for cell in _cells(file, image.header)]
     meanings = columns.meanings(
         file,
         others,
@@ -84,9 +76,8 @@ def open_shard(file: Path, role: str, options: Options, survey: Survey) -> Shard
 
     # A hub's data set may be for another task, and then its only other column is no class.
     label = meanings.labels
-    is_known_as_labels = (
-        options.label_column or label.names or columns.key(label.header) in columns.LABEL
-    )
+    is_headed_as_labels = columns.key(label.header) in columns.LABEL
+    is_known_as_labels = bool(options.label_column or label.names or is_headed_as_labels)
     if label in others and not is_known_as_labels:
         raise UserError(
             f"{file} has no column `label`. If {label} has the labels, set "
@@ -99,25 +90,30 @@ def open_shard(file: Path, role: str, options: Options, survey: Survey) -> Shard
 
 
 def _columns_with_types(file: Path) -> dict[Column, pa.DataType]:
-    """The columns, still without their cells, with the names that Hugging Face's metadata gives to
-    their values.
-    """
-    what = files.other_format(file)
-    if what:
-        raise UserError(f"{file} is not Parquet, but {what}.")
+    """Each column, still without its cells, and its type."""
+    other_format = files.other_format(file)
+    if other_format:
+        raise UserError(f"{file} is not Parquet, but {other_format}.")
     with files.parsing(file):
         schema = pq.read_schema(file)
-        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        features = metadata.get("info", {}).get("features") or {}
-        names = {
-            header: tuple(feature["names"])
-            for header, feature in features.items()
-            if "names" in feature
-        }
-    return {
-        Column(field.name, number, [], names.get(field.name, ())): field.type
-        for number, field in enumerate(schema, 1)
-    }
+        names = _names_of_values(schema)
+    types = {}
+    for number, field in enumerate(schema, 1):
+        column = Column(field.name, number, cells=[], names=names.get(field.name, ()))
+        types[column] = field.type
+    return types
+
+
+def _names_of_values(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
+    """What Hugging Face's metadata calls the values 0, 1 and so on, by the column's header."""
+    metadata = schema.metadata or {}
+    hub_metadata = json.loads(metadata.get(b"huggingface", "{}"))
+    features = hub_metadata.get("info", {}).get("features") or {}
+    names = {}
+    for header, feature in features.items():
+        if "names" in feature:
+            names[header] = tuple(feature["names"])
+    return names
 
 
 def _is_encoded(kind: pa.DataType) -> bool:
@@ -127,19 +123,28 @@ def _is_encoded(kind: pa.DataType) -> bool:
 
 
 def _could_be_labels(column: Column, kind: pa.DataType) -> bool:
-    """Whether a column has one plain value in each row, or has lists under a header such as
-    `labels`.
-    """
+    """Whether a column has plain values, or lists of them under a header such as `labels`."""
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        return columns.key(column.header) in columns.LABEL and not pa.types.is_nested(
-            kind.value_type
-        )
+        is_headed_as_labels = columns.key(column.header) in columns.LABEL
+        return is_headed_as_labels and not pa.types.is_nested(kind.value_type)
     return not (pa.types.is_nested(kind) or _is_encoded(kind))
 
 
-def _joined(labels: list[Any]) -> Any:
-    """A list of labels as one cell. A list of several is refused when the labels are checked."""
-    return labels[0] if len(labels) == 1 else "|".join(map(str, labels))
+def _as_one_value(cell: Any) -> Any:
+    """A cell, with a list of labels made into one value.
+
+    A list of several is refused when the labels are checked.
+    """
+    if not isinstance(cell, list):
+        return cell
+    return cell[0] if len(cell) == 1 else "|".join(map(str, cell))
+
+
+def _path_of_picture(cell: Any) -> str:
+    """The path that is stored with an encoded picture, or ""."""
+    if isinstance(cell, dict) and cell.get("path"):
+        return cell["path"]
+    return ""
 
 
 def _image_column(
@@ -153,12 +158,14 @@ def _image_column(
         )
     if options.file_column:
         return columns.named(file, encoded, "file_column", options.file_column)
-    found = [column for column in encoded if column.header.lower() in ("image", "img")] or encoded
-    if len(found) > 1:
+    headed_as_images = [column for column in encoded if column.header.lower() in ("image", "img")]
+    candidates = headed_as_images or encoded
+    if len(candidates) > 1:
         raise UserError(
-            f"Several columns of {file} have images: {listed(found)}. Name one in data.file_column."
+            f"Several columns of {file} have images: {listed(candidates)}. Name one in "
+            "data.file_column."
         )
-    return found[0]
+    return candidates[0]
 
 
 def _cells(file: Path, header: str) -> Iterator[Any]:
@@ -181,21 +188,21 @@ def _cells(file: Path, header: str) -> Iterator[Any]:
 
 
 def _rows_at_once(file: Path, metadata: pq.FileMetaData) -> int:
-    """Checks the size that a file declares.
+    """Checks the size that a file declares, and returns the number of rows to read in one batch.
 
-    A batch of so many rows stays within the limit, even if all are repeats.
+    Such a batch stays within the limit, even if all its rows are repeats.
     """
-    stored_bytes, rows = file.stat().st_size, metadata.num_rows
+    stored_bytes = file.stat().st_size
+    rows = metadata.num_rows
     row_groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     chunks = [group.column(index) for group in row_groups for index in range(group.num_columns)]
-    chunk_bytes = [
-        max(chunk.total_uncompressed_size, _LEAST_BYTES_A_VALUE * chunk.num_values)
-        for chunk in chunks
-    ]
+    chunk_bytes = []
+    for chunk in chunks:
+        least_chunk_bytes = _LEAST_BYTES_A_VALUE * chunk.num_values
+        chunk_bytes.append(max(chunk.total_uncompressed_size, least_chunk_bytes))
     least_bytes = _LEAST_BYTES_A_PICTURE * rows
-    limits.require_plausible(
-        file, max(sum(chunk_bytes), least_bytes), stored_bytes, rows, held=least_bytes
-    )
+    promised_bytes = max(sum(chunk_bytes), least_bytes)
+    limits.require_plausible(file, promised_bytes, stored_bytes, rows, held=least_bytes)
 
     if_all_repeat = limits.most_bytes(stored_bytes) // max([1, *chunk_bytes])
     on_average = 1 + _BYTES_AT_ONCE * rows // max(1, sum(chunk_bytes))
