@@ -48,8 +48,12 @@ class File(NamedTuple):
 
 
 class Pictures(NamedTuple):
-    """One split's encoded pictures: where the split is, for messages; where they come from; and a
-    way to get them.
+    """One split's encoded pictures.
+
+    Attributes:
+      origin: where the split is, for messages.
+      origins: gives the keys by which the cache knows the pictures.
+      named: gives each picture, with what messages call it.
     """
 
     origin: str
@@ -58,14 +62,15 @@ class Pictures(NamedTuple):
 
     @classmethod
     def of_files(cls, origin: str, paths: Sequence[Path]) -> "Pictures":
-        """For files that each hold one picture."""
+        """The pictures of files that hold one each."""
         origins = functools.cache(lambda: Origins.of_files(paths))
         return cls(origin, origins, lambda: zip(paths, paths, strict=True))
 
 
 def read_pictures(files: Sequence[storage.PathLike], info: DataInfo) -> np.ndarray:
-    """Image files, prepared as a run's test images were: scaled, resized, and cropped or put on its
-    canvas.
+    """Image files, prepared as a run's test images were.
+
+    They are scaled, resized, and cropped or put on the run's canvas.
 
     Args:
       files: N paths.
@@ -91,7 +96,7 @@ def read_pictures(files: Sequence[storage.PathLike], info: DataInfo) -> np.ndarr
 def read_usable(paths: Sequence[Path], info: DataInfo) -> tuple[np.ndarray, dict[int, str]]:
     """As `read_pictures`, with a message for each file that training would refuse, by its index.
 
-    Its image means nothing.
+    The image that is returned for such a file means nothing.
     """
     reading = Reading(info.stored_shape, info.pixel_max, info.resize)
     # Nothing is cached, so the files' states do not matter, and one that has just vanished is only
@@ -106,19 +111,28 @@ def read_usable(paths: Sequence[Path], info: DataInfo) -> tuple[np.ndarray, dict
 
     broken = _faults(decoded.facts, pictures)
     if not info.pixel_max:
-        has_16_bits, peaks = decoded.facts["bits"] == 16, decoded.facts["peak"]
-        # A dark picture is believed only beside one that shows the scale.
-        is_scale_shown = (peaks[has_16_bits] >= _LEAST_16_BIT_PEAK).any()
-        least_peak = _LEAST_16_BIT_PEAK_OF_FEW if is_scale_shown else _LEAST_16_BIT_PEAK
-        is_too_dark = has_16_bits & (peaks < least_peak)
-        for index in np.flatnonzero(is_too_dark).tolist():
-            broken[index] = (
-                f"{text(paths[index])} has 16 bits and reaches only "
-                f"{peaks[index]:g} of 65535, so its scale is unclear. Set data.pixel_max to the "
-                "value of white, such as 4095 for 12 bits, or 65535."
-            )
+        broken |= _unclear_scales(decoded.facts, paths)
+    broken |= decoded.broken
     images = resizing.centre_crop(decoded.read(np.arange(len(paths))), info.shape)
-    return images, dict(sorted((broken | decoded.broken).items()))
+    return images, dict(sorted(broken.items()))
+
+
+def _unclear_scales(facts: np.ndarray, paths: Sequence[Path]) -> dict[int, str]:
+    """A message for each 16-bit picture that is too dark to show its scale, by its index."""
+    has_16_bits = facts["bits"] == 16
+    peaks = facts["peak"]
+    # A dark picture is believed only beside one that shows the scale.
+    is_scale_shown = (peaks[has_16_bits] >= _LEAST_16_BIT_PEAK).any()
+    least_peak = _LEAST_16_BIT_PEAK_OF_FEW if is_scale_shown else _LEAST_16_BIT_PEAK
+    is_too_dark = has_16_bits & (peaks < least_peak)
+    messages = {}
+    for index in np.flatnonzero(is_too_dark).tolist():
+        messages[index] = (
+            f"{text(paths[index])} has 16 bits and reaches only "
+            f"{peaks[index]:g} of 65535, so its scale is unclear. Set data.pixel_max to the "
+            "value of white, such as 4095 for 12 bits, or 65535."
+        )
+    return messages
 
 
 @dataclasses.dataclass
@@ -145,37 +159,23 @@ class Decoder:
 
     def shape(self) -> tuple[int, ...]:
         """The (H, W, C) to train at, from the pictures' headers."""
-
-        def header(picture: Picture) -> Row:
-            return np.zeros(0, np.uint8), tuple(picture_files.header(picture))
-
         headers = {}
         for split, pictures in self.splits.items():
-            job = Job(
-                pictures.origins(),
-                pictures.named,
-                _or_why_not(header),
-                (0,),
-                _HEADER,
-                "opening images",
-            )
-            headers[split] = self._cached(job, "headers")
+            headers[split] = self._cached(_header_job(pictures), "headers")
         if any(result.broken for result in headers.values()):
             # Decoding also finds the files that are cut short, so that the user learns of all at
             # once.
             jobs = [_job(pictures, self._reading((1, 1, 1))) for pictures in self.splits.values()]
-            _refuse_broken(
-                [
-                    message
-                    for job in jobs
-                    for message in decoding_jobs.in_memory(job).broken.values()
-                ]
-            )
+            messages: list[str] = []
+            for job in jobs:
+                messages += decoding_jobs.in_memory(job).broken.values()
+            _refuse_broken(messages)
 
         train = headers["train"].facts
         sizes = list(zip(train["height"].tolist(), train["width"].tolist(), strict=True))
         size = self.options.image_size or resizing.default_size(sizes, self.options.rules)
-        return (*size, 1 if train["is_grey"].all() else 3)
+        channels = 1 if train["is_grey"].all() else 3
+        return (*size, channels)
 
     def decode(
         self, splits: Sequence[str], shape: tuple[int, ...]
@@ -184,17 +184,20 @@ class Decoder:
         results = []
         with Survey(self.survey.root, strict=self.survey.strict) as survey:
             for split in splits:
-                pictures, reading = self.splits[split], self._reading(shape)
+                pictures = self.splits[split]
+                reading = self._reading(shape)
                 result = self._cached(_job(pictures, reading), reading)
                 if not result.broken:
-                    self._check_scale(pictures.origin, result.facts, split == splits[0], survey)
+                    is_first = split == splits[0]
+                    self._check_scale(pictures.origin, result.facts, is_first, survey)
                     faults = list(_faults(result.facts, pictures).values())
                     if faults:
                         survey.problem(_with_advice(faults))
                 # Grey pictures are often saved in colour. The model then gets one channel, for
                 # every split.
                 if split == "train" and not self.options.run and result.facts["is_grey"].all():
-                    result, shape = _first_channel(result), (*shape[:2], 1)
+                    result = _first_channel(result)
+                    shape = (*shape[:2], 1)
                 results.append(result)
 
             _refuse_broken([message for result in results for message in result.broken.values()])
@@ -205,25 +208,21 @@ class Decoder:
 
     def _reading(self, shape: tuple[int, ...]) -> Reading:
         options = self.options
-        return Reading(
-            shape,
-            options.pixel_max or options.pixel_max_of_run,
-            options.resize,
-            options.rules.follows_tags,
-        )
+        pixel_max = options.pixel_max or options.pixel_max_of_run
+        return Reading(shape, pixel_max, options.resize, options.rules.follows_tags)
 
     def _cached(self, job: Job, how: object) -> Decoded:
         return image_cache.decoded(job, (self.survey.root.resolve(), how), self.options.cache)
 
     def _check_scale(self, origin: str, facts: np.ndarray, is_first: bool, survey: Survey) -> None:
         """Refuses an unclear value of white."""
-        given, of_run = self.options.pixel_max, self.options.pixel_max_of_run
-        peaks = {
-            bits: float(facts["peak"][facts["bits"] == bits].max())
-            for bits in set(facts["bits"].tolist())
-        }
+        given = self.options.pixel_max
+        is_white_known = bool(given or self.options.pixel_max_of_run)
+        peaks = {}
+        for bits in set(facts["bits"].tolist()):
+            peaks[bits] = float(facts["peak"][facts["bits"] == bits].max())
         least_peak = _LEAST_16_BIT_PEAK if is_first else _LEAST_16_BIT_PEAK_OF_FEW
-        if not (given or of_run) and 16 in peaks and peaks[16] < least_peak:
+        if not is_white_known and 16 in peaks and peaks[16] < least_peak:
             survey.problem(
                 f"The 16-bit images in {origin} reach only {peaks[16]:g} of 65535, so their scale "
                 "is unclear. Set data.pixel_max to the value of white, such as 4095 for 12 bits, "
@@ -241,6 +240,16 @@ class Decoder:
             )
 
 
+def _header_job(pictures: Pictures) -> Job:
+    """A job that gives each picture's header as its facts, and no pixels."""
+
+    def header(picture: Picture) -> Row:
+        return np.zeros(0, np.uint8), tuple(picture_files.header(picture))
+
+    decode = _or_why_not(header)
+    return Job(pictures.origins(), pictures.named, decode, (0,), _HEADER, "opening images")
+
+
 def _job(pictures: Pictures, reading: Reading) -> Job:
     channels = reading.shape[2]
     if channels not in (1, 3):
@@ -250,7 +259,7 @@ def _job(pictures: Pictures, reading: Reading) -> Job:
 
 
 def _or_why_not(read: Callable[[Picture], Row]) -> Callable[[Named], Row | str]:
-    """`read`, which gives a message for a broken picture."""
+    """Wraps `read`, so that a broken picture gives a message and does not raise."""
 
     def attempt(named: Named) -> Row | str:
         name, picture = named
@@ -268,25 +277,23 @@ def _first_channel(decoded: Decoded) -> Decoded:
 
 def _faults(facts: np.ndarray, pictures: Pictures) -> dict[int, str]:
     """A message for each picture that was decoded, but cannot be used, by its index."""
-    faults = {
-        index: fault
-        for fact, fault in _FAULTS.items()
-        for index in np.flatnonzero(facts[fact]).tolist()
-    }
+    faults = {}
+    for fact, fault in _FAULTS.items():
+        for index in np.flatnonzero(facts[fact]).tolist():
+            faults[index] = fault
     if not faults:
         return {}
-    return {
-        index: f"{text(name)} {faults[index]}."
-        for index, (name, _) in enumerate(pictures.named())
-        if index in faults
-    }
+    messages = {}
+    for index, (name, _) in enumerate(pictures.named()):
+        if index in faults:
+            messages[index] = f"{text(name)} {faults[index]}."
+    return messages
 
 
 def _with_advice(messages: Sequence[str]) -> str:
     them = "it" if len(messages) == 1 else f"these {len(messages):,}"
-    return "\n".join(
-        [*messages, f"Fix or remove {them}. In training, data.exclude also leaves files out."]
-    )
+    advice = f"Fix or remove {them}. In training, data.exclude also leaves files out."
+    return "\n".join([*messages, advice])
 
 
 def _refuse_broken(messages: Sequence[str]) -> None:

@@ -21,7 +21,7 @@ class FoundImages(NamedTuple):
       labels: int32 [N], indices into `classes`.
       groups: text [N], or None without `data.groups`.
       shape: gives the (H, W, C) to train at.
-      decode: (some splits, a shape) -> their images, and facts with each one's `key` and
+      decode: (some splits, a shape) -> their images, and facts with each image's `key` and
           `signature`. The splits follow each other, each in the rows' order.
       places: as in `Table`.
     """

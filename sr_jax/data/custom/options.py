@@ -8,9 +8,7 @@ from sr_jax.data.types import DataInfo
 from sr_jax.errors import UserError
 
 AS_THEY_ARE = "folders"
-"""The value of `labels` which says that the folders are the classes, whatever their names and
-contents.
-"""
+"""With this as `labels`, the folders are the classes, whatever their names and contents."""
 
 
 class Options(NamedTuple):

@@ -1,6 +1,4 @@
-"""Picks the reader for what lies at a path, and gives its images to a run: to train on, or as a
-test set.
-"""
+"""Picks the reader for a path, and gives its images to a run, to train on or as a test set."""
 
 import contextlib
 import shlex
@@ -26,7 +24,7 @@ WHAT_IS_READ = (
     "files"
 )
 _MOST_ILLUSTRATIONS = 3
-"""So many pictures beside the files of a data set only show what is in it."""
+"""Up to this many pictures beside the files of a data set are taken to be illustrations of it."""
 
 
 def source(path: str, options: Options, strict: bool = True) -> Source:
@@ -91,7 +89,7 @@ def load_test_set(
         raise UserError(f"pixel_max must be a number above 0, not {pixel_max!r}.")
     patterns = exclude.split(",") if isinstance(exclude, str) else exclude
     options = Options(
-        labels=labels and str(labels),
+        labels=str(labels) if labels else None,
         file_column=file_column,
         label_column=label_column,
         exclude=tuple(pattern.strip() for pattern in patterns if pattern.strip()),
@@ -122,10 +120,9 @@ def read_test_set(
                 "leave those images out."
             )
     table = found.table([split], info.stored_shape)
-    as_in_run = np.array([label_of.get(text(name), -1) for name in found.classes], np.int32)
-    return table._replace(
-        images=resizing.centre_crop(table.images, info.shape), labels=as_in_run[table.labels]
-    )
+    images = resizing.centre_crop(table.images, info.shape)
+    label_in_run = np.array([label_of.get(text(name), -1) for name in found.classes], np.int32)
+    return table._replace(images=images, labels=label_in_run[table.labels])
 
 
 def _split_to_test(found: FoundImages, split: str | None, survey: Survey) -> str:
@@ -171,18 +168,15 @@ def _check_classes(found: FoundImages) -> None:
 def _warn_of_held_out_beside(root: Path) -> None:
     """Tells the user who gave `data.path=cats/train` that `cats/test` is not read."""
     root = root.absolute()
-    own = split_name(root.stem)
-    if own.role != "train":
+    root_name = split_name(root.stem)
+    if root_name.role != "train":
         return
-    with contextlib.suppress(UserError):  # The folder above may not be ours to list.
-        siblings = {
-            path: split_name(path.stem)
-            for path in files.visible(root.parent)
-            if path.suffix == root.suffix
-        }
-        held_out = [
-            path for path, name in siblings.items() if name.is_held_out and name.rest == own.rest
-        ]
+    with contextlib.suppress(UserError):  # The user may not be allowed to list the folder above.
+        held_out = []
+        for sibling in files.visible(root.parent):
+            name = split_name(sibling.stem)
+            if sibling.suffix == root.suffix and name.is_held_out and name.rest == root_name.rest:
+                held_out.append(sibling)
         if held_out:
             parent = shlex.quote(str(root.parent))
             console.warn(f"{listed(held_out)} is not used. To use it, set data.path={parent}.")
@@ -200,21 +194,18 @@ def _find(root: Path, options: Options, survey: Survey) -> FoundImages:
         raise UserError(
             f"{root} is one {kind or 'image'} file. Give the folder of the whole data set."
         )
-    raise UserError(
-        f"{root} is {files.other_format(root) or 'of an unknown kind'}. What is read: "
-        f"{WHAT_IS_READ}."
-    )
+    description = files.other_format(root) or "of an unknown kind"
+    raise UserError(f"{root} is {description}. What is read: {WHAT_IS_READ}.")
 
 
 def _find_in_folder(top: Folder, options: Options, survey: Survey) -> FoundImages:
     pictures = top.all_images()
     data_files = _data_files(top, has_pictures=bool(pictures))
-    are_illustrations = (
-        data_files and len(pictures) <= _MOST_ILLUSTRATIONS and len(top.with_images) <= 1
-    )
+    are_few = len(pictures) <= _MOST_ILLUSTRATIONS and len(top.with_images) <= 1
+    are_illustrations = are_few and bool(data_files)
     has_pictures = bool(pictures) and not are_illustrations
 
-    readings = [f"{kind} ({survey.names(some[:3])})" for kind, some in data_files.items()]
+    readings = [f"{kind} ({survey.names(paths[:3])})" for kind, paths in data_files.items()]
     if has_pictures:
         readings.append(f"image files ({survey.name(pictures[0])}, ...)")
     if len(readings) > 1 and not (has_pictures and options.labels):
@@ -236,23 +227,27 @@ def _find_in_folder(top: Folder, options: Options, survey: Survey) -> FoundImage
 
 def _data_files(top: Folder, has_pictures: bool) -> dict[str, list[Path]]:
     """The files under `top` that hold many images each, by their kind."""
-    others = [file for file in top.all_others() if not (has_pictures and file.name in HUB_TABLES)]
-    by_kind = {
-        kind: [file for file in others if _kind(file) == kind] for kind in ("IDX", "Parquet", "npz")
-    }
+    by_kind: dict[str, list[Path]] = {"IDX": [], "Parquet": [], "npz": []}
+    for file in top.all_others():
+        kind = _kind(file)
+        is_table_of_labels = has_pictures and file.name in HUB_TABLES
+        if kind and not is_table_of_labels:
+            by_kind[kind].append(file)
     # Beside other data, an .npz is often only features or statistics of it.
     if has_pictures or by_kind["IDX"] or by_kind["Parquet"]:
-        by_kind["npz"] = [
-            file for file in by_kind["npz"] if file.parent == top.path and npz.holds_images(file)
-        ]
-    return {kind: some for kind, some in by_kind.items() if some}
+        at_top = [file for file in by_kind["npz"] if file.parent == top.path]
+        by_kind["npz"] = [file for file in at_top if npz.holds_images(file)]
+    return {kind: paths for kind, paths in by_kind.items() if paths}
 
 
 def _nothing_to_read(top: Folder) -> UserError:
-    one_of_each_suffix = {file.suffix.lower(): file for file in reversed(top.all_others())}
+    first_with_suffix: dict[str, Path] = {}
+    for file in top.all_others():
+        first_with_suffix.setdefault(file.suffix.lower(), file)
     lines = [f"{top.path} has no images to read. What is read: {WHAT_IS_READ}."]
-    for file in sorted(one_of_each_suffix.values())[:10]:
-        lines.append(f"{file} is {files.other_format(file) or 'not named as an image is'}.")
+    for file in sorted(first_with_suffix.values())[:10]:
+        description = files.other_format(file) or "not named as an image is"
+        lines.append(f"{file} is {description}.")
     return UserError("\n".join(lines))
 
 

@@ -28,12 +28,23 @@ def matches(pattern: str, name: str) -> bool:
     """Whether a pattern of `data.exclude` matches a path from the root, or the end of one."""
     parts = name.split("/")
     endings = ("/".join(parts[start:]) for start in range(len(parts)))
-    return any(ending == pattern or fnmatch.fnmatchcase(ending, pattern) for ending in endings)
+    return any(_matches_whole(pattern, ending) for ending in endings)
+
+
+def _matches_whole(pattern: str, name: str) -> bool:
+    # A name with brackets in it does not match itself as a pattern.
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def _normalised(pattern: str) -> str:
+    """A pattern with forward slashes, and without `./` at its start or `/` at its end."""
+    return text(pattern).replace("\\", "/").removeprefix("./").rstrip("/")
 
 
 class Survey:
-    """A context manager. At its end, it prints what was left out, and raises all the problems as
-    one error.
+    """A context manager that collects what is left out, and the problems with the data.
+
+    At its end, it prints what was left out, and raises all the problems as one error.
 
     Args:
       root: the file or folder that is read. Names are shown relative to it.
@@ -49,10 +60,7 @@ class Survey:
         self.root = root
         self.strict = strict
         self.excluded: list[Path] = []
-        self._patterns = {
-            given: text(given).replace("\\", "/").removeprefix("./").rstrip("/")
-            for given in exclude
-        }
+        self._patterns = {given: _normalised(given) for given in exclude}
         self._used_patterns: set[str] = set()
         self._left_out: dict[str, list[Path | str]] = collections.defaultdict(list)
         self._problems: list[str] = []
@@ -95,13 +103,10 @@ class Survey:
 
         If so, the entry is left out.
         """
-        matching = [
-            given
-            for given, pattern in self._patterns.items()
-            if matches(pattern, self.name(entry))
-            or text(entry) == pattern
-            or fnmatch.fnmatchcase(text(entry), pattern)
-        ]
+        matching = []
+        for given, pattern in self._patterns.items():
+            if matches(pattern, self.name(entry)) or _matches_whole(pattern, text(entry)):
+                matching.append(given)
         if not matching:
             return False
         self._used_patterns.update(matching)
@@ -112,13 +117,11 @@ class Survey:
 
     def name(self, entry: Path | str) -> str:
         """An entry's path from the root."""
-        depth = len(self.root.parts)  # Comparing parts is many times faster than `relative_to`.
-        if (
-            isinstance(entry, Path)
-            and entry != self.root
-            and entry.parts[:depth] == self.root.parts
-        ):
-            return text("/".join(entry.parts[depth:]))
+        if isinstance(entry, Path) and entry != self.root:
+            # Comparing parts is many times faster than `relative_to`.
+            depth = len(self.root.parts)
+            if entry.parts[:depth] == self.root.parts:
+                return text("/".join(entry.parts[depth:]))
         return text(entry)
 
     def names(self, entries: Iterable[Path | str]) -> str:
@@ -129,11 +132,10 @@ class Survey:
         names = sorted({self.name(entry) for entry in entries})
         if len(names) <= _MOST_NAMED:
             return ", ".join(names)
-        kinds = collections.defaultdict(list)
+        by_pattern = collections.defaultdict(list)
         for path in map(PurePosixPath, names):
-            kinds[path.parent / f"*{path.suffix}"].append(path)
-        shown = (
-            listed(some) if len(some) <= 3 else f"{len(some):,} of {kind}"
-            for kind, some in kinds.items()
-        )
+            by_pattern[path.parent / f"*{path.suffix}"].append(path)
+        shown = []
+        for pattern, paths in by_pattern.items():
+            shown.append(listed(paths) if len(paths) <= 3 else f"{len(paths):,} of {pattern}")
         return f"{len(names):,} entries ({listed(shown)})"
