@@ -1,5 +1,6 @@
-"""The PyTorch baseline: the paper's networks and two more, channels-last, with each layer's votes
-from one einsum.
+"""The PyTorch baseline: the paper's networks, CapsNet and ResNet-18.
+
+They run channels-last, and each layer's votes come from one einsum.
 
 The parameters of the paper's networks have the names and shapes of the authors' checkpoints,
 so that `check` can load their numbers.
@@ -9,6 +10,7 @@ import itertools
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,9 @@ from torch.nn import functional as F
 
 from cases import CLASSES, Case
 
-POSE, ITERATIONS, TINY = 16, 3, 1e-12
+POSE = 16
+ITERATIONS = 3
+TINY = 1e-12
 
 
 def he(*shape: int) -> nn.Parameter:
@@ -35,18 +39,17 @@ def squash(s: Tensor) -> Tensor:
 
 
 class SelfRouting(nn.Module):
-    """Like the other two: poses [B, N, C] and activations [B, N] -> [B, M, D] and [B, M]."""
+    """Like every routing here: poses [B, N, C] and activations [B, N] -> [B, M, D] and [B, M]."""
 
     def __init__(self, n: int, m: int, is_last: bool) -> None:
         super().__init__()
         self.W1 = None if is_last else he(n, m * POSE, POSE)
-        self.W2, self.b2 = (
-            nn.Parameter(torch.zeros(n, m, POSE)),
-            nn.Parameter(torch.zeros(1, 1, n, m)),
-        )
+        self.W2 = nn.Parameter(torch.zeros(n, m, POSE))
+        self.b2 = nn.Parameter(torch.zeros(1, 1, n, m))
 
     def forward(self, u: Tensor, a: Tensor) -> tuple[Tensor | None, Tensor]:
-        w = (torch.einsum("nmc,bnc->bnm", self.W2, u) + self.b2[0]).softmax(2) * a[..., None]
+        logits = torch.einsum("nmc,bnc->bnm", self.W2, u) + self.b2[0]
+        w = logits.softmax(2) * a[..., None]
         mass = w.sum(1)
         activation = mass / a.sum(1, keepdim=True)
         if self.W1 is None:
@@ -62,7 +65,8 @@ class DynamicRouting(nn.Module):
 
     def forward(self, u: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         votes = torch.einsum("nkc,bnc->bnk", self.W, u).unflatten(2, (-1, POSE))
-        pose, logits = squash(votes.sum(1) / votes.shape[2]), 0  # The first softmax is of zeros.
+        pose = squash(votes.sum(1) / votes.shape[2])  # The first softmax is of zeros.
+        logits = 0
         for _ in range(ITERATIONS - 1):
             logits = logits + (votes * pose[:, None]).sum(3)
             pose = squash((logits.softmax(2)[..., None] * votes).sum(1))
@@ -73,10 +77,8 @@ class EMRouting(nn.Module):
     def __init__(self, n: int, m: int, is_last: bool) -> None:
         super().__init__()
         self.W = he(n, m, 4, 4)
-        self.beta_u, self.beta_a = (
-            nn.Parameter(torch.zeros(1, 1, m, 1)),
-            nn.Parameter(torch.zeros(1, 1, m)),
-        )
+        self.beta_u = nn.Parameter(torch.zeros(1, 1, m, 1))
+        self.beta_a = nn.Parameter(torch.zeros(1, 1, m))
 
     def forward(self, u: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         votes = torch.einsum("bnpk,nmkq->bnmpq", u.unflatten(2, (4, 4)), self.W).flatten(3)
@@ -88,9 +90,9 @@ class EMRouting(nn.Module):
             squares = (votes - mu) ** 2
             var = (share * squares).sum(1, keepdim=True) + TINY
             log_deviation = 0.5 * var.log()
-            logit = (
-                0.01 * (1 - 0.95**t) * (self.beta_a - mass * (self.beta_u + log_deviation).sum(3))
-            )
+            cost = mass * (self.beta_u + log_deviation).sum(3)
+            inverse_temperature = 0.01 * (1 - 0.95**t)
+            logit = inverse_temperature * (self.beta_a - cost)
             if t < ITERATIONS:
                 log_density = -log_deviation.sum(3) - (squares * (0.5 / var)).sum(3)
                 w = a[..., None] * (F.logsigmoid(logit) + log_density).softmax(2)
@@ -104,14 +106,35 @@ class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.extra = (outputs - inputs) // 2
-        self.conv1, self.bn1 = conv(inputs, outputs, outputs // inputs), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv1 = conv(inputs, outputs, stride=outputs // inputs)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = conv(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
+
+    def residual(self, x: Tensor) -> Tensor:
+        x = F.relu(self.bn1(self.conv1(x)))
+        return self.bn2(self.conv2(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = (
-            F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
-        )
-        return F.relu(shortcut + self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
+        shortcut = x
+        if self.extra:
+            shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra))
+        return F.relu(shortcut + self.residual(x))
+
+
+def stage(inputs: int, outputs: int) -> nn.Sequential:
+    """Three blocks of ResNet-20."""
+    return nn.Sequential(Block(inputs, outputs), Block(outputs, outputs), Block(outputs, outputs))
+
+
+def convnet(colours: int, channels: int) -> nn.Sequential:
+    """Six convolutions, of which every second has a stride of 2."""
+    layers = nn.Sequential()
+    widths = [colours, *(factor * channels for factor in (1, 2, 2, 4, 4, 8))]
+    for index, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        stride = 2 if index % 2 else 1
+        layers.extend([conv(inputs, outputs, stride), nn.BatchNorm2d(outputs), nn.ReLU()])
+    return layers
 
 
 def windows(x: Tensor, stride: int) -> Tensor:
@@ -137,72 +160,82 @@ class Network(nn.Module):
         classes: int = CLASSES,
     ) -> None:
         super().__init__()
-        self.head, self.is_resnet = head, backbone == "resnet20"
+        self.head = head
+        self.is_resnet = backbone == "resnet20"
         height, width, colours = image_shape
         if self.is_resnet:
-            self.conv1, self.bn1 = conv(colours, channels), nn.BatchNorm2d(channels)
-            self.layer1, self.layer2, self.layer3 = (
-                nn.Sequential(Block(before, after), Block(after, after), Block(after, after))
-                for before, after in (
-                    (channels, channels),
-                    (channels, 2 * channels),
-                    (2 * channels, 4 * channels),
-                )
-            )
-            features, stride = 4 * channels, 4
+            self.conv1 = conv(colours, channels)
+            self.bn1 = nn.BatchNorm2d(channels)
+            self.layer1 = stage(channels, channels)
+            self.layer2 = stage(channels, 2 * channels)
+            self.layer3 = stage(2 * channels, 4 * channels)
+            features = 4 * channels
+            stride = 4
         else:
-            self.layers = nn.Sequential()
-            widths = [colours, *(factor * channels for factor in (1, 2, 2, 4, 4, 8))]
-            for index, (before, after) in enumerate(itertools.pairwise(widths)):
-                self.layers.extend(
-                    [conv(before, after, 1 + index % 2), nn.BatchNorm2d(after), nn.ReLU()]
-                )
-            features, stride = 8 * channels, 8
+            self.layers = convnet(colours, channels)
+            features = 8 * channels
+            stride = 8
         if head == "avgpool":
             self.fc = nn.Linear(features, classes)
             return
-        self.conv_pose, self.bn_pose = (
-            conv(features, capsules * POSE),
-            nn.BatchNorm2d(capsules * POSE),
-        )
+
+        self.conv_pose = conv(features, capsules * POSE)
+        self.bn_pose = nn.BatchNorm2d(capsules * POSE)
         if head != "dynamic":
-            self.conv_a, self.bn_a = conv(features, capsules), nn.BatchNorm2d(capsules)
+            self.conv_a = conv(features, capsules)
+            self.bn_a = nn.BatchNorm2d(capsules)
             self.norm_layers = nn.ModuleList(
                 nn.BatchNorm2d(capsules * POSE) for _ in range(depth - 1)
             )
+        routing = ROUTINGS[head]
         self.conv_layers = nn.ModuleList(
-            ROUTINGS[head](9 * capsules, capsules, False) for _ in range(depth - 1)
+            routing(9 * capsules, capsules, is_last=False) for _ in range(depth - 1)
         )
-        stride *= 1 if depth == 1 else 2
-        self.fc = ROUTINGS[head](
-            math.ceil(height / stride) * math.ceil(width / stride) * capsules, classes, True
-        )
+        if depth > 1:
+            stride *= 2  # The first ConvCaps layer halves the grid.
+        positions = math.ceil(height / stride) * math.ceil(width / stride)
+        self.fc = routing(positions * capsules, classes, is_last=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (
-            self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x))))))
-            if self.is_resnet
-            else self.layers(x)
-        )
+        x = self._features(x)
         if self.head == "avgpool":
             return self.fc(x.mean((2, 3))).log_softmax(1)
-        batch, pose = len(x), self.bn_pose(self.conv_pose(x)).permute(0, 2, 3, 1)
+        batch = len(x)
+        pose, a = self._primary_capsules(x)
+        for index in range(len(self.conv_layers)):
+            pose, a = self._conv_capsules(index, pose, a)
+        _, scores = self.fc(pose.reshape(batch, -1, POSE), a.reshape(batch, -1))
+        return (scores / scores.sum(1, keepdim=True)).log()
+
+    def _features(self, x: Tensor) -> Tensor:
+        if not self.is_resnet:
+            return self.layers(x)
+        x = F.relu(self.bn1(self.conv1(x)))
+        return self.layer3(self.layer2(self.layer1(x)))
+
+    def _primary_capsules(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Features -> poses [B, H, W, capsules · POSE] and activations [B, H, W, capsules]."""
+        pose = self.bn_pose(self.conv_pose(x)).permute(0, 2, 3, 1)
         if self.head == "dynamic":
             pose = squash(pose.unflatten(3, (-1, POSE))).flatten(3)
             a = pose[..., ::POSE].detach()  # Unused but for its shape.
         else:
             a = self.bn_a(self.conv_a(x)).sigmoid().permute(0, 2, 3, 1)
-        for index, layer in enumerate(self.conv_layers):
-            cut_pose, cut_a = (windows(v, 2 if index == 0 else 1).flatten(1) for v in (pose, a))
-            side = math.isqrt(len(cut_a) // batch)
-            pose, a = (
-                v.reshape(batch, side, side, -1)
-                for v in layer(cut_pose.unflatten(1, (-1, POSE)), cut_a)
-            )
-            if self.head != "dynamic":
-                pose = self.norm_layers[index](pose.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        _, scores = self.fc(pose.reshape(batch, -1, POSE), a.reshape(batch, -1))
-        return (scores / scores.sum(1, keepdim=True)).log()
+        return pose, a
+
+    def _conv_capsules(self, index: int, pose: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+        """Routes each 3×3 window of a square grid through the ConvCaps layer `index`."""
+        batch = len(pose)
+        stride = 2 if index == 0 else 1
+        cut_pose = windows(pose, stride).flatten(1)
+        cut_a = windows(a, stride).flatten(1)
+        pose, a = self.conv_layers[index](cut_pose.unflatten(1, (-1, POSE)), cut_a)
+        side = math.isqrt(len(cut_a) // batch)
+        pose = pose.reshape(batch, side, side, -1)
+        a = a.reshape(batch, side, side, -1)
+        if self.head != "dynamic":
+            pose = self.norm_layers[index](pose.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return pose, a
 
 
 class CapsNet(nn.Module):
@@ -210,11 +243,13 @@ class CapsNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.conv, self.primary = nn.Conv2d(1, 256, 9), nn.Conv2d(256, 256, 9, 2)
-        self.fc = DynamicRouting(6 * 6 * 32, CLASSES, True, entries=8)
+        self.conv = nn.Conv2d(1, 256, 9)
+        self.primary = nn.Conv2d(256, 256, 9, 2)
+        self.fc = DynamicRouting(6 * 6 * 32, CLASSES, is_last=True, entries=8)
 
     def forward(self, x: Tensor) -> Tensor:
-        pose = squash(self.primary(F.relu(self.conv(x))).permute(0, 2, 3, 1).reshape(len(x), -1, 8))
+        x = self.primary(F.relu(self.conv(x)))
+        pose = squash(x.permute(0, 2, 3, 1).reshape(len(x), -1, 8))
         _, scores = self.fc(pose, pose[..., 0])
         return (scores / scores.sum(1, keepdim=True)).log()
 
@@ -228,7 +263,7 @@ class ProjectingBlock(Block):
         self.shortcut = nn.Sequential(*(projection if self.extra else []))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.shortcut(x) + self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
+        return F.relu(self.shortcut(x) + self.residual(x))
 
 
 def resnet18() -> nn.Module:
@@ -238,28 +273,18 @@ def resnet18() -> nn.Module:
         nn.ReLU(),
         nn.MaxPool2d(3, 2, 1),
     ]
-    blocks = [
-        ProjectingBlock(*widths)
-        for widths in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
-    ]
-    return nn.Sequential(
-        *stem,
-        *blocks,
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(512, CLASSES),
-        nn.LogSoftmax(1),
-    )
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    blocks = [ProjectingBlock(inputs, outputs) for inputs, outputs in itertools.pairwise(widths)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES), nn.LogSoftmax(1)]
+    return nn.Sequential(*stem, *blocks, *head)
 
 
 def of_case(case: Case) -> nn.Module:
     if case.backbone == "capsnet":
         return CapsNet()
-    return (
-        resnet18()
-        if case.backbone == "resnet18"
-        else Network(case.backbone, case.head, case.depth, case.image_shape)
-    )
+    if case.backbone == "resnet18":
+        return resnet18()
+    return Network(case.backbone, case.head, case.depth, case.image_shape)
 
 
 def channels_last(network: nn.Module) -> nn.Module:
@@ -270,27 +295,45 @@ def channels_last(network: nn.Module) -> nn.Module:
 
 
 def check(file: Path) -> float:
-    """The largest relative error, in float64, against the outputs and training losses of the
-    authors' code.
-    """
+    """The largest relative error, in float64, against the authors' outputs and training losses."""
     golden = np.load(file)
     meta = json.loads(str(golden["meta"]))
-    sizes = {key: meta[key] for key in ("capsules", "channels", "classes")}
-    network = Network(
-        meta["backbone"], meta["head"], meta["depth"], golden["images"].shape[1:], **sizes
-    ).double()
-    wanted = [name for name in network.state_dict() if not name.endswith("num_batches_tracked")]
-    network.load_state_dict(
-        {name: torch.tensor(golden[f"state/{name}"]) for name in wanted}, strict=False
+    network = _authors_network(golden, meta)
+    standardised = (golden["images"] / 255 - meta["mean"]) / meta["std"]
+    images = torch.tensor(standardised).permute(0, 3, 1, 2)
+    labels = torch.tensor(golden["labels"]).long()
+    log_probs = network.eval()(images).detach().numpy()
+    losses = _training_losses(network, images, labels)
+    return max(
+        _relative_error(log_probs, golden["eval/log_probs"]),
+        _relative_error(losses, golden["train/losses"]),
     )
-    images = torch.tensor((golden["images"] / 255 - meta["mean"]) / meta["std"]).permute(0, 3, 1, 2)
-    log_probs, losses = network.eval()(images).detach().numpy(), []
-    optimizer = torch.optim.SGD(network.train().parameters(), 0.01, momentum=0.9, weight_decay=0.01)
+
+
+def _authors_network(golden: Any, meta: dict[str, Any]) -> nn.Module:
+    """The network that `meta` describes, in float64, with the weights in `golden`."""
+    sizes = {key: meta[key] for key in ("capsules", "channels", "classes")}
+    image_shape = golden["images"].shape[1:]
+    network = Network(meta["backbone"], meta["head"], meta["depth"], image_shape, **sizes).double()
+    names = [name for name in network.state_dict() if not name.endswith("num_batches_tracked")]
+    state = {name: torch.tensor(golden[f"state/{name}"]) for name in names}
+    network.load_state_dict(state, strict=False)
+    return network
+
+
+def _training_losses(network: nn.Module, images: Tensor, labels: Tensor) -> list[float]:
+    """The losses of four steps of SGD on one batch."""
+    network.train()
+    optimizer = torch.optim.SGD(network.parameters(), 0.01, momentum=0.9, weight_decay=0.01)
+    losses = []
     for _ in range(4):
         optimizer.zero_grad()
-        loss = F.nll_loss(network(images), torch.tensor(golden["labels"]).long())
+        loss = F.nll_loss(network(images), labels)
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    pairs = ((log_probs, golden["eval/log_probs"]), (losses, golden["train/losses"]))
-    return max(float(np.abs(ours - theirs).max() / np.abs(theirs).max()) for ours, theirs in pairs)
+    return losses
+
+
+def _relative_error(actual: np.ndarray | list[float], expected: np.ndarray) -> float:
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
