@@ -34,12 +34,11 @@ from sr_jax.data import Examples, open_source
 from sr_jax.kernels import platforms
 from sr_jax.runtime.devices import on_one_device
 
-RESULTS, PAGE = (
-    Path(__file__).with_name("census.json"),
-    Path(__file__).parents[2] / "docs/kernels.md",
-)
+RESULTS = Path(__file__).with_name("census.json")
+PAGE = Path(__file__).parents[2] / "docs/kernels.md"
 BATCH = 64
-IMPLEMENTATIONS, DTYPES = ("fast", "pallas"), ("float32", "bfloat16")
+IMPLEMENTATIONS = ("fast", "pallas")
+DTYPES = ("float32", "bfloat16")
 _STEP_COLUMNS = {"moved_mb": "MB moved", "launches": "launches", "temporary_mb": "temporary MB"}
 _KERNEL_COLUMNS = {"registers": "registers", "shared_kb": "shared KB", "read_mb": "MB read"}
 Row = dict[str, Any]
@@ -50,36 +49,15 @@ def measure(card: str, model: str, implementation: str, dtype: str, heaviest: in
 
     `model` is in PAPER, or a config.
     """
-    changes = {
-        "train.batch_size": BATCH,
-        "model.implementation": implementation,
-        "model.dtype": dtype,
-    }
-    if model in PAPER:
-        changes["model.head"], changes["model.depth"] = PAPER[model].head, PAPER[model].depth
-    resolved = resolve(config.load("cifar10_sr" if model in PAPER else model, changes))
-    device, steps = census_cards.device(card), platforms.ACCELERATOR.steps_per_dispatch
-    info = open_source(resolved).info
-    channels, images = info.shape[2], steps * BATCH
-    info = dataclasses.replace(
-        info, mean=(0.5,) * channels, std=(0.25,) * channels, examples={"train": images}
-    )
-    with platforms.tracing_for("gpu"):
-        task = task_of(resolved, network_of(resolved, info), info)
-        *inputs, _ = task.input_shapes(BATCH)
-    data = Examples(
-        np.zeros((images, *(info.stored_shape or info.shape)), np.uint8), np.zeros(images, np.int32)
-    )
-    inputs += jax.eval_shape(lambda: (data, np.zeros((steps, BATCH), np.int32)))
-    dispatch = on_one_device(
-        functools.partial(task.steps_on_device, steps), device, donate_argnums=(0, 1)
-    )
+    resolved = _config(model, implementation, dtype)
+    device = census_cards.device(card)
+    steps = platforms.ACCELERATOR.steps_per_dispatch
+    dispatch, inputs = _train_steps(resolved, steps, device)
     jaxpr, compiled, report = census_cards.compile_for(card, dispatch, *inputs)
     launches, moved, waits = census_cards.count(compiled.as_text())
     for name, size in moved.most_common(heaviest):
-        print(
-            f"{size / steps / 1e6:8.1f} MB {launches[name] / steps:5.1f} × {name}", file=sys.stderr
-        )
+        megabytes = size / steps / 1e6
+        print(f"{megabytes:8.1f} MB {launches[name] / steps:5.1f} × {name}", file=sys.stderr)
     return {
         "card": card,
         "model": model,
@@ -93,13 +71,42 @@ def measure(card: str, model: str, implementation: str, dtype: str, heaviest: in
     }
 
 
+def _config(model: str, implementation: str, dtype: str) -> config.Config:
+    changes = {
+        "train.batch_size": BATCH,
+        "model.implementation": implementation,
+        "model.dtype": dtype,
+    }
+    if model not in PAPER:
+        return resolve(config.load(model, changes))
+    changes |= {"model.head": PAPER[model].head, "model.depth": PAPER[model].depth}
+    return resolve(config.load("cifar10_sr", changes))
+
+
+def _train_steps(resolved: config.Config, steps: int, device: Any) -> tuple[Any, list[Any]]:
+    """The jitted function that does `steps` train steps, and the shapes of its arguments."""
+    info = open_source(resolved).info
+    channels = info.shape[2]
+    images = steps * BATCH
+    info = dataclasses.replace(
+        info, mean=(0.5,) * channels, std=(0.25,) * channels, examples={"train": images}
+    )
+    with platforms.tracing_for("gpu"):
+        task = task_of(resolved, network_of(resolved, info), info)
+        *inputs, _ = task.input_shapes(BATCH)
+    image_shape = info.stored_shape or info.shape
+    data = Examples(np.zeros((images, *image_shape), np.uint8), np.zeros(images, np.int32))
+    inputs += jax.eval_shape(lambda: (data, np.zeros((steps, BATCH), np.int32)))
+    run_steps = functools.partial(task.steps_on_device, steps)
+    return on_one_device(run_steps, device, donate_argnums=(0, 1)), inputs
+
+
 def _table(labels: list[str], columns: dict[str, str], rows: list[Row]) -> str:
     """Rows that have the same labels share a line, with columns for each card."""
     lines: dict[tuple[str, ...], Row] = {}
     for row in rows:
-        line = lines.setdefault(
-            tuple(row[label] for label in labels), {label: row[label] for label in labels}
-        )
+        named = {label: row[label] for label in labels}
+        line = lines.setdefault(tuple(named.values()), named)
         line |= {f"{row['card'].upper()} {title}": row[key] for key, title in columns.items()}
     return tabulate(lines.values(), "keys", "pipe", intfmt=",")
 
@@ -108,57 +115,53 @@ def render(results: dict[str, Any]) -> str:
     """The results as Markdown."""
     steps = results["steps"]
     kernels = [row | kernel for row in steps for kernel in row["kernels"]]
+    waits = sum(row["host_waits"] for row in steps)
+    spilled = sum(kernel["spilled_bytes"] for kernel in kernels)
     parts = [
         f"One train step at batch {BATCH}, compiled by JAX {results['jax']} for: "
         f"{results['device']}.",
         _table(["model", "implementation", "dtype"], _STEP_COLUMNS, steps),
-        "In all these steps together, the host waits for the device "
-        f"{sum(x['host_waits'] for x in steps)} times, and the kernels spill "
-        f"{sum(x['spilled_bytes'] for x in kernels)} bytes of registers.",
+        f"In all these steps together, the host waits for the device {waits} times, and the "
+        f"kernels spill {spilled} bytes of registers.",
     ]
-    if conv_caps := [
-        x for x in kernels if x["dtype"] == "float32" and x["kernel"].endswith("_288")
-    ]:
-        parts += ["One call of each kernel of the ConvCaps layer, in float32:"]
-        parts += [_table(["model", "kernel", "calls"], _KERNEL_COLUMNS, conv_caps)]
+    in_float32 = [kernel for kernel in kernels if kernel["dtype"] == "float32"]
+    # A ConvCaps layer has 288 children: 32 capsules at each place of a 3×3 window.
+    conv_caps = [kernel for kernel in in_float32 if kernel["kernel"].endswith("_288")]
+    if conv_caps:
+        parts.append("One call of each kernel of the ConvCaps layer, in float32:")
+        parts.append(_table(["model", "kernel", "calls"], _KERNEL_COLUMNS, conv_caps))
     return "\n\n".join(parts)
 
 
 def store(row: Row) -> None:
     """Adds `row` to census.json and the docs. Rows from another version of JAX are dropped."""
-
-    def place(x: Row) -> tuple[Any, ...]:
-        return (
-            list(PAPER).index(x["model"]),
-            x["implementation"],
-            DTYPES.index(x["dtype"]),
-            list(CARDS).index(x["card"]),
-        )
-
     stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    rows = {
-        place(x): x
-        for x in [*(stored["steps"] if stored.get("jax") == jax.__version__ else []), row]
-    }
-    results = _results([rows[key] for key in sorted(rows)])
+    old_rows = stored["steps"] if stored.get("jax") == jax.__version__ else []
+    rows = {_place(old_row): old_row for old_row in old_rows}
+    rows[_place(row)] = row
+    results = _results([rows[place] for place in sorted(rows)])
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     tables = f"<!-- results -->\n{render(results)}\n<!-- end -->"
-    PAGE.write_text(
-        re.sub(
-            "<!-- results -->.*<!-- end -->", lambda _: tables, PAGE.read_text(), flags=re.DOTALL
-        )
+    old_tables = re.compile("<!-- results -->.*<!-- end -->", re.DOTALL)
+    PAGE.write_text(old_tables.sub(lambda _: tables, PAGE.read_text()))
+
+
+def _place(row: Row) -> tuple[int, str, int, int]:
+    """What tells a row from the others, and sorts it among them."""
+    return (
+        list(PAPER).index(row["model"]),
+        row["implementation"],
+        DTYPES.index(row["dtype"]),
+        list(CARDS).index(row["card"]),
     )
 
 
 def _results(steps: list[Row]) -> dict[str, Any]:
-    return {
-        "device": ", ".join(dict.fromkeys(CARDS[x["card"]] for x in steps)),
-        "jax": jax.__version__,
-        "steps": steps,
-    }
+    cards = dict.fromkeys(CARDS[row["card"]] for row in steps)
+    return {"device": ", ".join(cards), "jax": jax.__version__, "steps": steps}
 
 
-def main() -> None:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="The first four options may be repeated."
     )
@@ -181,26 +184,30 @@ def main() -> None:
     parser.add_argument(
         "--store", action="store_true", help="update census.json and docs/kernels.md"
     )
-    flags, steps = parser.parse_args(), []
+    flags = parser.parse_args()
     if flags.store and not set(flags.only or ()) <= set(PAPER):
         parser.error("--store takes only the default models")
+    return flags
+
+
+def main() -> None:
+    flags = _arguments()
+    steps = []
     for card, model in itertools.product(flags.card or ["h100"], flags.only or PAPER):
-        implementations = flags.implementation or (
-            ["fast"] if model == "AvgPool" else IMPLEMENTATIONS
-        )
+        usual_implementations = ["fast"] if model == "AvgPool" else IMPLEMENTATIONS
+        implementations = flags.implementation or usual_implementations
         for form in itertools.product(implementations, flags.dtype or DTYPES):
             # Each row gets a new process, because ptxas reports on a kernel only when a process
             # first compiles it.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                steps.append(fresh.submit(measure, card, model, *form, flags.heaviest).result())
-            print(
-                *(value for key, value in steps[-1].items() if key != "kernels"),
-                file=sys.stderr,
-                flush=True,
-            )
+                row = fresh.submit(measure, card, model, *form, flags.heaviest).result()
+            steps.append(row)
+            summary = [value for key, value in row.items() if key != "kernels"]
+            print(*summary, file=sys.stderr, flush=True)
             if flags.store:
-                store(steps[-1])
-    print(json.dumps(_results(steps), indent=1) if flags.json else render(_results(steps)))
+                store(row)
+    results = _results(steps)
+    print(json.dumps(results, indent=1) if flags.json else render(results))
 
 
 if __name__ == "__main__":
