@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 TASKS = ("training", "inference", "attack")
 CLASSES = 10
-ATTACK_STEPS, ATTACK_EPS = 10, 8 / 255
+ATTACK_STEPS = 10
+ATTACK_EPS = 8 / 255
 SECONDS_BETWEEN_LINES = 0.8
 
 

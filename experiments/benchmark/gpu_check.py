@@ -12,6 +12,7 @@ For a machine with no network, run it here with --pack, and copy the checkout th
 `.packed`.
 """
 
+import argparse
 import json
 import os
 import signal
@@ -32,11 +33,8 @@ CHECKS = (
     *(f"kernels {head} float32" for head in ROUTINGS),
     "resume",
     *(f"train {head}" for head in (*ROUTINGS, "avgpool", "maxpool", "conv", "uniform")),
-    *(
-        f"kernels {head} {arithmetic}"
-        for arithmetic in ("bfloat16", "highest")
-        for head in ROUTINGS
-    ),
+    *(f"kernels {head} bfloat16" for head in ROUTINGS),
+    *(f"kernels {head} highest" for head in ROUTINGS),
 )
 """The arguments of gpu_parts.py, the most valuable first."""
 TIMED = ("SR-2", "SR-1", "DR-1", "EM-1", "DR-2", "EM-2", "AvgPool")
@@ -50,7 +48,9 @@ class Checks:
     """
 
     def __init__(self, size: str, deadline: float) -> None:
-        self._size, self._deadline, self._limit = size, deadline, (deadline - time.monotonic()) / 2
+        self._size = size
+        self._deadline = deadline
+        self._limit = (deadline - time.monotonic()) / 2
         self._running: set[int] = set()
 
     def run(self, name: str) -> dict[str, Any]:
@@ -58,42 +58,41 @@ class Checks:
         started = time.monotonic()
         if started >= self._deadline:
             return {"failed": "the time was up"}
-        with tempfile.TemporaryDirectory() as folder:
-            # Trials that share the card with other parts must not be remembered, so each part has
-            # an empty cache.
-            environment = {
-                **os.environ,
-                **run.JAX_ENVIRONMENT,
-                "XDG_CACHE_HOME": folder,
-                "TMPDIR": folder,
-            }
-            command = [sys.executable, str(run.HERE / "gpu_parts.py"), self._size, *name.split()]
-            pipes = {
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.PIPE,
-                "text": True,
-                "errors": "replace",
-            }
-            with subprocess.Popen(
-                command, env=environment, start_new_session=True, **pipes
-            ) as process:
-                self._running.add(process.pid)
-                try:
-                    printed, log = process.communicate(
-                        timeout=min(self._limit, self._deadline - started)
-                    )
-                except subprocess.TimeoutExpired:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    return {"failed": "the time was up", "log": process.communicate()[1][-4000:]}
-                finally:
-                    self._running.discard(process.pid)
+        with tempfile.TemporaryDirectory() as folder, self._start(name, folder) as process:
+            self._running.add(process.pid)
+            try:
+                seconds_allowed = min(self._limit, self._deadline - started)
+                printed, log = process.communicate(timeout=seconds_allowed)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                _, log = process.communicate()
+                return {"failed": "the time was up", "log": log[-4000:]}
+            finally:
+                self._running.discard(process.pid)
         if process.returncode:
             last_line = log.strip().rpartition("\n")[2]
             return {"failed": f"exit code {process.returncode}: {last_line}", "log": log[-4000:]}
-        return {
-            **json.loads(printed.splitlines()[-1]),
-            "seconds": round(time.monotonic() - started, 1),
+        result = json.loads(printed.splitlines()[-1])
+        return {**result, "seconds": round(time.monotonic() - started, 1)}
+
+    def _start(self, name: str, folder: str) -> subprocess.Popen[str]:
+        environment = {
+            **os.environ,
+            **run.JAX_ENVIRONMENT,
+            # Trials that share the card with other parts must not be remembered, so each part has
+            # an empty cache.
+            "XDG_CACHE_HOME": folder,
+            "TMPDIR": folder,
         }
+        return subprocess.Popen(
+            [sys.executable, str(run.HERE / "gpu_parts.py"), self._size, *name.split()],
+            env=environment,
+            start_new_session=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
 
     def stop(self) -> None:
         """Ends the parts that run, and lets no other start."""
@@ -103,19 +102,20 @@ class Checks:
 
 
 def check(results: dict[str, Any], names: list[str], deadline: float, out: Path) -> None:
-    """Most of a check's time goes to compiling, so several run at once.
-
-    Only one process can hold a TPU.
-    """
+    """Runs the checks in `names`, and stores `results` after each."""
     platform = results["machine"]["platform"]
     checks = Checks("small" if platform == "cpu" else "full", deadline)
+    # Most of a check's time goes to compiling, so several run at once. But only one process can
+    # hold a TPU.
     at_once = 1 if platform == "tpu" else min(os.cpu_count() or 1, MOST_AT_ONCE)
     with ThreadPoolExecutor(at_once) as pool:
         try:
             futures = {pool.submit(checks.run, name): name for name in names}
             for future in as_completed(futures):
-                result = results["checks"][futures[future]] = future.result()
-                print(f"{futures[future]}: {_verdict(result)}", flush=True)
+                name = futures[future]
+                result = future.result()
+                results["checks"][name] = result
+                print(f"{name}: {_verdict(result)}", flush=True)
                 run.store(results, out)
         finally:
             checks.stop()
@@ -124,14 +124,30 @@ def check(results: dict[str, Any], names: list[str], deadline: float, out: Path)
 def _verdict(result: dict[str, Any]) -> str:
     if "failed" in result:
         return f"FAILED, {result['failed']}"
-    return (
-        f"skipped, because {result['skipped']}"
-        if "skipped" in result
-        else f"passed in {result['seconds']:.0f} s"
-    )
+    if "skipped" in result:
+        return f"skipped, because {result['skipped']}"
+    return f"passed in {result['seconds']:.0f} s"
 
 
-def main() -> None:
+def _has_passed(results: dict[str, Any], name: str) -> bool:
+    return name in results["checks"] and "failed" not in results["checks"][name]
+
+
+def _time_training(
+    results: dict[str, Any], models: list[str], torch_python: str, deadline: float, out: Path
+) -> None:
+    """Times the models that have no complete result yet, and stores `results` after each."""
+    machine = results["machine"]
+    steps = 1 if machine["platform"] == "cpu" else None
+    for model in models:
+        if not tables.is_complete(results, model, "training") and time.monotonic() < deadline:
+            timings = run.measure(model, "training", machine, torch_python, steps, deadline)
+            results["models"][model] = {"training": timings}
+            print(f"{model}: {results['models'][model]}", flush=True)
+            run.store(results, out)
+
+
+def _arguments() -> argparse.Namespace:
     parser = run.new_parser(__doc__, Path("gpu_check.json"))
     parser.add_argument(
         "--minutes", type=float, default=9.5, help="stop after this long (default: 9.5)"
@@ -147,30 +163,26 @@ def main() -> None:
     parser.add_argument(
         "--pack-all", action="store_true", help="as --pack, with the compiled dependencies too"
     )
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = _arguments()
     if options.pack or options.pack_all:
-        print(f"{packed.FOLDER} now holds: {', '.join(packed.pack(options.pack_all))}.")
+        copied = packed.pack(with_compiled=options.pack_all)
+        print(f"{packed.FOLDER} now holds: {', '.join(copied)}.")
         return
     run.exit_on_sigterm()
     deadline = time.monotonic() + 60 * options.minutes
     results = {"checks": {}, **run.results_so_far(options.out, options.torch_python)}
-    names, models = ([name for name in group if options.only in name] for group in (CHECKS, TIMED))
+    names = [name for name in CHECKS if options.only in name]
+    models = [model for model in TIMED if options.only in model]
 
-    def has_passed(name: str) -> bool:
-        return name in results["checks"] and "failed" not in results["checks"][name]
+    waiting = [name for name in names if not _has_passed(results, name)]
+    check(results, waiting, deadline, options.out)
+    _time_training(results, models, options.torch_python, deadline, options.out)
 
-    check(results, [name for name in names if not has_passed(name)], deadline, options.out)
-    steps = 1 if results["machine"]["platform"] == "cpu" else None
-    for model in models:
-        if not tables.is_complete(results, model, "training") and time.monotonic() < deadline:
-            found = run.measure(
-                model, "training", results["machine"], options.torch_python, steps, deadline
-            )
-            results["models"][model] = {"training": found}
-            print(f"{model}: {results['models'][model]}", flush=True)
-            run.store(results, options.out)
-
-    missing = [name for name in names if not has_passed(name)]
+    missing = [name for name in names if not _has_passed(results, name)]
     missing += [model for model in models if not tables.is_complete(results, model, "training")]
     print(f"\n{tables.full_table(results)}\n" if results["models"] else "")
     print(f"The results are in {options.out}.")

@@ -1,6 +1,8 @@
-"""One part of gpu_check.py. It prints its result as JSON, or exits with the reason for its failure.
+"""One part of gpu_check.py.
 
-python experiments/benchmark/gpu_parts.py full kernels em float32
+    python experiments/benchmark/gpu_parts.py full kernels em float32
+
+It prints its result as JSON, or exits with the reason for its failure.
 """
 
 import json
@@ -30,17 +32,18 @@ SIZES = {
     "small": {"batch": 8, "capsules": 4, "channels": 4},
 }
 ARITHMETIC = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "highest": {"precision": "highest"}}
-STEPS, EPOCHS, CLASSES = 16, 3, 10
+STEPS = 16
+EPOCHS = 3
+CLASSES = 10
 Size = dict[str, int]
 
 
 def check_kernels(size: Size, head: str, arithmetic: str) -> dict[str, Any]:
-    """The kernels of a model of depth 2 against the plain form.
-
-    In float32, also those of depth 1.
-    """
-    shape, layers = (size["batch"], 32, 32, 3), []
-    for depth in (2, 1) if arithmetic == "float32" else (2,):
+    """Compares the kernels of a model of depth 2, and in float32 of depth 1, to the plain form."""
+    shape = (size["batch"], 32, 32, 3)
+    depths = (2, 1) if arithmetic == "float32" else (2,)
+    layers = []
+    for depth in depths:
         network = Classifier(
             CLASSES, head=head, depth=depth, capsules=size["capsules"], **ARITHMETIC[arithmetic]
         )
@@ -71,8 +74,10 @@ def check_training(size: Size, head: str) -> dict[str, Any]:
     if head in ("self", "dynamic", "em"):
         changes |= {"model.depth": 2, "model.implementation": "pallas"}
     with tempfile.TemporaryDirectory() as folder:
-        sr_jax.train(_config(size, Path(folder), changes), Path(folder, "run"), jax.devices()[:1])
-        losses = [record["train_loss"] for record in Run(Path(folder, "run")).metrics()]
+        config = _config(size, Path(folder), changes)
+        workdir = Path(folder, "run")
+        sr_jax.train(config, workdir, jax.devices()[:1])
+        losses = [record["train_loss"] for record in Run(workdir).metrics()]
     if not losses[-1] < losses[0]:
         sys.exit(f"The loss did not fall: {losses}.")
     return {"losses": losses}
@@ -89,17 +94,21 @@ def check_resuming(size_name: str) -> dict[str, Any]:
             command = [sys.executable, __file__, size_name, "run", folder, name, str(fatal_epoch)]
             return subprocess.run(command, stdout=subprocess.PIPE, text=True)
 
-        whole, killed, resumed = train("whole", 0), train("resumed", EPOCHS), train("resumed", 0)
-    if (codes := [run.returncode for run in (whole, killed, resumed)]) != [0, -signal.SIGKILL, 0]:
+        whole = train("whole", fatal_epoch=0)
+        killed = train("resumed", fatal_epoch=EPOCHS)
+        resumed = train("resumed", fatal_epoch=0)
+    codes = [whole.returncode, killed.returncode, resumed.returncode]
+    if codes != [0, -signal.SIGKILL, 0]:
         sys.exit(f"The whole, the killed and the resumed run ended with the exit codes {codes}.")
-    expected, found = (json.loads(run.stdout.splitlines()[-1]) for run in (whole, resumed))
-    if found["losses"] != expected["losses"] or found["epochs_trained"] >= EPOCHS:
-        sys.exit(f"The resumed run gave {found}, and the whole one {expected}.")
-    return found
+    expected = json.loads(whole.stdout.splitlines()[-1])
+    actual = json.loads(resumed.stdout.splitlines()[-1])
+    if actual["losses"] != expected["losses"] or actual["epochs_trained"] >= EPOCHS:
+        sys.exit(f"The resumed run gave {actual}, and the whole one {expected}.")
+    return actual
 
 
 def train_until_killed(size: Size, folder: Path, name: str, fatal_epoch: int) -> dict[str, Any]:
-    """One process of `check_resuming`."""
+    """One process of `check_resuming`. With a `fatal_epoch` of 0, it trains to the end."""
     trained = []
 
     def on_epoch(record: dict[str, Any]) -> None:
@@ -114,20 +123,25 @@ def train_until_killed(size: Size, folder: Path, name: str, fatal_epoch: int) ->
     return {"losses": [*losses, result["loss"]], "epochs_trained": len(trained)}
 
 
-def _config(size: Size, folder: Path, changes: dict[str, Any]) -> sr_jax.config.Config:
-    """A short run on images that are each their class's colour plus noise.
-
-    It writes them into `folder`.
-    """
-    random, arrays = np.random.default_rng(0), {}
+def _write_easy_images(file: Path, training_images: int) -> None:
+    """Each image is its class's colour plus noise."""
+    random = np.random.default_rng(0)
     colours = random.integers(0, 192, (CLASSES, 1, 1, 3))
-    for split, count in (("train", STEPS * size["batch"]), ("val", 50), ("test", 50)):
-        labels = arrays[f"y_{split}"] = np.arange(count) % CLASSES
+    arrays = {}
+    for split, count in (("train", training_images), ("val", 50), ("test", 50)):
+        labels = np.arange(count) % CLASSES
         noise = random.integers(0, 64, (count, 32, 32, 3))
+        arrays[f"y_{split}"] = labels
         arrays[f"x_{split}"] = (colours[labels] + noise).astype(np.uint8)
-    np.savez(folder / "images.npz", **arrays)
+    np.savez(file, **arrays)
+
+
+def _config(size: Size, folder: Path, changes: dict[str, Any]) -> sr_jax.config.Config:
+    """A short run on easy images, which it writes into `folder`."""
+    file = folder / "images.npz"
+    _write_easy_images(file, STEPS * size["batch"])
     fields = {
-        "data.path": folder / "images.npz",
+        "data.path": file,
         "data.pad": 2,
         "data.flip": True,
         "model.backbone": "convnet",
@@ -144,8 +158,10 @@ def main(size_name: str, part: str, *arguments: str) -> dict[str, Any]:
     if part == "resume":
         return check_resuming(size_name)
     if part == "run":
-        return train_until_killed(size, Path(arguments[0]), arguments[1], int(arguments[2]))
-    return {"kernels": check_kernels, "train": check_training}[part](size, *arguments)
+        folder, name, fatal_epoch = arguments
+        return train_until_killed(size, Path(folder), name, int(fatal_epoch))
+    check = {"kernels": check_kernels, "train": check_training}[part]
+    return check(size, *arguments)
 
 
 if __name__ == "__main__":

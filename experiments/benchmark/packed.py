@@ -1,5 +1,4 @@
-"""Lets the scripts here run from a checkout, on a machine that has JAX but no network to install
-the rest.
+"""Lets the scripts here run from a checkout, on a machine that has JAX but no network.
 
 Importing this module puts the checkout first on the path, and the folder `.packed` last, so that
 whatever the environment has itself is preferred. `pack` fills that folder.
@@ -23,28 +22,24 @@ _LEFT_OUT = {
     "scipy",
     "tensorflow-datasets",
 }
-"""The machine has its own JAX, and with it NumPy and SciPy.
-
-Training on arrays does not need TFDS.
-"""
+"""The machine has its own JAX, and with it NumPy and SciPy. Arrays are read without TFDS."""
 
 sys.path.insert(0, str(ROOT))
 sys.path.append(str(FOLDER))
 
 
 def pack(with_compiled: bool = False) -> list[str]:
-    """Copies the package's dependencies from this environment into `FOLDER`, and returns their
-    names.
+    """Copies the package's dependencies from this environment into `FOLDER`. Returns their names.
 
     Those with compiled code, such as Pillow, are large, and work only with this version of Python
     on this system.
     """
     from packaging.requirements import Requirement  # noqa: PLC0415  Only packing needs it.
 
-    waiting = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"][
-        "dependencies"
-    ]
-    seen, copied = set(_LEFT_OUT), []
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    waiting = pyproject["project"]["dependencies"]
+    seen = set(_LEFT_OUT)
+    copied = []
     shutil.rmtree(FOLDER, ignore_errors=True)
     while waiting:
         requirement = Requirement(waiting.pop())
@@ -54,10 +49,16 @@ def pack(with_compiled: bool = False) -> list[str]:
         seen.add(name)
         distribution = importlib.metadata.distribution(name)
         waiting += distribution.requires or []
-        if with_compiled or "-none-any" in (distribution.read_text("WHEEL") or ""):
+        is_pure_python = "-none-any" in (distribution.read_text("WHEEL") or "")
+        if with_compiled or is_pure_python:
             copied.append(name)
-            for file in distribution.files or []:
-                if not {"..", "__pycache__"} & set(file.parts):
-                    (FOLDER / file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file.locate(), FOLDER / file)
+            _copy(distribution)
     return sorted(copied)
+
+
+def _copy(distribution: importlib.metadata.Distribution) -> None:
+    for file in distribution.files or []:
+        if ".." in file.parts or "__pycache__" in file.parts:
+            continue
+        (FOLDER / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file.locate(), FOLDER / file)

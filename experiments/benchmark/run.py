@@ -44,16 +44,32 @@ def describe_machine(torch_python: str) -> dict[str, Any]:
 
     `torch` is None unless PyTorch can use the same device as JAX.
     """
-    if not (answer := _output(sys.executable, "-c", _ASK_JAX)):
+    answer = _output(sys.executable, "-c", _ASK_JAX)
+    if not answer:
         sys.exit(f"JAX does not start. To see why, run: {sys.executable} -c '{_ASK_JAX}'")
     jax, platform, hardware = answer.split(maxsplit=2)
     if platform == "cpu":
         hardware = _describe_cpu()
-    torch, _, has_cuda = _output(torch_python, "-c", _ASK_TORCH).partition(" ")
-    has_baseline = torch and (platform == "cpu" or (platform == "gpu" and has_cuda == "True"))
-    commit = shutil.which("git") and _output("git", "-C", str(HERE), "rev-parse", "--short", "HEAD")
-    versions = {"jax": jax, "torch": torch if has_baseline else None, "commit": commit or None}
-    return {"platform": platform, "hardware": hardware, **versions}
+    return {
+        "platform": platform,
+        "hardware": hardware,
+        "jax": jax,
+        "torch": _torch_version(torch_python, platform),
+        "commit": _commit(),
+    }
+
+
+def _torch_version(torch_python: str, platform: str) -> str | None:
+    """None if `torch_python` has no PyTorch that can run on `platform`."""
+    version, _, has_cuda = _output(torch_python, "-c", _ASK_TORCH).partition(" ")
+    can_run = platform == "cpu" or (platform == "gpu" and has_cuda == "True")
+    return version if version and can_run else None
+
+
+def _commit() -> str | None:
+    if not shutil.which("git"):
+        return None
+    return _output("git", "-C", str(HERE), "rev-parse", "--short", "HEAD") or None
 
 
 def _output(*command: str) -> str:
@@ -63,15 +79,13 @@ def _output(*command: str) -> str:
 def _describe_cpu() -> str:
     if sys.platform != "linux":
         return f"{os.cpu_count()} CPU cores"
-    fields = dict(
-        line.replace("\t", "").partition(": ")[::2]
-        for line in Path("/proc/cpuinfo").read_text().split("\n")
-    )
-    name, vectors = (
-        fields.get("model name", "CPU"),
-        "with" if "avx512f" in fields.get("flags", "") else "without",
-    )
-    return f"{len(os.sched_getaffinity(0))} cores, {name} {vectors} AVX-512"
+    fields = {}
+    for line in Path("/proc/cpuinfo").read_text().split("\n"):
+        key, _, value = line.replace("\t", "").partition(": ")
+        fields[key] = value
+    name = fields.get("model name", "CPU")
+    vectors = "with AVX-512" if "avx512f" in fields.get("flags", "") else "without AVX-512"
+    return f"{len(os.sched_getaffinity(0))} cores, {name} {vectors}"
 
 
 def measure(
@@ -82,34 +96,28 @@ def measure(
     steps: int | None = None,
     deadline: float | None = None,
 ) -> dict[str, Any]:
-    """The results of `turns.measure` for each side that the machine has, and the `steps` of an
-    epoch.
-    """
+    """The result of `turns.measure` for each of the machine's sides, and an epoch's `steps`."""
     is_cpu = machine["platform"] == "cpu"
-    steps = steps or (CASES[name].steps if is_cpu else CIFAR_STEPS)
+    if not steps:
+        steps = CASES[name].steps if is_cpu else CIFAR_STEPS
     jobs = {}
     for side in tables.sides(machine):
         if side == "torch":
-            command = [
-                torch_python,
-                str(HERE / "torch_side.py"),
-                name,
-                task,
-                "cpu" if is_cpu else "cuda",
-            ]
+            device = "cpu" if is_cpu else "cuda"
+            command = [torch_python, str(HERE / "torch_side.py"), name, task, device]
             jobs[side] = turns.Job(command, TORCH_ENVIRONMENT)
         else:
-            jobs[side] = turns.Job(
-                [sys.executable, str(HERE / "jax_side.py"), name, task, side, str(steps)],
-                JAX_ENVIRONMENT,
-            )
+            command = [sys.executable, str(HERE / "jax_side.py"), name, task, side, str(steps)]
+            jobs[side] = turns.Job(command, JAX_ENVIRONMENT)
     return {"steps": steps, **turns.measure(jobs, ROUNDS, deadline)}
 
 
 def results_so_far(file: Path, torch_python: str) -> dict[str, Any]:
     """What `file` holds, or else only a description of the machine."""
     machine = describe_machine(torch_python)
-    results = json.loads(file.read_text()) if file.exists() else {"machine": machine, "models": {}}
+    if not file.exists():
+        return {"machine": machine, "models": {}}
+    results = json.loads(file.read_text())
     if results["machine"] != machine:
         sys.exit(
             f"{file} is from another machine, commit or version. Delete it, or choose another "
@@ -165,17 +173,18 @@ def main() -> None:
     options = parser.parse_args()
     exit_on_sigterm()
     results = results_so_far(options.out, options.torch_python)
-    wanted = [
-        (name, task) for name in options.only for task in CASES[name].tasks if task in options.tasks
-    ]
+    wanted = []
+    for name in options.only:
+        wanted += [(name, task) for task in CASES[name].tasks if task in options.tasks]
     for name, task in wanted:
         if not tables.is_complete(results, name, task):
-            found = measure(name, task, results["machine"], options.torch_python, options.steps)
-            print(f"{name}, {task}: {found}", file=sys.stderr, flush=True)
-            results["models"].setdefault(name, {})[task] = found
+            timings = measure(name, task, results["machine"], options.torch_python, options.steps)
+            print(f"{name}, {task}: {timings}", file=sys.stderr, flush=True)
+            results["models"].setdefault(name, {})[task] = timings
             store(results, options.out)
     print(tables.full_table(results))
-    sys.exit(not all(tables.is_complete(results, name, task) for name, task in wanted))
+    is_complete = all(tables.is_complete(results, name, task) for name, task in wanted)
+    sys.exit(0 if is_complete else 1)
 
 
 if __name__ == "__main__":

@@ -24,28 +24,38 @@ def sides(machine: Results) -> list[str]:
 
     `python` is sr_jax in a process that nothing has set up, which matters on a CPU.
     """
-    return [
-        "sr_jax",
-        *["python"] * (machine["platform"] == "cpu"),
-        *["torch"] * bool(machine["torch"]),
-    ]
+    names = ["sr_jax"]
+    if machine["platform"] == "cpu":
+        names.append("python")
+    if machine["torch"]:
+        names.append("torch")
+    return names
 
 
 def is_complete(results: Results, name: str, task: str) -> bool:
     """Whether every side that can run on the machine has timed this."""
-    found = results["models"].get(name, {}).get(task, {})
-    return all("step_ms" in found.get(side, {}) for side in sides(results["machine"]))
+    timings = _timings(results, name, task)
+    return all("step_ms" in timings.get(side, {}) for side in sides(results["machine"]))
 
 
-def _figure(found: Results, side: str, key: str) -> str:
-    """It is empty if that side has failed, or is not there."""
-    value = found.get(side, {}).get(key)
-    return "" if value is None else f"{value:,.{1 if key == 'step_ms' else 0}f}"
+def _timings(results: Results, name: str, task: str) -> Results:
+    """What each side measured for a model and a task. It is empty if that has not been run."""
+    return results["models"].get(name, {}).get(task, {})
 
 
-def _ratio(found: Results, side: str) -> str:
-    ours, theirs = (found.get(name, {}).get("step_ms") for name in (side, "torch"))
-    return f"{theirs / ours:.2f}" if ours and theirs else ""
+def _figure(timings: Results, side: str, key: str) -> str:
+    """One cell of a table. It is empty if that side has failed, or is not there."""
+    value = timings.get(side, {}).get(key)
+    if value is None:
+        return ""
+    return f"{value:,.1f}" if key == "step_ms" else f"{value:,.0f}"
+
+
+def _ratio(timings: Results, side: str) -> str:
+    """The side's speed over PyTorch's. It is empty unless both were timed."""
+    side_ms = timings.get(side, {}).get("step_ms")
+    torch_ms = timings.get("torch", {}).get("step_ms")
+    return f"{torch_ms / side_ms:.2f}" if side_ms and torch_ms else ""
 
 
 def full_table(results: Results) -> str:
@@ -58,62 +68,69 @@ def full_table(results: Results) -> str:
         "PyTorch, ms",
         "speed over PyTorch",
         "the same from Python",
+        "sr_jax, peak MB",
+        "PyTorch, peak MB",
     ]
     rows = []
     for name in CASES:
         for task in TASKS:
-            if found := results["models"].get(name, {}).get(task):
-                times = [_figure(found, side, "step_ms") for side in ("sr_jax", "torch")]
-                memory = [
-                    _figure(found, side, "peak_mb") if has_memory else ""
-                    for side in ("sr_jax", "torch")
-                ]
-                rows.append(
-                    [name, task, *times, _ratio(found, "sr_jax"), _ratio(found, "python"), *memory]
-                )
-    return _table([*header, "sr_jax, peak MB", "PyTorch, peak MB"], rows, 2, results["machine"])
+            timings = _timings(results, name, task)
+            if not timings:
+                continue
+            times = [_figure(timings, side, "step_ms") for side in ("sr_jax", "torch")]
+            ratios = [_ratio(timings, side) for side in ("sr_jax", "python")]
+            memory = ["", ""]
+            if has_memory:
+                memory = [_figure(timings, side, "peak_mb") for side in ("sr_jax", "torch")]
+            rows.append([name, task, *times, *ratios, *memory])
+    return _table(header, rows, results["machine"], labels=2)
 
 
 def short_table(results: Results) -> str:
     """The ratios for the paper's models, and the machine."""
     names = [name for name in PAPER if name in results["models"]]
-    rows = [
-        [task, *(_ratio(results["models"][name].get(task, {}), "sr_jax") for name in names)]
-        for task in TASKS
-    ]
-    return _table(
-        ["speed over PyTorch", *names], [row for row in rows if any(row[1:])], 1, results["machine"]
-    )
+    rows = []
+    for task in TASKS:
+        ratios = [_ratio(_timings(results, name, task), "sr_jax") for name in names]
+        if any(ratios):
+            rows.append([task, *ratios])
+    return _table(["speed over PyTorch", *names], rows, results["machine"], labels=1)
 
 
-def _table(header: list[str], rows: list[list[str]], labels: int, machine: Results) -> str:
-    """The first columns are `labels`. A column with no figure is left out."""
+def _table(header: list[str], rows: list[list[str]], machine: Results, labels: int) -> str:
+    """A table whose first `labels` columns are text. A column with no figure is left out."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     lines = list(zip(*columns, strict=True))
-    lines.insert(1, ("---",) * labels + ("---:",) * (len(columns) - labels))
-    baseline = (
-        f"PyTorch {machine['torch']} with `torch.compile`" if machine["torch"] else "no PyTorch"
-    )
-    commit = f"; commit {machine['commit']}" if machine["commit"] else ""
-    caption = f"{machine['hardware']}; JAX {machine['jax']}; {baseline}{commit}."
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", caption])
+    alignments = ("---",) * labels + ("---:",) * (len(columns) - labels)
+    lines.insert(1, alignments)
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{table}\n\n{_caption(machine)}"
+
+
+def _caption(machine: Results) -> str:
+    parts = [machine["hardware"], f"JAX {machine['jax']}"]
+    if machine["torch"]:
+        parts.append(f"PyTorch {machine['torch']} with `torch.compile`")
+    else:
+        parts.append("no PyTorch")
+    if machine["commit"]:
+        parts.append(f"commit {machine['commit']}")
+    return "; ".join(parts) + "."
 
 
 def pages() -> dict[Path, str]:
-    """What each page should hold, with the stored results between `<!-- speed -->` and `<!-- end
-    -->`.
+    """What each page should hold.
+
+    The stored results go between `<!-- speed -->` and `<!-- end -->`.
     """
     stored = [json.loads(file.read_text()) for file in STORED if file.exists()]
     filled = {}
     for name, table in (("docs/speed.md", full_table), ("README.md", short_table)):
-        page, text = (
-            HERE.parents[1] / name,
-            "".join(f"\n{table(results)}\n\n" for results in stored),
-        )
-        before, after = re.split(
-            r"<!-- speed -->.*?<!-- end -->", page.read_text(encoding="utf-8"), flags=re.DOTALL
-        )
-        filled[page] = f"{before}<!-- speed -->\n{text}<!-- end -->{after}"
+        page = HERE.parents[1] / name
+        old_text = page.read_text(encoding="utf-8")
+        before, after = re.split(r"<!-- speed -->.*?<!-- end -->", old_text, flags=re.DOTALL)
+        tables = "".join(f"\n{table(results)}\n\n" for results in stored)
+        filled[page] = f"{before}<!-- speed -->\n{tables}<!-- end -->{after}"
     return filled
 
 

@@ -54,16 +54,16 @@ class Process:
         self._signal(signal.SIGCONT)
         while not self.failure:
             seconds_left = None if deadline is None else max(deadline - time.monotonic(), 0)
-            if not select.select([self._process.stdout], [], [], seconds_left)[0]:
+            readable, _, _ = select.select([self._process.stdout], [], [], seconds_left)
+            if not readable:
                 self.failure = "the time was up"
-            elif not (line := self._process.stdout.readline()):
-                self.failure = (
-                    self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-                    or "it ended early"
-                )
-            elif found := re.fullmatch(rb"epoch of (\d+) steps\n", line):
+                break
+            line = self._process.stdout.readline()
+            if not line:
+                self.failure = self._last_logged_line() or "it ended early"
+            elif match := re.fullmatch(rb"epoch of (\d+) steps\n", line):
                 self._signal(signal.SIGSTOP)
-                return (time.monotonic() - started) / int(found[1])
+                return (time.monotonic() - started) / int(match[1])
         return None
 
     def end(self) -> float:
@@ -71,7 +71,12 @@ class Process:
         self._signal(signal.SIGKILL)
         _, self._process.returncode, usage = os.wait4(self._process.pid, 0)
         self._process.stdout.close()
-        return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        # macOS counts in bytes, and Linux in units of 1024 bytes.
+        units_in_mb = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+        return usage.ru_maxrss / units_in_mb
+
+    def _last_logged_line(self) -> str:
+        return self._log.read_text(errors="replace").strip().rpartition("\n")[2]
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -93,10 +98,8 @@ def measure(
 ) -> dict[str, dict[str, Any]]:
     """For each job: `step_ms`, the median of its `turns_ms`; and `peak_mb`.
 
-    A job that has no timed turn has `failed`.
-
-    The first turn of each job compiles, and does not count. `deadline` is a value of
-    `time.monotonic`.
+    The first turn of each job compiles, and does not count. A job that has no timed turn has
+    `failed` instead. `deadline` is a value of `time.monotonic`.
     """
     results: dict[str, dict[str, Any]] = {name: {"turns_ms": []} for name in jobs}
     with contextlib.ExitStack() as stack:
@@ -108,9 +111,10 @@ def measure(
             for name, process in processes.items():
                 if seconds := process.take_turn(deadline):
                     results[name]["turns_ms"].append(round(1000 * seconds, 3))
-    return {
-        name: {"step_ms": statistics.median(result["turns_ms"]), **result}
-        if result["turns_ms"]
-        else {"failed": processes[name].failure}
-        for name, result in results.items()
-    }
+    return {name: _summary(result, processes[name].failure) for name, result in results.items()}
+
+
+def _summary(result: dict[str, Any], failure: str | None) -> dict[str, Any]:
+    if not result["turns_ms"]:
+        return {"failed": failure}
+    return {"step_ms": statistics.median(result["turns_ms"]), **result}
