@@ -7,12 +7,14 @@ reference in either norm.
 """
 
 import argparse
+import dataclasses
 import importlib.metadata
 import json
 import platform
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -30,16 +32,28 @@ from sr_jax.runtime import process, storage
 from sr_jax.types import Json
 
 ALLOWED = 2
+"""Ours may leave this many more images correct than the reference."""
 ORDERS = {"linf": np.inf, "l2": 2}
+COLUMNS = (
+    "norm",
+    "ε",
+    "images",
+    "correct",
+    "left by ours",
+    "left by the reference",
+    "by ours only",
+    "by the reference only",
+    "our seconds",
+    "its seconds",
+)
 
 
 def ours(
     model: Model, images: np.ndarray, labels: np.ndarray, norm: str, eps: float, seed: int
 ) -> np.ndarray:
     ledger = {"images": images.copy()}
-    Auditor(model, images, labels, Settings(("autoattack",), seed=seed, norm=norm)).run(
-        {eps: ledger}
-    )
+    settings = Settings(("autoattack",), seed=seed, norm=norm)
+    Auditor(model, images, labels, settings).run({eps: ledger})
     return ledger["images"]
 
 
@@ -72,16 +86,83 @@ def judged(
     start = time.perf_counter()
     adversarial = SIDES[side](model, images, labels, norm, eps, seed)
     seconds = time.perf_counter() - start
-    distances = np.linalg.norm(
-        (adversarial - images).reshape(len(images), -1), ORDERS[norm], axis=1
-    )
+    perturbations = (adversarial - images).reshape(len(images), -1)
+    distances = np.linalg.norm(perturbations, ORDERS[norm], axis=1)
     if distances.max() > eps * 1.0001 + 1e-6 or adversarial.min() < 0 or adversarial.max() > 1:
         sys.exit(f"An image of {side} is outside its ball or outside [0, 1].")
     with jax.default_matmul_precision("highest"):
-        before, after = (
-            np.asarray(model(x)).argmax(axis=1) == labels for x in (images, adversarial)
-        )
+        before = np.asarray(model(images)).argmax(axis=1) == labels
+        after = np.asarray(model(adversarial)).argmax(axis=1) == labels
     return {"seconds": seconds, "correct": before.tolist(), "robust": (before & after).tolist()}
+
+
+class Outcome(NamedTuple):
+    """Which images are correct when clean, which stay so under one side's attack, and its time."""
+
+    correct: np.ndarray
+    robust: np.ndarray
+    seconds: float
+
+
+@dataclasses.dataclass
+class Comparison:
+    """Attacks the images in parts of `part_size`. The file `out` holds a copy of `stored`."""
+
+    model: Model
+    images: np.ndarray
+    labels: np.ndarray
+    part_size: int
+    out: Path
+    stored: Json
+
+    def outcome(self, side: str, norm: str, eps: float) -> Outcome:
+        starts = range(0, len(self.labels), self.part_size)
+        parts = [self._part(side, norm, eps, start) for start in starts]
+        return Outcome(
+            correct=np.concatenate([part["correct"] for part in parts]),
+            robust=np.concatenate([part["robust"] for part in parts]),
+            seconds=sum(part["seconds"] for part in parts),
+        )
+
+    def _part(self, side: str, norm: str, eps: float, start: int) -> Json:
+        """The result for the images from `start` on. They are attacked unless it is stored."""
+        stop = min(start + self.part_size, len(self.labels))
+        key = f"{side} {norm} {eps:.8g} {start}:{stop}"
+        parts = self.stored["parts"]
+        if key not in parts:
+            print(f"Running {key}", file=sys.stderr)
+            images = self.images[start:stop]
+            labels = self.labels[start:stop]
+            parts[key] = judged(side, self.model, images, labels, norm, eps, seed=start)
+            storage.write(storage.locate(self.out), json.dumps(self.stored).encode())
+        return parts[key]
+
+
+def stored_so_far(out: Path, setting: Json) -> Json:
+    """What `out` holds, which must be of the same `setting`, or else no parts."""
+    if not out.exists():
+        return {"setting": setting, "parts": {}}
+    stored = json.loads(out.read_text())
+    if stored["setting"] != setting:
+        sys.exit(f"{out} is of another model, data set or machine. Give another --out.")
+    return stored
+
+
+def table_row(norm: str, eps: float, by_us: Outcome, by_them: Outcome) -> str:
+    """A line of Markdown with the `COLUMNS`."""
+    cells = [
+        norm,
+        f"{eps:.4g}",
+        len(by_us.correct),
+        by_us.correct.sum(),
+        by_us.robust.sum(),
+        by_them.robust.sum(),
+        (by_us.robust & ~by_them.robust).sum(),
+        (by_them.robust & ~by_us.robust).sum(),
+        f"{by_us.seconds:.0f}",
+        f"{by_them.seconds:.0f}",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def arguments() -> argparse.Namespace:
@@ -104,67 +185,29 @@ def arguments() -> argparse.Namespace:
 def main() -> int:
     flags = arguments()
     process.configure()
-    opened = loading.open_run(flags.run, {"data.path": flags.data_path} if flags.data_path else {})
+    changes = {"data.path": flags.data_path} if flags.data_path else {}
+    opened = loading.open_run(flags.run, changes)
     pixels, labels = opened.split("test").take(slice(flags.limit))
-    images, labels = to_unit(pixels), np.array(labels)
     setting = {
         **opened.provenance("test"),
         "hardware": f"{jax.devices()[0].device_kind}, {platform.machine()}",
         "versions": {name: importlib.metadata.version(name) for name in ("jax", "pyautoattack")},
     }
-    stored = (
-        json.loads(flags.out.read_text())
-        if flags.out.exists()
-        else {"setting": setting, "parts": {}}
+    stored = stored_so_far(flags.out, setting)
+    comparison = Comparison(
+        opened.model, to_unit(pixels), np.array(labels), flags.part, flags.out, stored
     )
-    if stored["setting"] != setting:
-        sys.exit(f"{flags.out} is of another model, data set or machine. Give another --out.")
 
-    def outcome(side: str, norm: str, eps: float) -> tuple[np.ndarray, np.ndarray, float]:
-        parts = []
-        for start in range(0, len(labels), flags.part):
-            stop = min(start + flags.part, len(labels))
-            if (key := f"{side} {norm} {eps:.8g} {start}:{stop}") not in stored["parts"]:
-                print(f"Running {key}", file=sys.stderr)
-                rows = slice(start, stop)
-                stored["parts"][key] = judged(
-                    side, opened.model, images[rows], labels[rows], norm, eps, start
-                )
-                storage.write(storage.locate(flags.out), json.dumps(stored).encode())
-            parts.append(stored["parts"][key])
-        correct, robust = (
-            np.concatenate([part[name] for part in parts]) for name in ("correct", "robust")
-        )
-        return correct, robust, sum(part["seconds"] for part in parts)
-
-    lines, is_as_strong = [], True
+    lines = [f"| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|"]
+    is_as_strong = True
     for norm in flags.norms:
         eps = getattr(flags, norm)
-        (correct, by_us, our_time), (_, by_them, their_time) = (
-            outcome(side, norm, eps) for side in SIDES
-        )
-        is_as_strong &= by_us.sum() <= by_them.sum() + ALLOWED
-        counts = [
-            len(labels),
-            *(x.sum() for x in (correct, by_us, by_them, by_us & ~by_them, by_them & ~by_us)),
-        ]
-        lines.append(
-            f"| {norm} | {eps:.4g} | {' | '.join(map(str, counts))} | {our_time:.0f} | "
-            f"{their_time:.0f} |"
-        )
-    columns = (
-        "norm",
-        "ε",
-        "images",
-        "correct",
-        "left by ours",
-        "left by the reference",
-        "by ours only",
-        "by the reference only",
-        "our seconds",
-        "its seconds",
-    )
-    print(f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", *lines, sep="\n")
+        by_us = comparison.outcome("ours", norm, eps)
+        by_them = comparison.outcome("reference", norm, eps)
+        if by_us.robust.sum() > by_them.robust.sum() + ALLOWED:
+            is_as_strong = False
+        lines.append(table_row(norm, eps, by_us, by_them))
+    print("\n".join(lines))
     return 0 if is_as_strong else 1
 
 

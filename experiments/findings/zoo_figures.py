@@ -48,8 +48,9 @@ def networks_table(folder: Path) -> str:
         "our error, %",
         "test images",
         "epochs × images",
+        "minutes",
     ]
-    return table([*columns, "minutes"], rows)
+    return table(columns, rows)
 
 
 def routings_table(folder: Path) -> str:
@@ -57,9 +58,10 @@ def routings_table(folder: Path) -> str:
     runs = _by_head(folder)
     rows = []
     for head in routing.BUILT_IN:
-        result = runs[head].status()["result"]
-        (audit,) = runs[head].results("audit").values()
-        seconds = statistics.median(epoch["train_seconds"] for epoch in runs[head].metrics())
+        run = runs[head]
+        result = run.status()["result"]
+        (audit,) = run.results("audit").values()
+        seconds = statistics.median(epoch["train_seconds"] for epoch in run.metrics())
         rows.append(
             [
                 f"`{head}`",
@@ -76,8 +78,9 @@ def routings_table(folder: Path) -> str:
         "seconds an epoch",
         "accuracy, %",
         "under the audit, %",
+        "signs of masked gradients",
     ]
-    return table([*columns, "signs of masked gradients"], rows)
+    return table(columns, rows)
 
 
 def _by_head(folder: Path) -> dict[str, Run]:
@@ -85,5 +88,6 @@ def _by_head(folder: Path) -> dict[str, Run]:
 
 
 def _percent(share: float, examples: int) -> str:
+    """The share in percent, and its Wilson interval."""
     low, high = wilson(share, examples)
     return f"{100 * share:.2f} ({100 * low:.1f} to {100 * high:.1f})"

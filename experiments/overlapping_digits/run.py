@@ -64,7 +64,8 @@ class Network(nn.Module):
             # As many weights as the capsule layers have, and as many numbers for the decoder.
             x = layers.ConvNorm(8 * 8, stride=2, relu=True)(x, train)
             x = nn.Dense(10 * 16)(x.reshape(len(x), -1))
-            logits, poses = nn.Dense(10)(nn.relu(x)), x.reshape(-1, 10, 16)
+            logits = nn.Dense(10)(nn.relu(x))
+            poses = x.reshape(-1, 10, 16)
         else:
             route = ROUTINGS[self.head](parents=10, pose_size=16)
             conv = functools.partial(layers.ConvNorm, stride=2)
@@ -75,7 +76,8 @@ class Network(nn.Module):
             # With the factor, activations need to differ less for a confident answer.
             logits = 3 * jnp.log(activations + 1e-9)
 
-        labels = jax.lax.top_k(logits, 2)[1] if labels is None else labels
+        if labels is None:
+            _, labels = jax.lax.top_k(logits, 2)
         decoder = Decoder((SIDE, SIDE, 1), widths=(256, 512))
         drawn = jnp.stack([decoder(poses, label) for label in labels.T], axis=1)
         return nn.log_softmax(logits), drawn
@@ -112,6 +114,16 @@ def train(network: Network, digits: data.Examples, steps: int, seed: int) -> dic
     return {"params": params, **statistics}
 
 
+def predict(
+    network: Network, variables: dict[str, Any], batches: list[jax.Array]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log-probabilities and the drawings for all the batches."""
+    apply = jax.jit(network.apply)
+    outputs = [apply(variables, batch) for batch in batches]
+    log_probs, drawn = zip(*outputs, strict=True)
+    return np.concatenate(log_probs), np.concatenate(drawn)
+
+
 def share_right(log_probs: np.ndarray, labels: np.ndarray) -> float:
     """The share of the pictures whose two most active classes are their two digits."""
     answers = np.argsort(log_probs, axis=1)[:, -2:]
@@ -120,10 +132,15 @@ def share_right(log_probs: np.ndarray, labels: np.ndarray) -> float:
 
 def draw(pairs: data.Examples, outputs: dict[str, Any], file: Path, count: int = 10) -> None:
     """The first pictures, their true digits, and each model's two drawings in two colours."""
+    labelled = {"Truth": (pairs.labels, pairs.images)}
+    for head, (log_probs, drawn) in outputs.items():
+        most_active = np.argsort(-log_probs)[:, :2]
+        labelled[HEADS[head]] = (most_active, drawn)
+
+    # The two colours add up to white, so the input is drawn in both.
     rows = {"Input": np.stack([merged(pairs.images[:count])] * 2, axis=1)}
-    answers = {"Input": None}
-    ranked = {HEADS[head]: (np.argsort(-p)[:, :2], drawn) for head, (p, drawn) in outputs.items()}
-    for name, (labels, alone) in {"Truth": (pairs.labels, pairs.images), **ranked}.items():
+    answers = {}
+    for name, (labels, alone) in labelled.items():
         order = np.argsort(labels[:count])  # The lower digit is orange in every row.
         rows[name] = alone[np.arange(count)[:, None], order]
         answers[name] = np.sort(labels[:count])
@@ -135,7 +152,7 @@ def draw(pairs: data.Examples, outputs: dict[str, Any], file: Path, count: int =
             lower, higher = alone[column]
             axis.imshow(np.clip(lower * [1, 0.5, 0] + higher * [0, 0.5, 1], 0, 1))
             axis.set(xticks=[], yticks=[])
-            if answers[name] is not None:
+            if name in answers:
                 axis.set_xlabel("{}, {}".format(*answers[name][column]), labelpad=1)
     figure.savefig(file, dpi=100)
 
@@ -154,17 +171,17 @@ def main(words: list[str]) -> None:
     test = overlap(splits["test"], np.arange(len(splits["test"].labels)), np.random.default_rng(0))
     batches = [merged(alone) for alone in np.array_split(test.images, 20)]
 
-    outputs, results = {}, {}
+    outputs = {}
+    results = {}
     for head, name in HEADS.items():
         network = Network(head)
         variables = train(network, splits["train"], flags.steps, flags.seed)
-        apply = jax.jit(network.apply)
-        parts = [apply(variables, batch) for batch in batches]
-        outputs[head] = [np.concatenate(part) for part in zip(*parts, strict=True)]
+        log_probs, drawn = predict(network, variables, batches)
+        outputs[head] = (log_probs, drawn)
         del variables["params"]["Decoder_0"]
         results[head] = {
             "weights": optax.tree.size(variables["params"]),
-            "both_right": share_right(outputs[head][0], test.labels),
+            "both_right": share_right(log_probs, test.labels),
         }
         print(name, results[head], flush=True)
 
