@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
@@ -73,11 +74,9 @@ class Variant:
     @property
     def optimiser(self) -> str | None:
         """The optimiser and its peak learning rate. They are unknown for an imported run."""
-        return (
-            None
-            if self.entries[0].is_imported
-            else optimiser(*(entry.config for entry in self.entries))
-        )
+        if self.entries[0].is_imported:
+            return None
+        return optimiser(*(entry.config for entry in self.entries))
 
     @functools.cached_property
     def label(self) -> str:
@@ -96,9 +95,8 @@ def optimiser(*runs: Config) -> str:
 
     Each fold may have picked another rate.
     """
-    names = dict.fromkeys(
-        _OPTIMISER_NAMES.get(config.train.optimizer, config.train.optimizer) for config in runs
-    )
+    optimisers = [config.train.optimizer for config in runs]
+    names = dict.fromkeys(_OPTIMISER_NAMES.get(name, name) for name in optimisers)
     rates = sorted({config.train.learning_rate for config in runs})
     return " or ".join(names) + " " + " or ".join(f"{rate:g}" for rate in rates)
 
@@ -120,6 +118,13 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return groups
 
 
+def differing_keys(records: Sequence[Json]) -> list[str]:
+    """The keys whose value is not the same in all records, in order of first appearance."""
+    keys = dict.fromkeys(key for record in records for key in record)
+    first = records[0]
+    return [key for key in keys if any(record.get(key) != first.get(key) for record in records)]
+
+
 def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
     """Every run in the folder, and the variants that the tables show."""
     entries = [Entry(run, name or run.path.name) for name, run in folder.named_runs().items()]
@@ -127,6 +132,7 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
         raise UserError(
             f"There are no runs in {folder.path}. Give the --workdir of a sweep or of one run."
         )
+    # Of several runs with the same weights, the first gives the name.
     run_names = {entry.weights: entry.name for entry in reversed(entries) if entry.is_done}
     for entry in entries:
         entry.run_names = run_names
@@ -134,19 +140,20 @@ def collect(folder: SweepFolder) -> tuple[list[Entry], list[Variant]]:
     for parent, siblings in grouped(in_sweeps, lambda entry: entry.run.path.parent).items():
         _mark_searches(SweepFolder(parent), siblings)
 
-    groups = _seeds_together(
-        [entry for entry in entries if entry.is_readable and not entry.not_counted]
-    )
+    counted = [entry for entry in entries if entry.is_readable and not entry.not_counted]
+    groups = _seeds_together(counted)
     names = data_names([group[0] for group in groups])
-    variants = sorted(map(Variant, groups, names), key=_place)
+    variants = sorted(map(Variant, groups, names), key=_sort_key)
     for namesakes in grouped(variants, _shown_name).values():
         _add_details(namesakes)
     return entries, variants
 
 
 def _shown_name(variant: Variant) -> tuple[object, ...]:
-    """A legend adds the width only to a name that the user did not give."""
-    return variant.data, variant.model, None if variant.given_name else variant.capsules
+    """What names a variant before it has its `detail`."""
+    # A legend adds the width only to a name that the user did not give.
+    width = None if variant.given_name else variant.capsules
+    return variant.data, variant.model, width
 
 
 def finished_runs(path: storage.PathLike) -> dict[str, list[Run]]:
@@ -156,12 +163,11 @@ def finished_runs(path: storage.PathLike) -> dict[str, list[Run]]:
     """
     _, variants = collect(SweepFolder(path))
     has_several_data_sets = len({variant.data for variant in variants}) > 1
-    return {
-        f"{variant.label} on {variant.data}" if has_several_data_sets else variant.label: [
-            entry.run for entry in variant.entries if entry.is_done
-        ]
-        for variant in variants
-    }
+    runs = {}
+    for variant in variants:
+        name = f"{variant.label} on {variant.data}" if has_several_data_sets else variant.label
+        runs[name] = [entry.run for entry in variant.entries if entry.is_done]
+    return runs
 
 
 def _mark_searches(folder: SweepFolder, entries: Sequence[Entry]) -> None:
@@ -185,10 +191,12 @@ def _mark_searches(folder: SweepFolder, entries: Sequence[Entry]) -> None:
             if not is_widened:
                 entry.search_notes += search.edges
                 # After a search apart, a run that is also a trial is some other search's.
-                if not (search.is_apart and entry.run.path.name in all_trials):
+                is_of_other_search = search.is_apart and entry.run.path.name in all_trials
+                if not is_of_other_search:
                     counted.add(entry)
-            # Without a name, the runs after a search apart cannot be told from the user's others.
             elif entry.model_name or not search.is_apart:
+                # Without a name, the runs after a search apart cannot be told from the user's
+                # others, so those stay.
                 entry.not_counted = "a wider search picked other values"
         for name in by_name.keys() & search.trials.keys():
             by_name[name].not_counted = search.trials[name]
@@ -222,7 +230,8 @@ class _Search(NamedTuple):
     def of(cls, record: Json, by_name: dict[str, Entry]) -> "_Search":
         """Reads a record. `by_name` has the runs in its folder."""
         picked = record["picked_values"]
-        trials, runs = {}, []
+        trials = {}
+        runs = []
         for trial in record["trials"]:
             if picked is None:
                 trials[trial["name"]] = "a trial; its search has not ended yet"
@@ -264,8 +273,10 @@ def _runs_after(search: Json, winner: Entry | None, entries: Iterable[Entry]) ->
 
 
 def _settings(entry: Entry) -> Json:
-    """The fields that decide a run's results, except its seed, its fold, and what its fold's search
-    has picked.
+    """The fields that decide a run's results, and that its other seeds and folds share.
+
+    So the seed and the fold are left out. A field that the fold's own search has picked holds the
+    values that were tried.
     """
     fields = configs.essentials(entry.config)
     del fields["seed"], fields["data.fold"]
@@ -278,64 +289,65 @@ def _settings(entry: Entry) -> Json:
     if "train.optimizer" in entry.searched and "train.learning_rate" not in entry.searched:
         fields["train.learning_rate"] = None  # Each optimiser has its own default.
     # The source may have moved, or have been replaced.
-    if isinstance(fields["train.init_from"], str) and entry.initial_weights:
-        fields["train.init_from"] = (
-            f"{PurePath(fields['train.init_from']).name} {entry.initial_weights[:6]}"
-        )
+    source = fields["train.init_from"]
+    if isinstance(source, str) and entry.initial_weights:
+        fields["train.init_from"] = f"{PurePath(source).name} {entry.initial_weights[:6]}"
     return {**fields, "imported": entry.is_imported}
 
 
 def _seeds_together(entries: Sequence[Entry]) -> list[list[Entry]]:
-    """Groups the runs that differ only in seed and fold. A group has at most one run for each seed
-    and fold.
-
-    A second run of a seed is a copy if it has the same weights or is unfinished. Otherwise it goes
-    to another group.
-    """
+    """Groups the runs that differ only in seed and fold, in the order of `entries`."""
     by_settings: dict[str, list[list[Entry]]] = {}
+    # The run that has got furthest comes first, so that it is the original and not the copy.
     for entry in sorted(entries, key=lambda entry: (not entry.is_done, -len(entry.metrics))):
-        groups = by_settings.setdefault(digests.of_json(_settings(entry)), [])
-        alike = [
-            group for group in groups if all(_have_same_inputs(entry, other) for other in group)
-        ]
-        twins = [
-            other
-            for group in alike
-            for other in group
-            if other.seed_and_fold == entry.seed_and_fold
-        ]
-        originals = [twin for twin in twins if not entry.is_done or twin.weights == entry.weights]
-        with_room = [group for group in alike if not any(twin in group for twin in twins)]
-        if originals:
-            originals[0].copies.append(entry)
-            entry.not_counted = f"the same run as {originals[0].name}, and counted once"
-        elif with_room:
-            with_room[0].append(entry)
-        else:
-            groups.append([entry])
-    found = [
-        sorted(group, key=lambda entry: entry.seed_and_fold)
-        for groups in by_settings.values()
-        for group in groups
-    ]
-    return sorted(found, key=lambda group: min(map(entries.index, group)))
+        settings = digests.of_json(_settings(entry))
+        _join_a_group(entry, by_settings.setdefault(settings, []))
+
+    groups = list(itertools.chain.from_iterable(by_settings.values()))
+    for group in groups:
+        group.sort(key=lambda entry: entry.seed_and_fold)
+    return sorted(groups, key=lambda group: min(entries.index(entry) for entry in group))
+
+
+def _join_a_group(entry: Entry, groups: list[list[Entry]]) -> None:
+    """Adds a run to one of the groups that have its settings, or starts a new group.
+
+    A group has at most one run for each seed and fold. A second run of a seed is a copy if it has
+    the same weights or is unfinished. Otherwise it goes to another group.
+    """
+    twins = []
+    with_room = []
+    for group in groups:
+        if all(_have_same_inputs(entry, other) for other in group):
+            of_same_seed = [other for other in group if other.seed_and_fold == entry.seed_and_fold]
+            twins += of_same_seed
+            if not of_same_seed:
+                with_room.append(group)
+
+    originals = [twin for twin in twins if not entry.is_done or twin.weights == entry.weights]
+    if originals:
+        originals[0].copies.append(entry)
+        entry.not_counted = f"the same run as {originals[0].name}, and counted once"
+    elif with_room:
+        with_room[0].append(entry)
+    else:
+        groups.append([entry])
 
 
 def _have_same_inputs(first: Entry, second: Entry) -> bool:
+    """Whether two runs with the same settings also had the same data and code."""
+    edited = _sections_of(code_record.edited_fields(first.code, second.code))
     # Where two folds picked other values in a section of the config, such as other arguments for a
     # head, that section's parts have other digests without any edit.
-    searched_apart = {
-        field.partition(".")[0]
-        for field in first.searched
-        if first.config[field] != second.config[field]
-    }
-    edited = {
-        field.partition(".")[0] for field in code_record.edited_fields(first.code, second.code)
-    }
-    return have_same_data(first, second) and edited <= searched_apart
+    differing = [field for field in first.searched if first.config[field] != second.config[field]]
+    return have_same_data(first, second) and edited <= _sections_of(differing)
 
 
-def _place(variant: Variant) -> tuple[object, ...]:
+def _sections_of(fields: Iterable[str]) -> set[str]:
+    return {field.partition(".")[0] for field in fields}
+
+
+def _sort_key(variant: Variant) -> tuple[object, ...]:
     head = variant.config.model.head
     rank = HEAD_ORDER.index(head) if head in HEAD_ORDER else len(HEAD_ORDER)
     return variant.data, rank, variant.model, variant.capsules or 0
@@ -344,29 +356,26 @@ def _place(variant: Variant) -> tuple[object, ...]:
 def _add_details(variants: Sequence[Variant]) -> None:
     """Tells variants of one name apart by their settings.
 
-    If that is not enough, by their code, their data, and their folder.
+    If that is not enough, it adds their code, their data, and their folder.
     """
-    firsts = [variant.entries[0] for variant in variants]
-    settings = [_settings(entry) for entry in firsts]
-    differing = {
-        name for name, value in settings[0].items() if any(own[name] != value for own in settings)
-    }
-    has_several_sources = len({entry.info.digest for entry in firsts} - {None}) > 1
-    for variant, entry, own in zip(variants, firsts, settings, strict=True):
-        always = () if variant.given_name else _ALWAYS_SHOWN
-        words = [
-            _shown(name, value)
-            for name, value in own.items()
-            if name in differing or (name in always and value)
-        ]
-        rivals = [other for other, theirs in zip(firsts, settings, strict=True) if theirs == own]
+    settings = {variant.entries[0]: _settings(variant.entries[0]) for variant in variants}
+    differing = differing_keys(list(settings.values()))
+    has_several_sources = len({entry.info.digest for entry in settings} - {None}) > 1
+    for variant in variants:
+        entry = variant.entries[0]
+        words = []
+        for name, value in settings[entry].items():
+            is_always_shown = name in _ALWAYS_SHOWN and not variant.given_name
+            if name in differing or (is_always_shown and value):
+                words.append(_shown(name, value))
+
+        rivals = [other for other in settings if settings[other] == settings[entry]]
         if any(code_record.edited_fields(entry.code, rival.code) for rival in rivals):
             words.append(f"code={digests.of_json(entry.code)[:6]}")
         if has_several_sources or not all(have_same_data(entry, rival) for rival in rivals):
-            words.append(
-                f"data={(entry.info.digest or digests.of_json(entry.info.fingerprints))[:6]}"
-            )
-        if sum(_have_same_inputs(entry, rival) for rival in rivals) > 1:
+            digest = entry.info.digest or digests.of_json(entry.info.fingerprints)
+            words.append(f"data={digest[:6]}")
+        if sum(_have_same_inputs(entry, rival) for rival in rivals) > 1:  # It is among its rivals.
             words.append(entry.name)
         variant.detail = ", ".join(words)
 

@@ -55,13 +55,19 @@ class Entry:
         if not run.exists() or self.status["state"] == "unreadable":
             return
         try:
-            self.config, self.info = run.config(), run.data_info()
-            self.weights, self.code = run.weights(), run.trained_code()
+            self.config = run.config()
+            self.info = run.data_info()
+            self.weights = run.weights()
+            self.code = run.trained_code()
         except UserError as error:
             self.status = {"state": "unreadable", "message": str(error)}
             run.note_damage(error)
             return
         self.is_readable = True
+        self._read_training_records()
+
+    def _read_training_records(self) -> None:
+        run = self.run
         with self.reading(run.path):
             self.metrics = run.metrics()
         with self.reading(run.path):
@@ -70,15 +76,15 @@ class Entry:
             self.initial_weights = environment.get("initial_weights")
             self.size = environment.get("size", {})
         final = self.status.get("result", {})
-        if isinstance(final.get("parameters"), int) and isinstance(
-            final.get("flops_per_image"), int
-        ):
-            self.size = {key: final[key] for key in ("parameters", "flops_per_image")}
+        final_size = {key: final.get(key) for key in ("parameters", "flops_per_image")}
+        if all(isinstance(count, int) for count in final_size.values()):
+            self.size = final_size
 
     @contextlib.contextmanager
     def reading(self, file: epath.Path) -> Iterator[None]:
-        """If `file` does not hold what the block expects, records it as damaged and skips the rest
-        of the block.
+        """Records `file` as damaged if it does not hold what the block expects.
+
+        The rest of the block is then skipped.
         """
         try:
             yield
@@ -111,31 +117,31 @@ class Entry:
         If the images differ, it also has `other_data`. The scores from the end of training count as
         results of the kind `eval`, and are named after their splits.
         """
-        found = {name: result for name, result in self._stored.items() if name.startswith(kind)}
+        stored = {name: result for name, result in self._stored.items() if name.startswith(kind)}
         if kind != "eval" or not self.is_done:
-            return found
+            return stored
         scores = {}
-        for split, score in self.status.get("result", {}).get("splits", {}).items():
+        for split, score in self._final_scores.items():
             # `eval` may have scored the same images again, and left out more that the weights had
             # trained on.
-            again = found.get(f"eval_{split}")
-            scores[split] = (
-                score | found.pop(f"eval_{split}") if again and not again.get("label") else score
-            )
-        return {**scores, **found}
+            again = stored.get(f"eval_{split}")
+            if again and not again.get("label"):
+                scores[split] = score | stored.pop(f"eval_{split}")
+            else:
+                scores[split] = score
+        return scores | stored
 
     def arrays(self, name: str) -> dict[str, np.ndarray] | None:
         """The arrays of one of its `results`, if it has any that are whole."""
-        stored_name = (
-            f"eval_{name}" if name in self.status.get("result", {}).get("splits", {}) else name
-        )
+        stored_name = f"eval_{name}" if name in self._final_scores else name
         with self.run.skipping_damage():
             return self.run.arrays(stored_name)
         return None
 
     def measured_on(self, result: Json) -> str:
-        """How a result differs from the usual one: in its images, arithmetic, code, or transfer
-        attack's source.
+        """Says how a result differs from the usual one.
+
+        It may differ in its images, its arithmetic, its code, or the source of a transfer attack.
         """
         parts = [result.get("label"), "a sample" if result.get("sample") else None]
         source = result.get("transfer_weights")
@@ -147,10 +153,9 @@ class Entry:
     def shared_size(self, result: Json) -> int | None:
         """The size by which results of several runs are matched.
 
-        None means their actual number of images.
-
         Each seed or fold may have its own test set, of another size. So all whole splits count as
-        one size, and the results of folds count by the number that was asked for.
+        one size, and the results of folds count by the number that was asked for. None means that
+        they are matched by their actual number of images.
         """
         if "other_data" in result:
             return None
@@ -160,22 +165,33 @@ class Entry:
         is_whole_split = result.get("examples") in (size, size - (result.get("seen") or 0))
         return sys.maxsize if is_whole_split else None
 
+    @property
+    def _final_scores(self) -> dict[str, Json]:
+        """The scores from the end of training, by split."""
+        return self.status.get("result", {}).get("splits", {})
+
     @functools.cached_property
     def _stored(self) -> dict[str, Json]:
-        found = {}
-        for name, result in self.run.results("").items() if self.is_done else ():
+        """Every stored result of the final weights, by name."""
+        if not self.is_done:
+            return {}
+        results = {}
+        for name, result in self.run.results("").items():
             with self.reading(self.run.result_file(name)):
-                if result["weights"] != self.weights:
-                    continue
-                different = result_files.differences(self.run, result)
-                label = result.get("label") or result_files.label(different)
-                # An imported run may have no data of its own to differ from.
-                if label.startswith("other data"):
-                    different["fingerprint"] = result["fingerprint"]
-                marks = {
-                    "label": label,
-                    "differences": different,
-                    "other_data": "fingerprint" in different,
-                }
-                found[name] = {**result, **{key: value for key, value in marks.items() if value}}
-        return found
+                if result["weights"] == self.weights:
+                    results[name] = self._with_differences(result)
+        return results
+
+    def _with_differences(self, result: Json) -> Json:
+        """Adds `label`, `differences` and `other_data` to a result, where they apply."""
+        differences = result_files.differences(self.run, result)
+        label = result.get("label") or result_files.label(differences)
+        # An imported run may have no data of its own to differ from.
+        if label.startswith("other data"):
+            differences["fingerprint"] = result["fingerprint"]
+        marks = {
+            "label": label,
+            "differences": differences,
+            "other_data": "fingerprint" in differences,
+        }
+        return result | {key: value for key, value in marks.items() if value}

@@ -8,29 +8,28 @@ from sr_jax.report.entry import Entry
 
 def have_same_data(first: Entry, second: Entry) -> bool:
     """Whether two runs with the same settings were given the same images and labels."""
-    a, b = first.info, second.info
-    if (a.classes, a.shape, a.official) != (b.classes, b.shape, b.official):
+    own, other = first.info, second.info
+    if (own.classes, own.shape, own.official) != (other.classes, other.shape, other.official):
         return False
-    if a.digest and b.digest:
-        return a.digest == b.digest
+    if own.digest and other.digest:
+        return own.digest == other.digest
 
     # Without a digest of the whole source there are only those of the splits, which may depend on
     # the seed.
-    if first.config.seed == second.config.seed or a.examples != b.examples:
-        return a.fingerprints == b.fingerprints
-    is_same = {
-        name: a.fingerprints.get(name) == b.fingerprints.get(name)
-        for name in ("train", "validation", "test")
-    }
-    if is_same["test"]:  # Two seeds that hold out the same images must also train on the same ones.
-        return (a.mean, a.std) == (b.mean, b.std) and (
-            is_same["train"] or not is_same["validation"]
-        )
-    return (
-        _path(first) == _path(second)
-        and _may_have_drawn_test_set(first)
-        and _may_have_drawn_test_set(second)
-    )
+    if first.config.seed == second.config.seed or own.examples != other.examples:
+        return own.fingerprints == other.fingerprints
+
+    def is_same(split: str) -> bool:
+        return own.fingerprints.get(split) == other.fingerprints.get(split)
+
+    if is_same("test"):
+        if (own.mean, own.std) != (other.mean, other.std):
+            return False
+        # Two seeds that hold out the same images must also train on the same ones.
+        return is_same("train") or not is_same("validation")
+    if _path(first) != _path(second):
+        return False
+    return _may_have_drawn_test_set(first) and _may_have_drawn_test_set(second)
 
 
 def data_names(entries: Sequence[Entry]) -> list[str]:
@@ -38,17 +37,19 @@ def data_names(entries: Sequence[Entry]) -> list[str]:
 
     The user's own data gets the shortest end of its path that is unique.
     """
-    # A data set that has moved keeps its first name.
-    paths = [
-        _path(next(other for other in entries if other is entry or _is_same_source(entry, other)))
-        for entry in entries
-    ]
+    paths = [_first_path(entry, entries) for entry in entries]
     names = []
     for entry, path in zip(entries, paths, strict=True):
         data = entry.config.data
         name = f"custom:{_shortest_end(path, paths)}" if data.name == "custom" else data.name
         names.append(name if data.viewpoints == "all" else f"{name} {data.viewpoints}")
     return names
+
+
+def _first_path(entry: Entry, entries: Sequence[Entry]) -> tuple[str, ...]:
+    """The path in the first run with the same source. So data that has moved keeps its name."""
+    first = next(other for other in entries if other is entry or _is_same_source(entry, other))
+    return _path(first)
 
 
 def _shortest_end(path: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> str:
@@ -60,10 +61,12 @@ def _shortest_end(path: tuple[str, ...], paths: Sequence[tuple[str, ...]]) -> st
 
 
 def _may_have_drawn_test_set(entry: Entry) -> bool:
-    """Whether the test set has the size that `data.test_fraction` gives, which is rounded in each
-    class.
+    """Whether the test set has the size that `data.test_fraction` gives.
+
+    That size is rounded in each class.
     """
-    data, examples = entry.config.data, entry.info.examples
+    data = entry.config.data
+    examples = entry.info.examples
     if data.name != "custom" and not data.name.startswith("tfds:"):
         return False
     expected = data.test_fraction * sum(examples.values())
@@ -72,15 +75,14 @@ def _may_have_drawn_test_set(entry: Entry) -> bool:
 
 def _path(entry: Entry) -> tuple[str, ...]:
     """The parts of the path to the user's own data. Other data has none."""
-    return (
-        PurePath(entry.config.data.path or "").parts if entry.config.data.name == "custom" else ()
-    )
+    data = entry.config.data
+    return PurePath(data.path or "").parts if data.name == "custom" else ()
 
 
 def _is_same_source(first: Entry, second: Entry) -> bool:
-    a, b = first.info, second.info
     if not (_path(first) and _path(second)):
         return False
-    if a.digest and b.digest:
-        return a.digest == b.digest
-    return bool(a.fingerprints) and a.fingerprints == b.fingerprints
+    own, other = first.info, second.info
+    if own.digest and other.digest:
+        return own.digest == other.digest
+    return bool(own.fingerprints) and own.fingerprints == other.fingerprints
