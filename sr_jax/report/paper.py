@@ -32,13 +32,14 @@ class Published(NamedTuple):
 @functools.cache
 def rows(table: str) -> list[dict[str, str]]:
     """The rows of the paper's table `errors` or `attacks`, as text."""
-    with (Path(__file__).parent / "paper_figures" / f"{table}.csv").open(encoding="utf-8") as file:
+    path = Path(__file__).parent / "paper_figures" / f"{table}.csv"
+    with path.open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
 def errors() -> list[Published]:
     """The paper's test errors."""
-    found = []
+    published = []
     for row in rows("errors"):
         experiment, _, views = row["split"].rpartition("_")
         identity = {
@@ -47,18 +48,19 @@ def errors() -> list[Published]:
             "model": row["model"],
             "capsules": None if row["model"] == "AvgPool" else 32,
         }
-        found.append(
-            Published(identity, Stat(float(row["error_percent"]), float(row["deviation"])))
-        )
-    return found
+        figure = Stat(float(row["error_percent"]), float(row["deviation"]))
+        published.append(Published(identity, figure))
+    return published
 
 
 def attacks() -> list[Published]:
     """The paper's success rates. They were presumably measured with the `released` protocol."""
-    found = []
+    published = []
     for row in rows("attacks"):
         identity = {
-            **{key: row[key] for key in ("data", "attack", "model")},
+            "data": row["data"],
+            "attack": row["attack"],
+            "model": row["model"],
             "aim": targeting(row["targeted"] == "true"),
             "protocol": "released",
             "split": "test",
@@ -66,29 +68,29 @@ def attacks() -> list[Published]:
             "eps": float(row["eps"]),
         }
         figure = Stat(float(row["success_percent"])) if row["success_percent"] else None
-        found.append(
-            Published(identity, figure, row["note"] and f"the paper's cell: {row['note']}")
-        )
-    return found
+        note = f"the paper's cell: {row['note']}" if row["note"] else ""
+        published.append(Published(identity, figure, note))
+    return published
 
 
 def departures(config: Config) -> list[str]:
     """The fields in which a resolved config differs from the paper's method, as `name=value`."""
-    ours = configs.essentials(config)
-    same = {name: ours[name] for name in _VARIED}
-    # Never import the user's code.
-    same["model.head"] = config.model.head if config.model.head in HEADS else "self"
-    same["model.depth"] = max(config.model.depth, 1)
+    fields = configs.essentials(config)
+    paper_fields = configs.essentials(_paper_config(config, fields))
+    ignored = ["model.head"]
+    if fields["train.recipe"] != paper_fields["train.recipe"]:
+        ignored += _FROM_RECIPE
+    differing = [name for name in fields if fields[name] != paper_fields[name]]
+    return [f"{name}={fields[name]}" for name in differing if name not in ignored]
+
+
+def _paper_config(config: Config, fields: Json) -> Config:
+    """The paper's config for a run's data set, with the run's values wherever the paper varies."""
+    changes = {name: fields[name] for name in _VARIED}
+    # A report never imports the user's code, so a built-in head stands in for the user's own.
+    changes["model.head"] = config.model.head if config.model.head in HEADS else "self"
+    changes["model.depth"] = max(config.model.depth, 1)
     if config.train.learning_rate in LEARNING_RATES:
-        same["train.learning_rate"] = config.train.learning_rate
+        changes["train.learning_rate"] = config.train.learning_rate
     file = shipped_folder("configs") / f"{config.data.name}_sr.py"
-    theirs = configs.essentials(resolve(configs.load(file, same)))
-    ignored = (
-        "model.head",
-        *(_FROM_RECIPE if ours["train.recipe"] != theirs["train.recipe"] else ()),
-    )
-    return [
-        f"{name}={value}"
-        for name, value in ours.items()
-        if value != theirs[name] and name not in ignored
-    ]
+    return resolve(configs.load(file, changes))

@@ -11,12 +11,23 @@ from sr_jax.evaluation.summary import Summary
 from sr_jax.parts import without_folders
 from sr_jax.report import averages, paper
 from sr_jax.report.averages import SUMMARIES, Row, Stat
-from sr_jax.report.collect import SIZES, Variant, counts, grouped, optimiser
+from sr_jax.report.collect import SIZES, Variant, counts, differing_keys, grouped, optimiser
 from sr_jax.report.entry import Entry
 from sr_jax.runtime.phrases import targeting
 from sr_jax.types import Json
 
 _MODEL = ("model", "capsules", "detail", "optimiser")
+_RUN_COLUMNS = (
+    "run",
+    "state",
+    "seed",
+    "fold",
+    "optimiser",
+    "epochs",
+    "validation_percent",
+    "hardware",
+    "note",
+)
 
 
 class Table(NamedTuple):
@@ -49,8 +60,12 @@ def with_folds(table: Table) -> Table:
     """Adds the column `folds` after `seeds`, if any row is of a cross-validation."""
     if not any(row["folds"] for row in table.rows):
         return table
-    at = table.columns.index("seeds") + 1
-    return table._replace(columns=(*table.columns[:at], "folds", *table.columns[at:]))
+    return table._replace(columns=_inserted(table.columns, ["folds"], after="seeds"))
+
+
+def _inserted(columns: tuple[str, ...], new: Sequence[str], after: str) -> tuple[str, ...]:
+    index = columns.index(after) + 1
+    return (*columns[:index], *new, *columns[index:])
 
 
 def decimals(column: str, value: float) -> int:
@@ -63,44 +78,52 @@ def decimals(column: str, value: float) -> int:
 def of_summary(summary: Summary, variants: Sequence[Variant]) -> Table:
     """The table of an evaluation, with a row for each variant and setting."""
     rows = distinct_rows(summary, variants)
-    return _table(
-        summary, [row for row in rows if any(row.figures.values())] if summary.pool else rows
-    )
+    if summary.pool:
+        rows = [row for row in rows if any(row.figures.values())]
+    return _table(summary, rows)
 
 
 def summary(variants: Sequence[Variant]) -> Table:
     """One row for each model, with only the columns that a paper prints."""
-    rows: dict[Variant, Json] = {}
+    by_variant = _accuracy_cells(variants)
+    by_data = grouped(by_variant, lambda variant: variant.data)
+    has_several_data_sets = len(by_data) > 1
+    for of_data in by_data.values():
+        for audit in _strongest_shared_audit(of_data):
+            cells = by_variant[audit.variant]
+            cells["robust_percent"] = audit.figures["robust_percent"]
+            cells["note"] = _audit_note(audit, names_data=has_several_data_sets)
+
+    rows = list(by_variant.values())
+    candidates = ("accuracy_percent", "familiar_percent", "novel_percent", "robust_percent")
+    figures = tuple(name for name in candidates if any(name in cells for cells in rows))
+    places = ("data",) if has_several_data_sets else ()
+    columns = ("model", "parameters", *figures)
+    return Table("summary", "Summary", places, columns, rows, figures, is_narrow=True)
+
+
+def _accuracy_cells(variants: Sequence[Variant]) -> dict[Variant, Json]:
+    """Each variant's name, its size, and its accuracy on each test set."""
+    by_variant: dict[Variant, Json] = {}
     for row in averages.rows(SUMMARIES["errors"], variants):
         if not _is_usual(row) or row.settings["departure"]:
             continue
-        variant, error = row.variant, row.figures["error_percent"]
-        cells = rows.setdefault(variant, {"data": variant.data, "model": variant.label})
+        variant = row.variant
+        cells = by_variant.setdefault(variant, {"data": variant.data, "model": variant.label})
         cells["parameters"] = variant.size.get("parameters")
         views = row.settings["split"].removeprefix("test").lstrip("_")
-        cells[f"{views or 'accuracy'}_percent"] = error and Stat(100 - error.mean, error.deviation)
+        column = f"{views}_percent" if views else "accuracy_percent"
+        error = row.figures["error_percent"]
+        cells[column] = Stat(100 - error.mean, error.deviation) if error else None
+    return by_variant
 
-    by_data = grouped(rows, lambda variant: variant.data)
-    for data, of_data in by_data.items():
-        for audit in _strongest_shared_audit(of_data):
-            eps, images, attacks = (audit.settings[key] for key in ("eps", "images", "attacks"))
-            place = f" on {data}" if len(by_data) > 1 else ""
-            is_partial = any(
-                result.get("limit") or result.get("sample") for result in audit.results
-            )
-            count = f", on {images:,} images" if is_partial else ""
-            rows[audit.variant] |= {
-                "robust_percent": audit.figures["robust_percent"],
-                "note": f"Robust{place}: under {attacks} at ε = {eps}{count}.",
-            }
 
-    candidates = ("accuracy_percent", "familiar_percent", "novel_percent", "robust_percent")
-    figures = tuple(name for name in candidates if any(name in cells for cells in rows.values()))
-    places = ("data",) if len(by_data) > 1 else ()
-    columns = ("model", "parameters", *figures)
-    return Table(
-        "summary", "Summary", places, columns, list(rows.values()), figures, is_narrow=True
-    )
+def _audit_note(audit: Row, names_data: bool) -> str:
+    settings = audit.settings
+    place = f" on {audit.variant.data}" if names_data else ""
+    is_partial = any(result.get("limit") or result.get("sample") for result in audit.results)
+    count = f", on {settings['images']:,} images" if is_partial else ""
+    return f"Robust{place}: under {settings['attacks']} at ε = {settings['eps']}{count}."
 
 
 def _strongest_shared_audit(variants: Sequence[Variant]) -> list[Row]:
@@ -110,11 +133,10 @@ def _strongest_shared_audit(variants: Sequence[Variant]) -> list[Row]:
         return tuple(row.settings[key] for key in ("norm", "eps_levels", "images", "attacks"))
 
     audits = [row for row in averages.rows(SUMMARIES["audits"], variants) if _is_usual(row)]
-    shared = {
-        key: rows
-        for key, rows in grouped(audits, setting).items()
-        if {row.variant for row in rows} == set(variants)
-    }
+    shared = {}
+    for key, rows in grouped(audits, setting).items():
+        if {row.variant for row in rows} == set(variants):
+            shared[key] = rows
     return shared[max(shared)] if shared else []
 
 
@@ -129,29 +151,26 @@ def errors(variants: Sequence[Variant]) -> Table:
     table = _table(SUMMARIES["errors"], rows)
     for cells, row in zip(table.rows, rows, strict=True):
         cells |= row.variant.size
-    table = table._replace(columns=(*_MODEL, *SIZES, *table.columns[len(_MODEL) :]))
-    return _beside_paper(
-        table, rows, [their for their in paper.errors() if their.identity["data"] in data_sets]
-    )
+    table = table._replace(columns=_inserted(table.columns, SIZES, after=_MODEL[-1]))
+    published = [error for error in paper.errors() if error.identity["data"] in data_sets]
+    return _beside_paper(table, rows, published)
 
 
 def attacks(variants: Sequence[Variant]) -> Table:
     """The success rates of the paper's attacks, beside the paper's rates."""
-    rows = distinct_rows(SUMMARIES["attacks"], variants)
-    rows.sort(
-        key=lambda r: (
-            r.settings["attack"],
-            r.settings["aim"] == targeting(True),
-            r.settings["protocol"],
-        )
-    )
+
+    def sort_key(row: Row) -> tuple[str, bool, str]:
+        is_targeted = row.settings["aim"] == targeting(True)
+        return row.settings["attack"], is_targeted, row.settings["protocol"]
+
+    rows = sorted(distinct_rows(SUMMARIES["attacks"], variants), key=sort_key)
     table = _table(SUMMARIES["attacks"], rows)
     shown = sections(table.rows, table.sections)
-    published = [
-        their
-        for their in paper.attacks()
-        if tuple(their.identity[key] for key in table.sections) in shown
-    ]
+    published = []
+    for rate in paper.attacks():
+        section = tuple(rate.identity[key] for key in table.sections)
+        if section in shown:
+            published.append(rate)
     return _beside_paper(table, rows, published)
 
 
@@ -159,19 +178,16 @@ def models(variants: Sequence[Variant]) -> Table:
     """The size and the training of each model."""
     rows = []
     for variant in variants:
-        train, is_imported = variant.config.train, variant.entries[0].is_imported
-        rows.append(
-            {
-                **_model_cells(variant),
-                **variant.size,
-                **({} if is_imported else {"recipe": train.recipe, "epochs": train.epochs}),
-                "backbone": without_folders(variant.config.model.backbone),
-                **counts([entry for entry in variant.entries if entry.is_done]),
-                "note": ""
-                if variant.size
-                else "The run did not store its size. `sr-jax plan` counts it.",
-            }
-        )
+        config = variant.config
+        row = {**_model_cells(variant), **variant.size}
+        if not variant.entries[0].is_imported:
+            row |= {"recipe": config.train.recipe, "epochs": config.train.epochs}
+        row["backbone"] = without_folders(config.model.backbone)
+        row |= counts([entry for entry in variant.entries if entry.is_done])
+        row["note"] = ""
+        if not variant.size:
+            row["note"] = "The run did not store its size. `sr-jax plan` counts it."
+        rows.append(row)
     columns = (*_MODEL, "backbone", "recipe", "epochs", *SIZES, "seeds", "note")
     return with_folds(Table("models", "Models", ("data",), columns, rows))
 
@@ -183,33 +199,28 @@ def runs(entries: Sequence[Entry]) -> Table:
         note = entry.status.get("message") or entry.not_counted
         row: Json = {"run": entry.name, "state": entry.status["state"], "note": note}
         if entry.is_readable:
-            train = entry.config.train
-            validation = entry.status.get("result", {}).get("validation_accuracy")
-            row |= {
-                "seed": entry.config.seed,
-                "fold": entry.config.data.fold,
-                "optimiser": f"{train.recipe}, {optimiser(entry.config)}"
-                if entry.metrics
-                else None,
-                "epochs": f"{len(entry.metrics)} of {train.epochs}" if entry.metrics else None,
-                "validation_percent": Stat(100 * validation)
-                if isinstance(validation, int | float)
-                else None,
-                "hardware": entry.hardware,
-            }
+            row |= _training_cells(entry)
         rows.append(row)
-    columns = (
-        "run",
-        "state",
-        "seed",
-        "fold",
-        "optimiser",
-        "epochs",
-        "validation_percent",
-        "hardware",
-        "note",
-    )
-    return Table("runs", "Runs", (), columns, rows)
+    return Table("runs", "Runs", (), _RUN_COLUMNS, rows)
+
+
+def _training_cells(entry: Entry) -> Json:
+    config = entry.config
+    cells: Json = {
+        "seed": config.seed,
+        "fold": config.data.fold,
+        "optimiser": None,
+        "epochs": None,
+        "validation_percent": None,
+        "hardware": entry.hardware,
+    }
+    if entry.metrics:
+        cells["optimiser"] = f"{config.train.recipe}, {optimiser(config)}"
+        cells["epochs"] = f"{len(entry.metrics)} of {config.train.epochs}"
+    validation = entry.status.get("result", {}).get("validation_accuracy")
+    if isinstance(validation, int | float):
+        cells["validation_percent"] = Stat(100 * validation)
+    return cells
 
 
 def distinct_rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
@@ -224,36 +235,27 @@ def distinct_rows(summary: Summary, variants: Sequence[Variant]) -> list[Row]:
         return row.variant, repr([row.settings.get(key) for key in shown])
 
     for alike in grouped(rows, appearance).values():
-        if len(alike) == 1:
-            continue
-        keys = dict.fromkeys(key for row in alike for key in row.settings)
-        differing = [
-            key
-            for key in keys
-            if any(row.settings.get(key) != alike[0].settings.get(key) for row in alike)
-        ]
-        for row in alike:
-            said = [f"{key}={row.settings.get(key)}" for key in differing]
-            parts = [
-                row.settings["measured_on"],
-                *(said or [f"images {row.results[0].get('fingerprint')}"]),
-            ]
-            row.settings["measured_on"] = ", ".join(filter(None, parts))
+        if len(alike) > 1:
+            _tell_apart(alike)
     return rows
+
+
+def _tell_apart(rows: Sequence[Row]) -> None:
+    """Adds the settings that differ to each row's `measured_on`, or else its images' digest."""
+    differing = differing_keys([row.settings for row in rows])
+    for row in rows:
+        parts = [row.settings["measured_on"]]
+        if differing:
+            parts += [f"{key}={row.settings.get(key)}" for key in differing]
+        else:
+            parts.append(f"images {row.results[0].get('fingerprint')}")
+        row.settings["measured_on"] = ", ".join(filter(None, parts))
 
 
 def _table(summary: Summary, rows: Sequence[Row]) -> Table:
     main = summary.figures[0]
-    at = summary.columns.index(main) + 1
-    columns = (
-        *_MODEL,
-        "measured_on",
-        *summary.columns[:at],
-        "interval",
-        *summary.columns[at:],
-        "seeds",
-        "note",
-    )
+    own_columns = _inserted(summary.columns, ["interval"], after=main)
+    columns = (*_MODEL, "measured_on", *own_columns, "seeds", "note")
     cells = [_cells(row, main) for row in rows]
     places = ("data", "split", *summary.sections)
     return with_folds(Table(summary.name, summary.title, places, columns, cells, summary.figures))
@@ -289,34 +291,40 @@ def _beside_paper(table: Table, rows: Sequence[Row], published: Sequence[paper.P
         reasons = "; ".join([*departures[row.variant], *_other_departures(row)])
         if reasons:
             cells["note"] = f"not comparable with the paper: {reasons}. {cells['note']}".strip()
-        # A score on the user's own images or on folds is of another task, so no figure of the paper
-        # stands beside it.
-        is_standard = all(
-            result.get("official_data") or "other_data" not in result for result in row.results
-        )
-        if is_standard and not row.variant.config.data.folds:
+        if _is_the_papers_task(row):
             same_task.append(cells)
-    theirs_only = []
+
+    paper_only = []
+    main = table.figures[0]
     for identity, figure, note in published:
-        matches = [
-            cells
-            for cells in same_task
-            if identity.items() <= (cells | {"model": cells["head"]}).items()
-        ]
+        matches = [cells for cells in same_task if _has_identity(cells, identity)]
         for cells in matches:
-            difference = figure and Stat(cells[table.figures[0]].mean - figure.mean)
-            cells |= {
-                "paper": figure,
-                "difference": difference,
-                "note": f"{cells['note']} {note}".strip(),
-            }
+            cells["paper"] = figure
+            cells["difference"] = Stat(cells[main].mean - figure.mean) if figure else None
+            cells["note"] = f"{cells['note']} {note}".strip()
         if not matches:
-            theirs_only.append({**identity, "paper": figure, "note": note})
-    at = table.columns.index("interval") + 1
-    columns = (*table.columns[:at], "paper", "difference", *table.columns[at:])
+            paper_only.append({**identity, "paper": figure, "note": note})
     return table._replace(
-        columns=columns, rows=table.rows + theirs_only, figures=(*table.figures, "paper")
+        columns=_inserted(table.columns, ["paper", "difference"], after="interval"),
+        rows=table.rows + paper_only,
+        figures=(*table.figures, "paper"),
     )
+
+
+def _is_the_papers_task(row: Row) -> bool:
+    """Whether a figure of the paper may stand beside this row.
+
+    A score on the user's own images or on folds is of another task.
+    """
+    if row.variant.config.data.folds:
+        return False
+    return all(result.get("official_data") or "other_data" not in result for result in row.results)
+
+
+def _has_identity(cells: Json, identity: Json) -> bool:
+    # The paper names a model by its head, whatever name a sweep gave it.
+    as_in_paper = cells | {"model": cells["head"]}
+    return identity.items() <= as_in_paper.items()
 
 
 def _other_departures(row: Row) -> Iterator[str]:

@@ -10,16 +10,13 @@ from sr_jax.types import Json
 
 
 def table(variants: Sequence[Variant]) -> Table:
-    """Names each source by its model, so that seeds and folds are averaged.
+    """The table of transfers, in which each source is named by its model.
 
-    Other sources keep their folders' names.
+    So the seeds and folds of a source are averaged. Other sources keep their folders' names.
     """
-    models = {
-        entry.weights: variant.label
-        for variant in variants
-        for entry in variant.entries
-        if entry.is_done
-    }
+    models: dict[str | None, str] = {}
+    for variant in variants:
+        models |= {entry.weights: variant.label for entry in variant.entries if entry.is_done}
 
     def rows(result: Json) -> Iterator[Json]:
         for row in Transfer.summary.rows(result):
@@ -32,10 +29,10 @@ def matrices(transfer: Table) -> Iterator[drawing.Plot]:
     """The success of each source's attack on each model, for each data set and ε."""
     known = [row for row in transfer.rows if row["success_percent"]]
     for (data, eps, _), rows in tables.sections(known, ["data", "eps", "limit"]).items():
-        cells = {
-            (r["source"], f"{r['label']} {r['measured_on']}".strip()): r["success_percent"].mean
-            for r in rows
-        }
+        cells = {}
+        for row in rows:
+            target = f"{row['label']} {row['measured_on']}".strip()
+            cells[row["source"], target] = row["success_percent"].mean
         caption = (
             f"{data}: the success of PGD at ε = {eps}, when "
             "it is made for one model and tried on another."
