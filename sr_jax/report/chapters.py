@@ -49,8 +49,9 @@ class _Chapter(NamedTuple):
 
 
 def write_report(path: storage.PathLike, out: storage.PathLike | None = None) -> Json:
-    """Writes the report of a sweep or of one run: a page, its tables in three formats, and its
-    plots as vector files.
+    """Writes the report of a sweep or of one run.
+
+    The report is a page, its tables in three formats, and its plots as vector files.
 
     Args:
       path: the folder of the sweep or run.
@@ -63,25 +64,16 @@ def write_report(path: storage.PathLike, out: storage.PathLike | None = None) ->
     """
     folder = SweepFolder(path)
     entries, variants = collect(folder)
-    results = [
-        _chapter(summary, variants)
-        for summary in (*averages.SUMMARIES.values(), averages.OTHER_RESULTS)
-    ]
+    evaluations = (*averages.SUMMARIES.values(), averages.OTHER_RESULTS)
+    results = [_chapter(evaluation, variants) for evaluation in evaluations]
     summary = _Chapter(tables.summary(variants), _SUMMARY, list(plots.learning_curves(variants)))
     paired = pairs.pairs(variants)
     appendix = [_Chapter(tables.models(variants), _MODELS), _Chapter(tables.runs(entries))]
 
     # Damage is known only now that every file has been read.
     problems = list(dict.fromkeys(problem for entry in entries for problem in entry.run.damage))
-    damage = Table(
-        "damaged",
-        "Files that could not be used",
-        (),
-        ("problem",),
-        [{"problem": problem} for problem in problems],
-    )
     on_page = [
-        _Chapter(damage, _DAMAGED),
+        _Chapter(_damage_table(problems), _DAMAGED),
         summary,
         _Chapter(pairs.for_page(paired), _PAIRS),
         *results,
@@ -91,11 +83,8 @@ def write_report(path: storage.PathLike, out: storage.PathLike | None = None) ->
 
     files = _files(in_files)
     cites_paper = any(variant.config.data.name in paper.DATA_SETS for variant in variants)
-    files["index.html"] = formats.page(
-        folder.path.name,
-        [chapter for chapter in on_page if chapter.table.rows or chapter.plots],
-        cites_paper,
-    )
+    with_content = [chapter for chapter in on_page if chapter.table.rows or chapter.plots]
+    files["index.html"] = formats.page(folder.path.name, with_content, cites_paper)
     target = folder.report if out is None else storage.locate(out)
     output_folder.write(target, files)
     return {"report": str(target / "index.html"), "runs": len(entries), "damaged": problems}
@@ -113,26 +102,36 @@ def _chapter(summary: Summary, variants: Sequence[Variant]) -> _Chapter:
         table = transfer_matrix.table(variants)
         drawn = list(transfer_matrix.matrices(table))
     else:
-        table, drawn = tables.of_summary(summary, variants), []
+        table = tables.of_summary(summary, variants)
+        drawn = []
     drawn += [*plots.curves(summary, variants), *plots.confusions(summary, variants)]
     details = [tables.of_summary(detail, variants) for detail in summary.details]
     return _Chapter(table, summary.introduction, drawn, details)
 
 
+def _damage_table(problems: Sequence[str]) -> Table:
+    rows = [{"problem": problem} for problem in problems]
+    return Table("damaged", "Files that could not be used", (), ("problem",), rows)
+
+
 def _files(chapters: Sequence[_Chapter]) -> dict[str, bytes | str]:
-    all_tables = [
-        table for chapter in chapters for table in (chapter.table, *chapter.details) if table.rows
-    ]
-    all_plots = [plot for chapter in chapters for plot in chapter.plots]
+    """The contents of every file except the page, by the file's name."""
+    all_tables: list[Table] = []
+    all_plots: list[Plot] = []
+    for chapter in chapters:
+        all_tables += [table for table in (chapter.table, *chapter.details) if table.rows]
+        all_plots += chapter.plots
+
     files: dict[str, bytes | str] = {}
     for table in all_tables:
         files[f"{table.name}.md"] = formats.to_markdown(table)
         files[f"{table.name}.csv"] = formats.to_csv(table)
         files[f"{table.name}.tex"] = formats.to_latex(table)
     names = output_folder.file_names(plot.name for plot in all_plots)
+    captions = {}
     for name, plot in zip(names, all_plots, strict=True):
         files[f"plots/{name}.pdf"] = plot.pdf
         files[f"plots/{name}.{plot.kind}"] = plot.content
-    captions = {name: plot.caption for name, plot in zip(names, all_plots, strict=True)}
+        captions[name] = plot.caption
     files["report.tex"] = formats.latex_document(all_tables, captions)
     return files

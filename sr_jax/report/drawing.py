@@ -6,7 +6,7 @@ Lines differ in marker and dash as well as colour, to suit print.
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -22,8 +22,7 @@ Arrays = Mapping[str, np.ndarray]
 Line = list[tuple[float, Stat]]
 
 _PANEL_INCHES = (3.3, 2.4)
-"""One panel is as wide as a column of a two-column page, so its text is printed at its true size.
-"""
+"""A panel is as wide as a column of a two-column page, so its text is printed at its true size."""
 _SMALL_PANEL_HEIGHT = 1.8
 _MOST_LEGEND_CHARACTERS = 40
 
@@ -78,7 +77,8 @@ def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
     A line's place in `order` sets its style; other lines come after those.
     """
     drawn = {name for panel in panels for name, line in panel.lines.items() if line}
-    order = list(dict.fromkeys([*order, *(name for panel in panels for name in panel.lines)]))
+    in_panels = [name for panel in panels for name in panel.lines]
+    order = list(dict.fromkeys([*order, *in_panels]))
     names = [name for name in order if name in drawn]
     captions = [textwrap.fill(name, _MOST_LEGEND_CHARACTERS) for name in names]
 
@@ -87,26 +87,13 @@ def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
     width = min(columns, 2.2) * _PANEL_INCHES[0]
     panel_height = _PANEL_INCHES[1] if columns <= 2 else _SMALL_PANEL_HEIGHT
     legend_columns = _legend_columns(names, width)
-    legend_lines = math.ceil(sum(1 + caption.count("\n") for caption in captions) / legend_columns)
+    caption_lines = sum(1 + caption.count("\n") for caption in captions)
+    legend_lines = math.ceil(caption_lines / legend_columns)
     figure = Figure((width, rows * panel_height + 0.19 * legend_lines), layout="constrained")
 
     handles: dict[str, Line2D] = {}
     for place, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place)
-        axes.set_title(panel.title, fontsize=9, parse_math=False)
-        axes.set_xlabel(panel.x_label, fontsize=9, parse_math=False)
-        axes.set_ylabel(panel.y_label, fontsize=9, parse_math=False)
-        axes.tick_params(labelsize=8)
-        axes.grid(alpha=0.25)
-        handles |= {
-            name: _line(axes, panel, line, order.index(name))
-            for name, line in panel.lines.items()
-            if line
-        }
-        if all(x == round(x) for line in panel.lines.values() for x, _ in line):
-            axes.xaxis.set_major_locator(
-                MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-            )
+        handles |= _draw_panel(figure.add_subplot(rows, columns, place), panel, order)
     legend = figure.legend(
         [handles[name] for name in names],
         captions,
@@ -118,6 +105,23 @@ def lines(panels: Sequence[Panel], order: Sequence[str]) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _draw_panel(axes: Axes, panel: Panel, order: Sequence[str]) -> dict[str, Line2D]:
+    """Returns the lines that it has drawn, by name."""
+    axes.set_title(panel.title, fontsize=9, parse_math=False)
+    axes.set_xlabel(panel.x_label, fontsize=9, parse_math=False)
+    axes.set_ylabel(panel.y_label, fontsize=9, parse_math=False)
+    axes.tick_params(labelsize=8)
+    axes.grid(alpha=0.25)
+    handles = {}
+    for name, line in panel.lines.items():
+        if line:
+            handles[name] = _draw_line(axes, panel, line, style=order.index(name))
+    if all(x == round(x) for line in panel.lines.values() for x, _ in line):
+        whole_numbers = MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+        axes.xaxis.set_major_locator(whole_numbers)
+    return handles
 
 
 def _legend_columns(names: Sequence[str], inches: float) -> int:
@@ -133,15 +137,14 @@ def band(line: Line, bounds: Interval) -> np.ndarray:
     return np.clip([mean - spread, mean + spread], *bounds)
 
 
-def _line(axes: Axes, panel: Panel, line: Line, style: int) -> Line2D:
+def _draw_line(axes: Axes, panel: Panel, line: Line, style: int) -> Line2D:
     x = [x for x, _ in line]
     mean = [stat.mean for _, stat in line]
     colour = COLOURS[style % len(COLOURS)]
     low, high = band(line, panel.bounds)
-    axes.fill_between(
-        x, low, high, color=colour, alpha=0.12, linewidth=0, step="post" if panel.steps else None
-    )
-    return axes.plot(
+    step: Literal["post"] | None = "post" if panel.steps else None
+    axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0, step=step)
+    (handle,) = axes.plot(
         x,
         mean,
         ("-", "--", "-.")[style % 3],
@@ -151,7 +154,8 @@ def _line(axes: Axes, panel: Panel, line: Line, style: int) -> Line2D:
         lw=1.3,
         markevery=max(1, len(x) // 8),
         drawstyle="steps-post" if panel.steps else "default",
-    )[0]
+    )
+    return handle
 
 
 def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
@@ -161,10 +165,13 @@ def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
     """
     models = list(dict.fromkeys(bar.model for bars in sides.values() for bar in bars))
     figure = Figure((7.5, 3.4), layout="constrained")
-    axes, theirs = figure.subplots(), []
+    axes = figure.subplots()
+    paper_places = []
+    paper_errors = []
     for side, (name, bars) in enumerate(sides.items()):
         line = [(models.index(bar.model) + 0.4 * side - 0.2, bar.error) for bar in bars]
-        places, heights = [x for x, _ in line], [bar.error.mean for bar in bars]
+        places = [x for x, _ in line]
+        heights = [bar.error.mean for bar in bars]
         whiskers = np.abs(band(line, PERCENT) - heights)
         axes.bar(
             places,
@@ -175,9 +182,12 @@ def paired_bars(sides: Mapping[str, Sequence[Bar]]) -> Figure:
             color=COLOURS[5 - side],
             label=name,
         )
-        theirs += [(x, bar.paper.mean) for x, bar in zip(places, bars, strict=True) if bar.paper]
-    if theirs:
-        axes.plot(*zip(*theirs, strict=True), "kD", mfc="white", label="the paper")
+        for x, bar in zip(places, bars, strict=True):
+            if bar.paper:
+                paper_places.append(x)
+                paper_errors.append(bar.paper.mean)
+    if paper_places:
+        axes.plot(paper_places, paper_errors, "kD", mfc="white", label="the paper")
     axes.set_xticks(range(len(models)), models, parse_math=False)
     axes.set_ylabel("error, %")
     figure.legend(loc="outside right upper", frameon=False)
@@ -192,17 +202,12 @@ def confusion_matrices(matrices: Sequence[Confusion]) -> Figure:
     figure = Figure((side * columns + 1, side * rows), layout="constrained")
     for place, (title, classes, counts) in enumerate(matrices, 1):
         axes = figure.add_subplot(rows, columns, place, aspect=1)
-        mesh = axes.pcolormesh(
-            100 * counts / counts.sum(axis=1, keepdims=True).clip(1), cmap="Blues", clim=PERCENT
-        )
-        names, ticks = pictures.class_captions(classes, 12), np.arange(len(classes)) + 0.5
-        axes.set_xticks(
-            ticks,
-            names,
-            rotation=90 if max(map(len, names)) > 2 else 0,
-            fontsize=8,
-            parse_math=False,
-        )
+        shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1)
+        mesh = axes.pcolormesh(shares, cmap="Blues", clim=PERCENT)
+        names = pictures.class_captions(classes, 12)
+        ticks = np.arange(len(classes)) + 0.5
+        rotation = 90 if max(map(len, names)) > 2 else 0
+        axes.set_xticks(ticks, names, rotation=rotation, fontsize=8, parse_math=False)
         axes.set_yticks(ticks, names, fontsize=8, parse_math=False)
         axes.set(xlabel="predicted", ylabel="true", ylim=(len(names), 0))
         axes.set_title(title, fontsize=9, parse_math=False)
@@ -218,30 +223,24 @@ def transfer_matrix(success: Mapping[tuple[str, str], float]) -> Figure:
     """
     targets = list(dict.fromkeys(target for _, target in success))
     sources = list(dict.fromkeys([*targets, *(source for source, _ in success)]))
-    cells = np.array(
-        [[success.get((source, target), np.nan) for target in targets] for source in sources]
-    )
+    cells = np.full((len(sources), len(targets)), np.nan)
+    for (source, target), percent in success.items():
+        cells[sources.index(source), targets.index(target)] = percent
+
     margin = 0.075 * max(map(len, sources))
-    figure = Figure(
-        (0.55 * len(targets) + margin + 2, 0.45 * len(sources) + 0.5 * margin + 1.2),
-        layout="constrained",
-    )
+    width = 0.55 * len(targets) + margin + 2
+    height = 0.45 * len(sources) + 0.5 * margin + 1.2
+    figure = Figure((width, height), layout="constrained")
     axes = figure.subplots()
     mesh = axes.pcolormesh(cells, cmap="Blues", clim=PERCENT, edgecolors="white")
     for row, column in np.argwhere(~np.isnan(cells)):
         value = cells[row, column]
-        axes.text(
-            column + 0.5,
-            row + 0.5,
-            f"{value:.1f}",
-            ha="center",
-            va="center",
-            color="w" if value > 60 else "k",
-        )
-    axes.set_xticks(
-        np.arange(len(targets)) + 0.5, targets, rotation=30, ha="right", parse_math=False
-    )
-    axes.set_yticks(np.arange(len(sources)) + 0.5, sources, parse_math=False)
+        colour = "w" if value > 60 else "k"
+        axes.text(column + 0.5, row + 0.5, f"{value:.1f}", ha="center", va="center", color=colour)
+    x_ticks = np.arange(len(targets)) + 0.5
+    y_ticks = np.arange(len(sources)) + 0.5
+    axes.set_xticks(x_ticks, targets, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(y_ticks, sources, parse_math=False)
     axes.set(xlabel="tried on", ylabel="made for", ylim=(len(sources), 0))
     bar: Any = figure.colorbar(mesh, label="success, %")
     bar.solids.set(rasterized=False, edgecolor="face")
@@ -249,8 +248,9 @@ def transfer_matrix(success: Mapping[tuple[str, str], float]) -> Figure:
 
 
 def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str]) -> Figure:
-    """Grids side by side, each with a row of clean images and a row of attacked images for each
-    model.
+    """Grids of images side by side.
+
+    Each grid has a row of clean images, and a row of attacked images for each model.
 
     Args:
       grids: title -> model -> the arrays that the attack stored.
@@ -258,27 +258,26 @@ def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str
     """
     models = list(dict.fromkeys(model for grid in grids.values() for model in grid))
     clean = next(arrays for grid in grids.values() for arrays in grid.values())
-    count, names = min(5, len(clean["shown_clean"])), pictures.class_captions(classes)
-    figure = Figure(
-        ((0.95 * count + 0.5) * len(grids), 1.05 * len(models) + 1.4), layout="constrained"
-    )
-    for part, (title, grid) in zip(
-        figure.subfigures(1, len(grids), squeeze=False)[0], grids.items(), strict=True
-    ):
+    names = pictures.class_captions(classes)
+    columns = min(5, len(clean["shown_clean"]))
+    width = (0.95 * columns + 0.5) * len(grids)
+    height = 1.05 * len(models) + 1.4
+    figure = Figure((width, height), layout="constrained")
+
+    parts = figure.subfigures(1, len(grids), squeeze=False)[0]
+    for part, (title, grid) in zip(parts, grids.items(), strict=True):
         part.suptitle(title)
-        for row, model in zip(
-            part.subplots(len(models) + 1, count, squeeze=False), ["clean", *models], strict=True
-        ):
-            for index, axes in enumerate(row):
-                at = clean["shown"][index]
-                label = clean["labels"][at]
+        rows = part.subplots(len(models) + 1, columns, squeeze=False)
+        for row, model in zip(rows, ["clean", *models], strict=True):
+            for column, axes in enumerate(row):
+                example = clean["shown"][column]
+                label = clean["labels"][example]
                 if model == "clean":
-                    pictures.show(axes, clean["shown_clean"][index], names[label])
+                    pictures.show(axes, clean["shown_clean"][column], names[label])
                 elif model in grid and np.array_equal(grid[model]["shown"], clean["shown"]):
-                    given = grid[model]["adversarial_predictions"][at]
-                    pictures.show(
-                        axes, grid[model]["shown_adversarial"][index], names[given], given != label
-                    )
+                    image = grid[model]["shown_adversarial"][column]
+                    prediction = grid[model]["adversarial_predictions"][example]
+                    pictures.show(axes, image, names[prediction], prediction != label)
                 else:
                     axes.set(xticks=[], yticks=[], frame_on=False)
             row[0].set_ylabel(model, fontsize=8, parse_math=False)

@@ -72,18 +72,26 @@ _LATEX_SYMBOLS = {
     "Ł": r"\L{}",
     "ı": r"\i{}",
 }
-_LATEX_ACCENTS = dict(
-    zip(
-        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
-        "`'^~=u.\"rHvc",
-        strict=True,
-    )
-)
+_LATEX_ACCENTS = {
+    "\N{COMBINING GRAVE ACCENT}": "`",
+    "\N{COMBINING ACUTE ACCENT}": "'",
+    "\N{COMBINING CIRCUMFLEX ACCENT}": "^",
+    "\N{COMBINING TILDE}": "~",
+    "\N{COMBINING MACRON}": "=",
+    "\N{COMBINING BREVE}": "u",
+    "\N{COMBINING DOT ABOVE}": ".",
+    "\N{COMBINING DIAERESIS}": '"',
+    "\N{COMBINING RING ABOVE}": "r",
+    "\N{COMBINING DOUBLE ACUTE ACCENT}": "H",
+    "\N{COMBINING CARON}": "v",
+    "\N{COMBINING CEDILLA}": "c",
+}
 
 
 class Printed(NamedTuple):
-    """Rows as they are printed on the page and in LaTeX: without empty columns, and with numbers
-    for their notes.
+    """Rows as they are printed on the page and in LaTeX.
+
+    They have no empty columns, and numbers stand for their notes.
     """
 
     headings: list[str]
@@ -93,29 +101,24 @@ class Printed(NamedTuple):
 
 
 def to_csv(table: Table) -> str:
-    """The numbers are not rounded.
+    """A table as CSV, with numbers that are not rounded.
 
     Each standard deviation, and each end of the interval, has its own column.
     """
-    columns = (
-        *table.sections,
-        *table.columns,
-        *(("low", "high") if "interval" in table.columns else ()),
-    )
+    columns = table.sections + table.columns
+    if "interval" in table.columns:
+        columns += ("low", "high")
     header = []
     for column in columns:
-        header += (
-            [column, f"{column.removesuffix('_percent')}_deviation"]
-            if column in table.figures
-            else [column]
-        )
+        header.append(column)
+        if column in table.figures:
+            header.append(f"{column.removesuffix('_percent')}_deviation")
+
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(header)
-    writer.writerows(
-        [field for column in columns for field in _csv_fields(table, row, column)]
-        for row in table.rows
-    )
+    for row in table.rows:
+        writer.writerow([field for column in columns for field in _csv_fields(table, row, column)])
     return out.getvalue()
 
 
@@ -127,12 +130,8 @@ def to_markdown(table: Table) -> str:
 
     columns = table.sections + table.columns
     cells = [[escape(_text(row, column)) for column in columns] for row in table.rows]
-    return (
-        tabulate(
-            cells, [escape(_heading(column)) for column in columns], "github", disable_numparse=True
-        )
-        + "\n"
-    )
+    headings = [escape(_heading(column)) for column in columns]
+    return tabulate(cells, headings, "github", disable_numparse=True) + "\n"
 
 
 def to_latex(table: Table) -> str:
@@ -142,11 +141,7 @@ def to_latex(table: Table) -> str:
     """
     parts = _titled_sections(table)
     printed = _printed(table, [row for _, rows in parts for row in rows])
-
-    def cell(text: str, alignment: str) -> str:
-        return latex_escape(re.sub(r"(?<!\w)-", "−", text) if alignment == "right" else text)
-
-    grid = [list(map(cell, row, printed.alignments)) for row in (printed.headings, *printed.rows)]
+    grid = [_latex_cells(row, printed.alignments) for row in (printed.headings, *printed.rows)]
     if table.is_narrow:
         # The names take the width that the figures leave of a column. A letter is about half an em.
         ems = 12 if len(table.figures) == 1 else 6
@@ -168,6 +163,15 @@ def to_latex(table: Table) -> str:
         sections=parts,
         lines=iter(lines.split("\n")),
     )
+
+
+def _latex_cells(texts: Sequence[str], alignments: Sequence[str]) -> list[str]:
+    cells = []
+    for text, alignment in zip(texts, alignments, strict=True):
+        if alignment == "right":  # It is a number, so a hyphen in front is a minus sign.
+            text = re.sub(r"(?<!\w)-", "−", text)
+        cells.append(latex_escape(text))
+    return cells
 
 
 def latex_document(tables: Sequence[Table], captions: Mapping[str, str]) -> str:
@@ -236,7 +240,8 @@ def _text(row: Json, column: str) -> str:
     value = row.get(column)
     if isinstance(value, Stat):
         digits = decimals(column, value.mean)
-        mean = f"{value.mean:{'+' if column == 'difference' else ''}.{digits}f}"
+        sign = "+" if column == "difference" else ""
+        mean = f"{value.mean:{sign}.{digits}f}"
         return mean if value.deviation is None else f"{mean} ± {value.deviation:.{digits}f}"
     if isinstance(value, float):
         return f"{value:g}"
@@ -249,61 +254,59 @@ def _text(row: Json, column: str) -> str:
 def _csv_fields(table: Table, row: Json, column: str) -> Sequence[object]:
     value = row.get(column)
     if column in table.figures:
-        return value or (None, None)
+        return value or (None, None)  # A `Stat` is the mean and the deviation.
     if isinstance(value, str):
         return [spreadsheet_text(_text(row, column))]
     return [value.mean if isinstance(value, Stat) else value]
 
 
 def _titled_sections(table: Table) -> list[tuple[str, list[Json]]]:
-    return [
-        (", ".join(filter(None, (_text(rows[0], column) for column in table.sections))), rows)
-        for rows in sections(table.rows, table.sections).values()
-    ]
+    """The title and the rows of each section."""
+    titled = []
+    for rows in sections(table.rows, table.sections).values():
+        words = [_text(rows[0], column) for column in table.sections]
+        titled.append((", ".join(filter(None, words)), rows))
+    return titled
 
 
 def _printed(table: Table, rows: Sequence[Json]) -> Printed:
-    notes = list(dict.fromkeys(filter(None, (_text(row, "note") for row in rows))))
-    shown = [
-        column for column in table.columns if not rows or any(_text(row, column) for row in rows)
-    ]
+    columns = list(table.columns)
+    if rows:
+        columns = [column for column in columns if any(_text(row, column) for row in rows)]
+    all_notes = [_text(row, "note") for row in rows]
+    notes = list(dict.fromkeys(note for note in all_notes if note))
 
     def cell(row: Json, column: str) -> str:
         text = _text(row, column)
-        if column == "note" and text:
-            return (
-                f"{'not comparable ' if 'not comparable' in text else ''}[{notes.index(text) + 1}]"
-            )
-        return text
+        if column != "note" or not text:
+            return text
+        mark = f"[{notes.index(text) + 1}]"
+        return f"not comparable {mark}" if "not comparable" in text else mark
 
-    def alignment(column: str) -> str:
-        is_number = column == "interval" or any(
-            isinstance(row.get(column), Stat | int | float) for row in rows
-        )
-        return "right" if is_number else "left"
-
-    cells = [[cell(row, column) for column in shown] for row in rows]
+    headings = [_heading(column) for column in columns]
+    alignments = [_alignment(rows, column) for column in columns]
+    cells = [[cell(row, column) for column in columns] for row in rows]
     if not table.is_narrow:
         notes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
-    return Printed(
-        [_heading(column) for column in shown],
-        [alignment(column) for column in shown],
-        cells,
-        notes,
-    )
+    return Printed(headings, alignments, cells, notes)
+
+
+def _alignment(rows: Sequence[Json], column: str) -> str:
+    has_numbers = any(isinstance(row.get(column), Stat | int | float) for row in rows)
+    return "right" if has_numbers or column == "interval" else "left"
 
 
 def _latex_character(character: str) -> str:
-    if character in _LATEX_SYMBOLS or (character.isascii() and character.isprintable()):
-        return _LATEX_SYMBOLS.get(character, character)
+    if character in _LATEX_SYMBOLS:
+        return _LATEX_SYMBOLS[character]
+    if character.isascii() and character.isprintable():
+        return character
     base, *marks = list(unicodedata.normalize("NFD", character))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _LATEX_ACCENTS:
         return f"\\{_LATEX_ACCENTS[marks[0]]}{{{base}}}"
+    code_point = f"{{[}}U+{ord(character):04X}{{]}}"
+    if not character.isprintable():
+        return code_point
     # pdfLaTeX stops at a character that it has no font for. XeLaTeX and LuaLaTeX take any
     # character.
-    number = f"{{[}}U+{ord(character):04X}{{]}}"
-    return (
-        rf"\ifdefined\Umathcode {character}\else{number}\fi{{}}"
-        if character.isprintable()
-        else number
-    )
+    return rf"\ifdefined\Umathcode {character}\else{code_point}\fi{{}}"

@@ -1,5 +1,6 @@
-"""Chooses what each plot shows: learning curves, the plots of a `Summary`, and our versions of the
-paper's plots.
+"""Chooses what each plot shows.
+
+There are learning curves, the plots of a `Summary`, and our versions of the paper's plots.
 """
 
 import math
@@ -11,9 +12,10 @@ from sr_jax.evaluation import metrics, pictures
 from sr_jax.evaluation.accuracy import MOST_CLASSES_DRAWN
 from sr_jax.evaluation.paper_protocols import PaperAttack
 from sr_jax.evaluation.summary import Curve, Summary
+from sr_jax.intervals import Interval
 from sr_jax.report import averages, drawing, tables
 from sr_jax.report.averages import PERCENT, Row, Stat
-from sr_jax.report.collect import Variant, grouped
+from sr_jax.report.collect import Variant, differing_keys, grouped
 from sr_jax.report.drawing import Arrays, Bar, Confusion, Line, Panel, Plot, rendered
 from sr_jax.report.tables import Table, sections
 from sr_jax.runtime.phrases import RELEASED_CLAMP, targeting
@@ -26,65 +28,54 @@ _MOST_ROC_PANELS = 12
 def learning_curves(variants: Sequence[Variant]) -> Iterator[Plot]:
     """Training loss and validation accuracy by epoch, for each data set."""
     for data, group in grouped(variants, lambda variant: variant.data).items():
-        loss = {variant.label: _by_epoch(variant, "train_loss", 1) for variant in group}
-        accuracy = {
-            variant.label: _by_epoch(variant, "validation_accuracy", 100) for variant in group
-        }
+        loss = _by_epoch(group, "train_loss", 1)
+        accuracy = _by_epoch(group, "validation_accuracy", 100)
         # The user's own loss may be negative.
         is_signed = any(stat.mean < 0 for line in loss.values() for _, stat in line)
+        lowest_loss = -math.inf if is_signed else 0
         panels = [
-            Panel("training loss", "epoch", "", loss, (-math.inf if is_signed else 0, math.inf)),
+            Panel("training loss", "epoch", "", loss, (lowest_loss, math.inf)),
             Panel("validation accuracy, %", "epoch", "", accuracy, PERCENT),
         ]
         panels = [panel for panel in panels if any(len(line) > 1 for line in panel.lines.values())]
         if panels:
-            yield _line_plot(
-                f"learning_curves {data}", f"{data}: learning curves. {_BANDS}", panels, variants
-            )
+            caption = f"{data}: learning curves. {_BANDS}"
+            yield _line_plot(f"learning_curves {data}", caption, panels, variants)
 
 
 def curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     """The plots that an evaluation's `Summary` describes."""
     for curve in summary.curves:
-        rows = averages.points(summary, curve, variants)
-        points, bounds = _with_line_names(rows, curve), averages.bounds_of(summary, curve.y)
-        for (data, split, *values), shown in sections(
-            points, ["data", "split", *curve.split_by]
-        ).items():
-            panels = [
-                Panel(
-                    ", ".join(map(str, key)),
-                    curve.x_label.format(**found[0]),
-                    curve.y_label,
-                    _lines(found, "line", curve.x, curve.y),
-                    bounds,
-                    curve.steps,
-                )
-                for key, found in sections(shown, curve.panels).items()
-            ]
+        all_points = _with_line_names(averages.points(summary, curve, variants), curve)
+        by_plot = sections(all_points, ["data", "split", *curve.split_by])
+        for (data, split, *values), points in by_plot.items():
+            panels = _curve_panels(points, curve, averages.bounds_of(summary, curve.y))
             place = data if split == "test" else f"{data}, {split}"
-            is_mean = any(point[curve.y].deviation is not None for point in shown)
-            caption = f"{place}: {curve.caption.format(**shown[0])}" + (
-                f" {_BANDS}" if is_mean else ""
-            )
-            yield _line_plot(
-                " ".join(map(str, [curve.name, place, *values[:1]])), caption, panels, variants
-            )
+            name = f"{curve.name} {place}"
+            if values:
+                name += f" {values[0]}"
+            caption = f"{place}: {curve.caption.format(**points[0])}"
+            if any(point[curve.y].deviation is not None for point in points):
+                caption += f" {_BANDS}"
+            yield _line_plot(name, caption, panels, variants)
+
+
+def _curve_panels(points: Sequence[Json], curve: Curve, bounds: Interval) -> list[Panel]:
+    panels = []
+    for values, of_panel in sections(points, curve.panels).items():
+        title = ", ".join(map(str, values))
+        x_label = curve.x_label.format(**of_panel[0])
+        lines = _lines(of_panel, "line", curve.x, curve.y)
+        panels.append(Panel(title, x_label, curve.y_label, lines, bounds, curve.steps))
+    return panels
 
 
 def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
     """Each model's confusion matrix, summed over seeds, for each data set and split."""
     if not summary.confusion:
         return
-    small = [
-        variant
-        for variant in variants
-        if len(variant.entries[0].info.classes) <= MOST_CLASSES_DRAWN
-    ]
-    by_place = grouped(
-        tables.distinct_rows(summary, small), lambda row: (row.variant.data, row.settings["split"])
-    )
-    for (data, split), rows in by_place.items():
+    small = [variant for variant in variants if len(_classes(variant)) <= MOST_CLASSES_DRAWN]
+    for (data, split), rows in _by_data_and_split(tables.distinct_rows(summary, small)).items():
         matrices = []
         for row in rows:
             entry = row.variant.entries[0]
@@ -97,50 +88,47 @@ def confusions(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
                     matrices.append(Confusion(title, entry.info.classes, counts))
         if matrices:
             caption = f"{data}, {split}: confusion matrices, summed over each model's runs."
-            yield rendered(
-                f"confusion {data} {split}", caption, drawing.confusion_matrices(matrices)
-            )
+            figure = drawing.confusion_matrices(matrices)
+            yield rendered(f"confusion {data} {split}", caption, figure)
 
 
 def roc_curves(summary: Summary, variants: Sequence[Variant]) -> Iterator[Plot]:
-    """Each class against the rest, for each data set.
-
-    Of two classes it draws the second, and of many their mean.
-    """
-    rows = [
-        row
-        for row in averages.rows(summary, variants)
-        if not row.settings["measured_on"] and not row.settings["departure"]
-    ]
-    for (data, split), found in grouped(
-        rows, lambda row: (row.variant.data, row.settings["split"])
-    ).items():
-        classes = found[0].variant.entries[0].info.classes
-        titles = pictures.class_captions(classes, 30)
-        first_shown = 1 if len(classes) == 2 else 0
-        shown = {titles[label]: [label] for label in range(first_shown, len(classes))}
-        if len(classes) > _MOST_ROC_PANELS:
-            shown = {"the mean over the classes": list(range(len(classes)))}
-        of_models = {
-            row.variant.label: _roc_of_seeds(row)
-            for row in found
-            if row.variant.entries[0].info.classes == classes
-        }
-        panels = []
-        for title, labels in shown.items():
-            lines = {
-                model: _roc_line([curves[labels] for curves in seeds])
-                for model, seeds in of_models.items()
-            }
-            if any(lines.values()):
-                panels.append(Panel(title, "1 − specificity, %", "recall, %", lines, PERCENT))
+    """The ROC curve of each class against the rest, for each data set."""
+    usual = []
+    for row in averages.rows(summary, variants):
+        if not row.settings["measured_on"] and not row.settings["departure"]:
+            usual.append(row)
+    for (data, split), rows in _by_data_and_split(usual).items():
+        panels = _roc_panels(rows)
         if panels:
-            yield _line_plot(
-                f"roc {data} {split}",
-                f"{data}, {split}: ROC curves, of each class against the rest.",
-                panels,
-                variants,
-            )
+            caption = f"{data}, {split}: ROC curves, of each class against the rest."
+            yield _line_plot(f"roc {data} {split}", caption, panels, variants)
+
+
+def _roc_panels(rows: Sequence[Row]) -> list[Panel]:
+    classes = _classes(rows[0].variant)
+    with_same_classes = [row for row in rows if _classes(row.variant) == classes]
+    by_model = {row.variant.label: _roc_of_seeds(row) for row in with_same_classes}
+    panels = []
+    for title, labels in _roc_labels(classes).items():
+        lines = {}
+        for model, seeds in by_model.items():
+            lines[model] = _roc_line([curves[labels] for curves in seeds])
+        if any(lines.values()):
+            panels.append(Panel(title, "1 − specificity, %", "recall, %", lines, PERCENT))
+    return panels
+
+
+def _roc_labels(classes: Sequence[str]) -> dict[str, list[int]]:
+    """The labels whose curves each panel averages, by the panel's title.
+
+    Of two classes only the second gets a panel, and many classes share one.
+    """
+    if len(classes) > _MOST_ROC_PANELS:
+        return {"the mean over the classes": list(range(len(classes)))}
+    titles = pictures.class_captions(classes, 30)
+    first_shown = 1 if len(classes) == 2 else 0
+    return {titles[label]: [label] for label in range(first_shown, len(classes))}
 
 
 def _roc_of_seeds(row: Row) -> list[np.ndarray]:
@@ -148,20 +136,17 @@ def _roc_of_seeds(row: Row) -> list[np.ndarray]:
 
     With cross-validation, a seed's curves are of all its folds' predictions.
     """
+    runs = zip(row.entries, row.arrays, strict=True)
     curves = []
-    for runs in grouped(
-        zip(row.entries, row.arrays, strict=True), lambda run: run[0].config.seed
-    ).values():
-        stored = [read() or {} for _, read in runs]
+    for folds in grouped(runs, lambda run: run[0].config.seed).values():
+        stored = [read() or {} for _, read in folds]
         if not all("roc" in arrays for arrays in stored):
             return []
         if len(stored) == 1:
             curves.append(stored[0]["roc"])
         else:
-            log_probs, labels = (
-                np.concatenate([arrays[key] for arrays in stored])
-                for key in ("log_probs", "labels")
-            )
+            log_probs = np.concatenate([arrays["log_probs"] for arrays in stored])
+            labels = np.concatenate([arrays["labels"] for arrays in stored])
             curves.append(metrics.roc_curves(log_probs, labels))
     return curves
 
@@ -175,50 +160,51 @@ def _roc_line(seeds: Sequence[np.ndarray]) -> Line:
     means = [curves.mean(axis=0).tolist() for curves in present if len(curves)]
     if not means:
         return []
-    by_rate = zip(metrics.FALSE_POSITIVE_RATES.tolist(), *means, strict=True)
     # Every curve starts at the origin, which also gives all panels the same scale.
-    return [(0.0, Stat(0.0)), *((100 * rate, Stat.of(recalls, 100)) for rate, *recalls in by_rate)]
+    line = [(0.0, Stat(0.0))]
+    for rate, *recalls in zip(metrics.FALSE_POSITIVE_RATES.tolist(), *means, strict=True):
+        line.append((100 * rate, Stat.of(recalls, 100)))
+    return line
 
 
 def viewpoints(errors: Table) -> Iterator[Plot]:
     """The errors on smallNORB's familiar and novel views, with the paper's."""
-    ours = [
-        row for row in _on_own_test_set(errors) if row["split"] in ("test_familiar", "test_novel")
-    ]
-    for (data,), rows in sections(ours, ["data"]).items():
-        sides = {
-            f"{split.removeprefix('test_')} views": [
-                Bar(r["label"], r["error_percent"], r.get("paper")) for r in found
-            ]
-            for (split,), found in sorted(sections(rows, ["split"]).items())
-        }
-        yield rendered(
-            f"viewpoints {data}",
-            f"{data}: familiar and novel viewpoints.",
-            drawing.paired_bars(sides),
-        )
+    splits = ("test_familiar", "test_novel")
+    measured = [row for row in _on_own_test_set(errors) if row["split"] in splits]
+    for (data,), of_data in sections(measured, ["data"]).items():
+        sides = {}
+        for (split,), rows in sorted(sections(of_data, ["split"]).items()):
+            bars = [Bar(row["label"], row["error_percent"], row.get("paper")) for row in rows]
+            sides[f"{split.removeprefix('test_')} views"] = bars
+        caption = f"{data}: familiar and novel viewpoints."
+        yield rendered(f"viewpoints {data}", caption, drawing.paired_bars(sides))
 
 
 def success_rates(attacks: Table, variants: Sequence[Variant]) -> Iterator[Plot]:
-    """Success against ε for the widest of each model.
+    """The attacks' success against ε, and then against the models' width."""
+    measured = _on_own_test_set(attacks)
+    yield from _success_against_eps(measured, variants)
+    yield from _success_against_width(measured, variants)
 
-    Then success against width, at the smallest ε.
-    """
-    ours = _on_own_test_set(attacks)
-    for (data, protocol), rows in sections(ours, ["data", "protocol"]).items():
+
+def _success_against_eps(measured: Sequence[Json], variants: Sequence[Variant]) -> Iterator[Plot]:
+    """Draws each model at its largest width."""
+    for (data, protocol), rows in sections(measured, ["data", "protocol"]).items():
         widest = {model: max(widths) for model, widths in _widths(rows).items()}
         shown = [row for row in rows if (row["capsules"] or 0) == widest[row["model"]]]
         panels = _attack_panels(shown, "label", "eps", "ε, standardised")
-        caption = (
-            f"{data}, {protocol} protocol: "
-            f"success against ε. {RELEASED_CLAMP if protocol == 'released' else ''}"
-        )
-        yield _line_plot(
-            f"success_against_eps {data} {protocol}", caption.strip(), panels, variants
-        )
-    with_width = [row for row in ours if row["eps"] and row["capsules"]]
+        caption = f"{data}, {protocol} protocol: success against ε."
+        if protocol == "released":
+            caption += f" {RELEASED_CLAMP}"
+        yield _line_plot(f"success_against_eps {data} {protocol}", caption, panels, variants)
+
+
+def _success_against_width(measured: Sequence[Json], variants: Sequence[Variant]) -> Iterator[Plot]:
+    """Draws the models that have several widths, at the smallest ε above 0."""
+    with_width = [row for row in measured if row["eps"] and row["capsules"]]
     for (data, protocol), rows in sections(with_width, ["data", "protocol"]).items():
-        eps, widths = min(row["eps"] for row in rows), _widths(rows)
+        eps = min(row["eps"] for row in rows)
+        widths = _widths(rows)
         shown = [row for row in rows if row["eps"] == eps and len(widths[row["model"]]) > 1]
         if shown:
             panels = _attack_panels(shown, "model", "capsules", "capsules")
@@ -233,19 +219,14 @@ def adversarial_images(variants: Sequence[Variant]) -> Iterator[Plot]:
     """
     for data, group in grouped(variants, lambda variant: variant.data).items():
         for protocol in ("corrected", "released"):
-            names = {
-                targeting(aim): PaperAttack("fgsm", protocol, aim).result_name(0.1)
-                for aim in (False, True)
-            }
-            found = {title: _attacked_images(group, name) for title, name in names.items()}
-            grids = {title: grid for title, grid in found.items() if grid}
+            grids = _image_grids(group, protocol)
             if grids:
                 caption = (
                     f"{data}: FGSM at ε = 0.1, {protocol} protocol, from each head's first seed. "
                     "The target is the next class. Under each image is the model's label, in "
                     "bold where it is wrong."
                 )
-                figure = drawing.image_grids(grids, group[0].entries[0].info.classes)
+                figure = drawing.image_grids(grids, _classes(group[0]))
                 yield rendered(f"adversarial_images {data}", caption, figure, "png")
                 break
 
@@ -253,12 +234,10 @@ def adversarial_images(variants: Sequence[Variant]) -> Iterator[Plot]:
 def _line_plot(
     name: str, caption: str, panels: Sequence[Panel], variants: Sequence[Variant]
 ) -> Plot:
-    """Gives a model the same style in every plot."""
+    """A plot of lines, in which a model has the same style as in every other plot."""
     drawn = {line for panel in panels for line in panel.lines}
-    order = [
-        *(variant.label for variant in variants),
-        *(v.model for v in variants if v.model in drawn),
-    ]
+    order = [variant.label for variant in variants]
+    order += [variant.model for variant in variants if variant.model in drawn]
     return rendered(name, caption, drawing.lines(panels, order))
 
 
@@ -273,92 +252,108 @@ def _lines(points: Sequence[Json], name: str, x: str, y: str) -> dict[str, Line]
     return {key: sorted(line.items()) for key, line in lines.items()}
 
 
-def _by_epoch(variant: Variant, key: str, scale: float) -> Line:
-    records = [
-        row
-        for entry in variant.entries
-        for row in entry.metrics
-        if isinstance(row.get(key), int | float)
-    ]
-    epochs = grouped(records, lambda record: record["epoch"])
-    return [
-        (epoch, Stat.of([scale * record[key] for record in seeds]))
-        for epoch, seeds in epochs.items()
-    ]
+def _classes(variant: Variant) -> Sequence[str]:
+    return variant.entries[0].info.classes
+
+
+def _by_data_and_split(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
+    return grouped(rows, lambda row: (row.variant.data, row.settings["split"]))
+
+
+def _by_epoch(variants: Sequence[Variant], key: str, scale: float) -> dict[str, Line]:
+    """A line for each variant: the figure `key` of each epoch, times `scale`."""
+    lines = {}
+    for variant in variants:
+        records = [record for entry in variant.entries for record in entry.metrics]
+        records = [record for record in records if isinstance(record.get(key), int | float)]
+        line: Line = []
+        for epoch, seeds in grouped(records, lambda record: record["epoch"]).items():
+            line.append((epoch, Stat.of([scale * record[key] for record in seeds])))
+        lines[variant.label] = line
+    return lines
 
 
 def _with_line_names(rows: Sequence[Row], curve: Curve) -> list[Json]:
-    """Names each point's `line` by its model, what it was measured on, and the settings that vary
-    within its plot.
-    """
-    points, same_plot = [], ("split", "measured_on", *curve.split_by)
-    for own in grouped(
-        rows, lambda row: (row.variant, *(row.settings[key] for key in same_plot))
-    ).values():
-        varying = [
-            key
-            for key in curve.lines
-            if any(row.settings[key] != own[0].settings[key] for row in own)
-        ]
-        for row in own:
-            parts = [
-                row.settings["measured_on"],
-                *(f"{key}: {row.settings[key]}" for key in varying),
-            ]
-            line = (
-                f"{row.variant.label} ({'; '.join(filter(None, parts))})"
-                if any(parts)
-                else row.variant.label
-            )
+    """The rows as points, each with the name of its `line`."""
+
+    def model_and_plot(row: Row) -> tuple[object, ...]:
+        values = [row.settings[key] for key in ("split", "measured_on", *curve.split_by)]
+        return row.variant, *values
+
+    points = []
+    for group in grouped(rows, model_and_plot).values():
+        differing = differing_keys([row.settings for row in group])
+        varying = [key for key in curve.lines if key in differing]
+        for row in group:
+            line = _line_name(row, varying)
             points.append({"data": row.variant.data, **row.settings, **row.figures, "line": line})
     return points
 
 
+def _line_name(row: Row, varying: Sequence[str]) -> str:
+    """The model, what it was measured on, and the settings that vary within its plot."""
+    parts = [row.settings["measured_on"]]
+    parts += [f"{key}: {row.settings[key]}" for key in varying]
+    details = "; ".join(filter(None, parts))
+    return f"{row.variant.label} ({details})" if details else row.variant.label
+
+
 def _on_own_test_set(table: Table) -> list[Json]:
-    """Leaves out the rows that only the paper has, and results on other images or with other
-    arithmetic.
-    """
-    return [
-        row
-        for row in table.rows
-        if "label" in row and not row["measured_on"] and row["split"].startswith("test")
-    ]
+    """The rows that were measured on a run's own test set, with the usual arithmetic."""
+    measured = [row for row in table.rows if "label" in row]  # The paper's own rows have no label.
+    return [row for row in measured if not row["measured_on"] and row["split"].startswith("test")]
 
 
 def _widths(rows: Sequence[Json]) -> dict[str, set[int]]:
-    return {
-        model: {row["capsules"] or 0 for row in own}
-        for (model,), own in sections(rows, ["model"]).items()
-    }
+    """The numbers of capsules that each model has among the rows."""
+    widths: dict[str, set[int]] = {}
+    for row in rows:
+        widths.setdefault(row["model"], set()).add(row["capsules"] or 0)
+    return widths
 
 
 def _attack_panels(rows: Sequence[Json], line: str, x: str, x_label: str) -> list[Panel]:
+    by_attack = sections(rows, ["split", "attack", "aim"])
     panels = []
-    for (split, attack, aim), found in sorted(
-        sections(rows, ["split", "attack", "aim"]).items(), reverse=True
-    ):
-        title = f"{attack.upper()}, {aim}" + ("" if split == "test" else f", {split}")
-        panels.append(
-            Panel(title, x_label, "success, %", _lines(found, line, x, "success_percent"), PERCENT)
-        )
+    for (split, attack, aim), points in sorted(by_attack.items(), reverse=True):
+        title = f"{attack.upper()}, {aim}"
+        if split != "test":
+            title += f", {split}"
+        lines = _lines(points, line, x, "success_percent")
+        panels.append(Panel(title, x_label, "success, %", lines, PERCENT))
     return panels
 
 
+def _image_grids(variants: Sequence[Variant], protocol: str) -> dict[str, dict[str, Arrays]]:
+    """The images after untargeted and after targeted FGSM at ε = 0.1, where any are stored."""
+    grids = {}
+    for targeted in (False, True):
+        result_name = PaperAttack("fgsm", protocol, targeted).result_name(0.1)
+        images = _attacked_images(variants, result_name)
+        if images:
+            grids[targeting(targeted)] = images
+    return grids
+
+
 def _attacked_images(variants: Sequence[Variant], result_name: str) -> dict[str, Arrays]:
-    """For each head, the stored images of its shallowest and widest model, if they are those of the
-    other heads.
+    """For each head, the stored images of its shallowest and widest model.
+
+    A head is left out if its clean images are not those of the heads before it.
     """
-    found: dict[str, Arrays] = {}
+
+    def shallow_then_wide(variant: Variant) -> tuple[int, int]:
+        return variant.config.model.depth, -(variant.capsules or 0)
+
+    images: dict[str, Arrays] = {}
     for same_head in grouped(variants, lambda variant: variant.config.model.head).values():
-        variant = min(
-            same_head, key=lambda variant: (variant.config.model.depth, -(variant.capsules or 0))
-        )
+        variant = min(same_head, key=shallow_then_wide)
         arrays = next(_stored_images(variant, result_name), None)
-        if arrays and all(
-            np.array_equal(arrays["shown_clean"], other["shown_clean"]) for other in found.values()
-        ):
-            found[variant.label] = arrays
-    return found
+        if not arrays:
+            continue
+        clean = arrays["shown_clean"]
+        if all(np.array_equal(clean, other["shown_clean"]) for other in images.values()):
+            images[variant.label] = arrays
+    return images
 
 
 def _stored_images(variant: Variant, result_name: str) -> Iterator[Arrays]:
