@@ -47,10 +47,7 @@ def is_traced(tree: Any) -> bool:
 
 
 def is_trained_model(model: Any) -> bool:
-    """Whether `model` is an `sr_jax.Model`.
-
-    That is a pytree, and all its weights are among its leaves.
-    """
+    """Whether `model` is an `sr_jax.Model`, a pytree that has all its weights among its leaves."""
     return type(model).__module__.startswith("sr_jax.") and not jax.tree_util.all_leaves([model])
 
 
@@ -68,14 +65,19 @@ def with_present_weights(model: LogProbFn, *batches: Any) -> LogProbFn:
             # JAX remembers its trace of a function, but it has never seen this lambda.
             trace, outputs = jax.make_jaxpr(lambda x: model(x), return_shape=True)(batch)
             programs[batch.shape] = trace.jaxpr, jax.tree.structure(outputs)
-            weights[batch.shape] = [
-                x if isinstance(x, jax.Array) else jnp.asarray(np.array(x)) for x in trace.consts
-            ]
+            weights[batch.shape] = [_frozen(constant) for constant in trace.consts]
         traced = _Traced(programs, identity=object(), weights=weights)
         if is_traced(weights):
             return traced
         identity = tuple(_identity(traced, batch) for batch in batches)
         return dataclasses.replace(traced, identity=identity)
+
+
+def _frozen(constant: Any) -> Array:
+    """The constant as a JAX array. A NumPy array is copied, since it can be changed in place."""
+    if isinstance(constant, jax.Array):
+        return constant
+    return jnp.asarray(np.array(constant))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -91,9 +93,9 @@ class _Traced:
     weights: PyTree = dataclasses.field(compare=False, repr=False)
 
     def __call__(self, images: Array) -> Any:
-        jaxpr, outputs = self.programs[images.shape]
+        jaxpr, structure = self.programs[images.shape]
         leaves = jax.core.eval_jaxpr(jaxpr, self.weights[images.shape], images)
-        return jax.tree.unflatten(outputs, leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def tree_flatten(self) -> tuple[tuple[PyTree], "_Traced"]:
         return (self.weights,), dataclasses.replace(self, weights=None)
@@ -119,6 +121,8 @@ def _identity(model: _Traced, batch: Any) -> object:
     except (TypeError, ValueError, NotImplementedError):
         # The model has no gradient, and Square needs none.
         text = jax.jit(lambda model, images: model(images)).lower(model, batch).as_text()
-    # The text does not say which Python function a callback calls, so such a model is compiled
-    # every time.
-    return object() if "callback" in text else hashlib.sha256(text.encode()).digest()
+    if "callback" in text:
+        # The text does not say which Python function a callback calls, so such a model is
+        # compiled every time.
+        return object()
+    return hashlib.sha256(text.encode()).digest()

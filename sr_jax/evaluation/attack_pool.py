@@ -1,8 +1,7 @@
-"""Attacks many images on all devices. Every few steps, the images that are left are packed into
-full batches again.
+"""Attacks many images on all devices.
 
-So an image that has fooled the model costs no more work, and only two sizes of batch are ever
-compiled.
+Every few steps, the images that are left are packed into full batches again. So an image that has
+fooled the model costs no more work, and only two sizes of batch are ever compiled.
 """
 
 import functools
@@ -30,8 +29,12 @@ _BATCHES_AT_ONCE = 16
 
 
 class Pending(NamedTuple):
-    """A search under way: the images that it has left, the steps that it has taken, and its state's
-    arrays.
+    """A search under way.
+
+    Attributes:
+      numbers: the images that it has left.
+      step: the number of steps that it has taken.
+      state: the arrays of its state.
     """
 
     numbers: np.ndarray
@@ -40,7 +43,7 @@ class Pending(NamedTuple):
 
     def as_arrays(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays to store."""
-        state = {f"{prefix}state{index:02}": x for index, x in enumerate(self.state)}
+        state = {f"{prefix}state{index:02}": array for index, array in enumerate(self.state)}
         return {f"{prefix}numbers": self.numbers, f"{prefix}step": np.array(self.step), **state}
 
     @classmethod
@@ -52,18 +55,20 @@ class Pending(NamedTuple):
         return cls(arrays[f"{prefix}numbers"], int(arrays[f"{prefix}step"]), state)
 
     def is_part_of(self, numbers: np.ndarray, shapes: Sequence[Any]) -> bool:
-        """Whether this belongs to a search on the images `numbers`, whose state for a batch has
-        these `shapes`.
+        """Whether this belongs to a search on the images `numbers`.
+
+        `shapes` are those of that search's state for one batch.
         """
-        wanted = [(len(self.numbers), *x.shape[1:]) for x in shapes]
-        return (
-            bool(np.isin(self.numbers, numbers).all()) and [x.shape for x in self.state] == wanted
-        )
+        if not np.isin(self.numbers, numbers).all():
+            return False
+        expected = [(len(self.numbers), *leaf.shape[1:]) for leaf in shapes]
+        return [array.shape for array in self.state] == expected
 
 
 class Pool:
-    """A model with its present weights, and the images to attack it with. The model and the labels
-    are checked.
+    """A model with its present weights, and the images to attack it with.
+
+    The model and the labels are checked.
 
     Attributes:
       images: uint8, or float in [0, 1].
@@ -83,7 +88,8 @@ class Pool:
         self.size = max(1, batch // 2)
         self.small = max(1, batch // 8)
 
-        first = jnp.asarray(to_unit(self.images[np.arange(self.size) % len(images)]))
+        first_rows = np.arange(self.size) % len(images)  # A small set is repeated to fill a batch.
+        first = jnp.asarray(to_unit(self.images[first_rows]))
         self._batches = first, first[: self.small]
         self.model = with_present_weights(model, *self._batches)
         self.classes = checks.count_classes(self.model, first)
@@ -108,7 +114,13 @@ class Pool:
         """
         nothing = jnp.zeros(0)
         return Problem(
-            self.model, nothing, nothing, jnp.asarray(eps), key, Goal(False, norm), surrogate
+            model=self.model,
+            clean=nothing,
+            labels=nothing,
+            eps=jnp.asarray(eps),
+            keys=key,
+            goal=Goal(targeted=False, norm=norm),
+            surrogate=surrogate,
         )
 
     def fools_in_8_bits(self, numbers: np.ndarray, adversarial: np.ndarray) -> np.ndarray:
@@ -131,12 +143,8 @@ class Pool:
         ) -> PyTree:
             return function(_for_batch(shared, images, labels, numbers), *rows)
 
-        arrays = [
-            select(self.images, numbers),
-            self.labels[numbers],
-            numbers.astype(np.int32),
-            *rows,
-        ]
+        images = select(self.images, numbers)
+        arrays = [images, self.labels[numbers], numbers.astype(np.int32), *rows]
         return in_batches(on_batch, shared, arrays, self.size, self.devices, on_rows, self.small)
 
     def search(
@@ -154,7 +162,8 @@ class Pool:
         `search.steps` for each image.
         """
         zeros = jnp.zeros(self.small, jnp.int32)
-        example = _for_batch(shared, self._batches[1], zeros, zeros)
+        _, small_batch = self._batches
+        example = _for_batch(shared, small_batch, labels=zeros, numbers=zeros)
         shapes, structure = jax.tree.flatten(jax.eval_shape(search.start, example))
         if pending is not None and pending.is_part_of(numbers, shapes):
             numbers = np.setdiff1d(numbers, pending.numbers)
@@ -163,11 +172,10 @@ class Pool:
 
         at_once = _BATCHES_AT_ONCE * self.size
         for start in range(0, len(numbers), at_once):
-            some = numbers[start : start + at_once]
-            state = self.apply(search.start, shared, some)
-            yield from self._finish(
-                search, shared, structure, Pending(some, 0, jax.tree.leaves(state)), on_steps
-            )
+            chunk = numbers[start : start + at_once]
+            state = self.apply(search.start, shared, chunk)
+            started = Pending(chunk, step=0, state=jax.tree.leaves(state))
+            yield from self._finish(search, shared, structure, started, on_steps)
 
     def _finish(
         self,
@@ -177,6 +185,7 @@ class Pool:
         pending: Pending,
         on_steps: Callable[[int], object],
     ) -> Iterator[tuple[np.ndarray, Outcome, Pending]]:
+        """Takes the remaining steps in stretches, and drops the finished images after each."""
         longest_stretch = max(10, search.steps // 50)
         while len(pending.numbers):
             # Most successes come early, so the first stretches are short.
@@ -189,26 +198,25 @@ class Pool:
             taken = (stop - pending.step) * len(is_done)
             skipped = (search.steps - stop) * int(is_done.sum())
             on_steps(taken + skipped)
+
             done = pending.numbers[is_done]
-            outcome = Outcome(*(x[is_done] for x in state.found))
-            pending = Pending(
-                pending.numbers[~is_done], stop, [x[~is_done] for x in jax.tree.leaves(state)]
-            )
+            outcome = Outcome(*(array[is_done] for array in state.found))
+            remaining_state = [array[~is_done] for array in jax.tree.leaves(state)]
+            pending = Pending(pending.numbers[~is_done], stop, remaining_state)
             yield done, outcome, pending
 
     def _scores(self, images: np.ndarray) -> np.ndarray:
-        return np.asarray(
-            in_batches(predict, self.model, [images], self.size, self.devices, small=self.small)
+        scores = in_batches(
+            predict, self.model, [images], self.size, self.devices, small=self.small
         )
+        return np.asarray(scores)
 
 
 def _as_integers(labels: np.ndarray) -> np.ndarray:
-    """Labels from a table are often floats or booleans."""
-    are_whole = (
-        labels.dtype.kind in "bf"
-        and np.isfinite(labels).all()
-        and np.array_equal(labels, np.rint(labels))
-    )
+    """Converts labels that are whole floats or booleans, as those from a table often are."""
+    if labels.dtype.kind not in "bf":
+        return labels
+    are_whole = np.isfinite(labels).all() and np.array_equal(labels, np.rint(labels))
     return labels.astype(np.int64) if are_whole else labels
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from sr_jax.evaluation.ledgers import Ledger
 from sr_jax.numerics import to_unit
 from sr_jax.runtime import console
 from sr_jax.runtime.devices import Devices
-from sr_jax.types import Json, LogProbFn
+from sr_jax.types import Array, Json, LogProbFn
 
 _SECONDS_BETWEEN_SAVES = 30.0
 _Save = Callable[[Ledger], None]
@@ -35,8 +35,9 @@ def audit(
     source: LogProbFn | None = None,
     **settings: Any,
 ) -> Json:
-    """The share of all images that are classified correctly, and stay so under every attack. It
-    stores nothing.
+    """The share of all images that are classified correctly, and stay so under every attack.
+
+    It stores nothing.
 
     Args:
       model: float [B, H, W, C] in [0, 1] -> logits or log-probabilities [B, classes], in inference
@@ -68,7 +69,8 @@ def audit(
     chosen = Settings(**settings)
     if not isinstance(images, DiskImages):  # Those are valid pixels, and may not fit in memory.
         images = np.asarray(images)
-        check_images(to_unit(_brightest(images)) if images.dtype == np.uint8 else images, model)
+        to_check = to_unit(_brightest(images)) if images.dtype == np.uint8 else images
+        check_images(to_check, model)
     radii = checked_radii(eps, norms.named(chosen.norm), images.shape)
     auditor = Auditor(model, images, labels, chosen, source)
     results = auditor.run({radius: {} for radius in radii})
@@ -86,7 +88,8 @@ def _brightest(images: np.ndarray) -> np.ndarray:
     """
     if images.ndim < 2 or not images.size:
         return images
-    return images[[images.reshape(len(images), -1).max(axis=1).argmax()]]
+    highest_pixels = images.reshape(len(images), -1).max(axis=1)
+    return images[[highest_pixels.argmax()]]
 
 
 class Robustness(NamedTuple):
@@ -128,11 +131,11 @@ class Robustness(NamedTuple):
 
 
 class Auditor:
-    """Audits a function from images to logits or log-probabilities, with the weights that it has
-    now.
+    """Audits a model, with the weights that it has now.
 
-    The `images` are uint8, or float in [0, 1]. `source` is a second model, for the transfer attack.
-    Images with the same number in `clusters` are not independent.
+    The model is a function from images to logits or log-probabilities. The `images` are uint8, or
+    float in [0, 1]. `source` is a second model, for the transfer attack. Images with the same
+    number in `clusters` are not independent.
 
     Attributes:
       attacks: the attacks that it runs, by name and in order.
@@ -160,13 +163,13 @@ class Auditor:
         self._surrogates: dict[str, LogProbFn] = {}
         for name, attack in list(self.attacks.items()):
             if attack.surrogate:
-                self._find_surrogate(name, attack.surrogate(model, source))
+                self._use_surrogate(name, attack.surrogate(model, source))
         for field, reason in settings.without_effect(has_source=source is not None).items():
             if getattr(settings, field) != getattr(Settings, field):
                 console.warn(f"{field} has no effect: {reason}.")
 
-    def _find_surrogate(self, name: str, function: LogProbFn | None) -> None:
-        """An attack that lacks its surrogate is left out."""
+    def _use_surrogate(self, name: str, function: LogProbFn | None) -> None:
+        """Keeps an attack's surrogate, or leaves the attack out if it has none."""
         if function is not None:
             self._surrogates[name] = self._pool.surrogate(function)
             return
@@ -181,19 +184,21 @@ class Auditor:
         by_eps: Mapping[float, Ledger],
         save: Callable[[float, Ledger], None] = lambda eps, ledger: None,
     ) -> dict[float, Robustness]:
-        """Audits each ε, from the smallest up, and fills in its ledger. Work that the ledger
-        records is skipped.
+        """Audits each ε, from the smallest up, and fills in its ledger.
 
-        An image that is fooled at one ε counts as fooled at every larger one, so robust accuracy
-        never rises with ε. `save` is called after each attack, twice a minute within one, and on an
-        interrupt.
+        Work that the ledger records is skipped. An image that is fooled at one ε counts as fooled
+        at every larger one, so robust accuracy never rises with ε. `save` is called after each
+        attack, twice a minute within one, and on an interrupt.
         """
-        results, so_far = {}, None
+        results = {}
+        so_far: Ledger | None = None
         for eps, ledger in sorted(by_eps.items()):
             warnings = self._attack_all(eps, ledger, functools.partial(save, eps))
-            if so_far is not None:
+            if so_far is None:
+                so_far = ledger
+            else:
                 warnings += masking.between_radii(so_far["robust"], ledger["robust"])
-            so_far = ledgers.combined(ledger, so_far or ledger)
+            so_far = ledgers.combined(ledger, so_far)
             ledger.update({key: so_far[key] for key in ("robust", "images") if key in ledger})
             save(eps, ledger)
             self._ever_robust |= ledger["robust"]
@@ -202,43 +207,49 @@ class Auditor:
 
     def general_warnings(self) -> list[str]:
         """The warnings that hold for every ε. Call it after `run`."""
-        warnings, kinds = [], {attack.kind for attack in self.attacks.values()}
+        warnings = []
         if self._settings.has_autoattack and not self._settings.is_standard_autoattack:
             warnings.append(
                 "these are not autoattack's published settings, so do not give the figure that "
                 "name."
             )
-
+        kinds = {attack.kind for attack in self.attacks.values()}
         if "iterated" in kinds:
-            rows, ledger = masking.first_to_probe(self._pool.correct), Ledger()
-            self._attack(
-                "pgd", ATTACKS["pgd"], norms.NORMS["linf"], 1.0, rows, ledger, lambda ledger: None
-            )
-            left = int((rows & ~ledger["pgd_broke"]).sum())
-            if left:
-                warnings.append(
-                    f"PGD at ε = 1 in L∞, which may change every pixel freely, failed on {left} "
-                    f"of {rows.sum()} images. {masking.MASKED}."
-                )
-
-        survivors = np.flatnonzero(masking.first_to_probe(self._ever_robust))
-        if kinds & {"one step", "iterated", "white box"} and len(survivors):
-            problem = self._pool.problem(self._norm, 0.0, jax.random.key(0))
-            flat = int(
-                self._pool.apply(
-                    lambda batch: has_no_gradient(batch, batch.clean), problem, survivors
-                ).sum()
-            )
-            if flat:
-                warnings.append(
-                    f"the gradient is exactly 0 for {flat} of {len(survivors)} images that were "
-                    f"left. {masking.MASKED}."
-                )
+            warnings += self._probe_without_bound()
+        if kinds & {"one step", "iterated", "white box"}:
+            warnings += self._probe_for_zero_gradients()
         return warnings
+
+    def _probe_without_bound(self) -> Iterator[str]:
+        """A warning if PGD fails even when it may change every pixel freely."""
+        rows = masking.first_to_probe(self._pool.correct)
+        ledger: Ledger = {}
+        linf = norms.NORMS["linf"]
+        self._attack("pgd", ATTACKS["pgd"], linf, 1.0, rows, ledger, save=lambda ledger: None)
+        failures = int((rows & ~ledger["pgd_broke"]).sum())
+        if failures:
+            yield (
+                f"PGD at ε = 1 in L∞, which may change every pixel freely, failed on {failures} "
+                f"of {rows.sum()} images. {masking.MASKED}."
+            )
+
+    def _probe_for_zero_gradients(self) -> Iterator[str]:
+        """A warning if the gradient is 0 at images that the attacks left."""
+        survivors = np.flatnonzero(masking.first_to_probe(self._ever_robust))
+        if not len(survivors):
+            return
+        problem = self._pool.problem(self._norm, 0.0, jax.random.key(0))
+        is_flat = self._pool.apply(_is_flat_at_clean_images, problem, survivors)
+        if is_flat.any():
+            yield (
+                f"the gradient is exactly 0 for {is_flat.sum()} of {len(survivors)} images that "
+                f"were left. {masking.MASKED}."
+            )
 
     def _attack_all(self, eps: float, ledger: Ledger, save: _Save) -> list[str]:
         """Runs every attack at one ε, and returns the signs of masked gradients."""
-        correct, on_all = self._pool.correct, self._settings.all_images
+        correct = self._pool.correct
+        on_all = self._settings.all_images
 
         def fooled(name: str, rows: np.ndarray) -> np.ndarray:
             self._attack(name, self.attacks[name], self._norm, eps, rows, ledger, save)
@@ -246,7 +257,8 @@ class Auditor:
 
         robust = correct
         for name in self.attacks:
-            robust = robust & ~fooled(name, correct if on_all else robust)
+            to_attack = correct if on_all else robust
+            robust = robust & ~fooled(name, to_attack)
         ledger.update(labels=self._pool.labels, correct=correct, robust=robust)
         if self._clusters is not None:
             ledger["clusters"] = self._clusters
@@ -254,8 +266,11 @@ class Auditor:
         return list(masking.between_attacks(self.attacks, correct, fooled, probed))
 
     def _figures(self, eps: float, ledger: Ledger, warnings: list[str]) -> Robustness:
-        correct = robust = self._pool.correct
-        after, alone, fooled_by = {}, {}, np.full(len(correct), None)
+        correct = self._pool.correct
+        robust = correct
+        after = {}
+        alone = {}
+        fooled_by = np.full(len(correct), None)
         for name in self.attacks:
             lost = ledgers.lost_to(ledger, name)
             fooled_by[robust & lost] = name
@@ -263,16 +278,23 @@ class Auditor:
             after[name] = float(robust.mean())
             alone[name] = float((correct & ~lost).mean())
 
-        met_nan = int(np.any([ledger[f"{name}_nan"] for name in self.attacks], axis=0).sum())
+        nan_by_attack = [ledger[f"{name}_nan"] for name in self.attacks]
+        met_nan = int(np.any(nan_by_attack, axis=0).sum())
         if met_nan:
-            warnings.insert(
-                0,
+            nan_warning = (
                 f"the output or gradient was NaN for {met_nan} image(s). They do not count as "
-                "robust.",
+                "robust."
             )
+            warnings = [nan_warning, *warnings]
+
+        autoattack_accuracy = None
+        if self._settings.is_standard_autoattack:
+            last_of_suite = list(AUTOATTACK)[-1]
+            autoattack_accuracy = after[last_of_suite]
+
         adversarial = ledgers.has_adversarial(ledger)
         were_all_rounded = np.array_equal(adversarial, ledger["rounded"])
-        last_of_suite = list(AUTOATTACK)[-1]
+        after_rounding = int(ledger["fools_rounded"].sum()) if were_all_rounded else None
         return Robustness(
             eps=eps,
             norm=self._norm.name,
@@ -282,13 +304,9 @@ class Auditor:
             interval=intervals.of_share(robust, self._clusters),
             attacks=after,
             alone=alone if self._settings.all_images else None,
-            autoattack_accuracy=after[last_of_suite]
-            if self._settings.is_standard_autoattack
-            else None,
+            autoattack_accuracy=autoattack_accuracy,
             adversarial=int(adversarial.sum()),
-            adversarial_after_rounding=int(ledger["fools_rounded"].sum())
-            if were_all_rounded
-            else None,
+            adversarial_after_rounding=after_rounding,
             warnings=[f"at ε = {self._norm.describe(eps)}, {warning}" for warning in warnings],
             outcomes={
                 "correct": correct.tolist(),
@@ -318,31 +336,21 @@ class Auditor:
         key = jax.random.fold_in(jax.random.key(self._settings.seed), attack.stream or 0)
         problem = self._pool.problem(norm, eps, key, self._surrogates.get(name))
         offered = {**vars(self._settings), "model": self._model, "eps": eps}
-        searches = attack.searches(
-            self._pool.classes, **{field: offered[field] for field in attack.settings}
-        )
-        for index, search in enumerate(searches if eps else ()):
-            numbers = np.flatnonzero(
-                to_do & ~ledger[f"{name}_broke"] & (ledger[f"{name}_searches"] <= index)
-            )
+        options = {field: offered[field] for field in attack.settings}
+        searches = attack.searches(self._pool.classes, **options)
+        if eps == 0:
+            searches = []  # No image can move.
+        for index, search in enumerate(searches):
+            needs_search = ledger[f"{name}_searches"] <= index
+            numbers = np.flatnonzero(to_do & ~ledger[f"{name}_broke"] & needs_search)
             if not len(numbers):
                 continue
             which = f", {index + 1} of {len(searches)}," if len(searches) > 1 else ""
             label = f"{name}{which} at {norm.describe(eps)}"
-            self._search(
-                name,
-                search,
-                problem,
-                numbers,
-                ledger,
-                save,
-                label,
-                prefix=f"pending_{name}{index}_",
-            )
-            console.say(
-                f"{label}: succeeded on {ledger[f'{name}_broke'][numbers].sum():,} of "
-                f"{len(numbers):,} images"
-            )
+            prefix = f"pending_{name}{index}_"
+            self._search(name, search, problem, numbers, ledger, save, label, prefix)
+            successes = ledger[f"{name}_broke"][numbers].sum()
+            console.say(f"{label}: succeeded on {successes:,} of {len(numbers):,} images")
         ledger[f"{name}_tried"] |= to_do
         save(ledger)
 
@@ -361,18 +369,16 @@ class Auditor:
 
         While it is under way, the ledger has its state under `prefix`.
         """
-        stored, saved_at = Pending.from_arrays(ledger, prefix), time.monotonic()
-        with console.progress(
-            len(numbers) * search.steps, label, "step", self._show_bars, unit_scale=True
-        ) as bar:
+        stored = Pending.from_arrays(ledger, prefix)
+        saved_at = time.monotonic()
+        steps = len(numbers) * search.steps
+        with console.progress(steps, label, "step", self._show_bars, unit_scale=True) as bar:
             try:
-                for ended, outcome, pending in self._pool.search(
-                    search, problem, numbers, stored, bar.update
-                ):
-                    ledger.update(self._entries(name, ended, outcome, ledger))
-                    ledgers.replace_pending(
-                        ledger, pending.as_arrays(prefix) if len(pending.numbers) else {}
-                    )
+                stretches = self._pool.search(search, problem, numbers, stored, bar.update)
+                for finished, outcome, pending in stretches:
+                    ledger.update(self._entries(name, finished, outcome, ledger))
+                    state = pending.as_arrays(prefix) if len(pending.numbers) else {}
+                    ledgers.replace_pending(ledger, state)
                     if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                         save(ledger)
                         saved_at = time.monotonic()
@@ -389,10 +395,8 @@ class Auditor:
         entries = {key: ledger[key].copy() for key in keys}
         is_first_success = np.asarray(outcome.succeeded) & ~ledgers.has_adversarial(ledger)[numbers]
         if is_first_success.any():
-            rows, adversarial = (
-                numbers[is_first_success],
-                np.asarray(outcome.images)[is_first_success],
-            )
+            rows = numbers[is_first_success]
+            adversarial = np.asarray(outcome.images)[is_first_success]
             entries["rounded"][rows] = True
             entries["fools_rounded"][rows] = self._pool.fools_in_8_bits(rows, adversarial)
             if "images" in ledger:
@@ -401,3 +405,7 @@ class Auditor:
         entries[f"{name}_nan"][numbers] |= outcome.met_nan
         entries[f"{name}_searches"][numbers] += 1
         return entries
+
+
+def _is_flat_at_clean_images(problem: Problem) -> Array:
+    return has_no_gradient(problem, problem.clean)

@@ -1,18 +1,21 @@
-"""The audit of a run: it is stored in the run's folder as it goes, and it takes part in sweeps and
-reports.
+"""The audit of a run.
+
+It is stored in the run's folder as it goes, and it takes part in sweeps and reports.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import ClassVar
+
+import numpy as np
 
 from sr_jax.attacks import norms
 from sr_jax.attacks.checks import checked_radii
 from sr_jax.attacks.table import AUTOATTACK, Settings
 from sr_jax.evaluation.audit import Auditor
 from sr_jax.evaluation.chosen_images import Selection
-from sr_jax.evaluation.ledgers import keeping_images
+from sr_jax.evaluation.ledgers import Ledger, keeping_images
 from sr_jax.evaluation.protocol import as_tuple
 from sr_jax.evaluation.summary import (
     Arrays,
@@ -39,8 +42,10 @@ def result_name(
     """
     if eps is None:
         radius = "plot"
+    elif settings.norm == "linf":
+        radius = f"eps{eps * 255:.8g}of255"
     else:
-        radius = f"eps{eps * 255:.8g}of255" if settings.norm == "linf" else f"eps{eps:.8g}"
+        radius = f"eps{eps:.8g}"
     if settings.norm != "linf":
         radius = f"{settings.norm}_{radius}"
     name = f"audit_{radius}_{selection.name}"
@@ -69,7 +74,8 @@ def audit(
     chosen = selection.take(opened)
     radii = checked_radii(radii, norms.named(settings.norm), chosen.images.shape)
     asked = {"settings": settings.to_json(), **chosen.description}
-    source, rests_on = None, {"transfer_weights": None}
+    source = None
+    rests_on: Json = {"transfer_weights": None}
     if transfer_from:
         source, rests_on = load_source(transfer_from, opened.model)
         asked["transfer_from"] = PurePath(str(transfer_from)).name
@@ -80,8 +86,8 @@ def audit(
         settings,
         source,
         devices,
-        opened.config.log.progress,
-        chosen.clusters,
+        show_bars=opened.config.log.progress,
+        clusters=chosen.clusters,
     )
 
     def name_of(eps: float | None) -> str:
@@ -94,41 +100,46 @@ def audit(
     eps_by_name = {}
     for name, result in opened.run.results("audit_").items():
         eps = result.get("eps")
-        if (
-            isinstance(eps, float)
-            and name.startswith(name_of(eps))
-            and files_of(eps).read(with_arrays=True)
-        ):
+        if not isinstance(eps, float):
+            continue
+        has_same_settings = name.startswith(name_of(eps))
+        if has_same_settings and files_of(eps).read(with_arrays=True):
             eps_by_name[name_of(eps)] = eps
     eps_by_name |= {name_of(eps): eps for eps in radii}
     radii = list(dict.fromkeys(eps_by_name[name_of(eps)] for eps in radii))
     files = {eps: files_of(eps) for eps in eps_by_name.values()}
-    ledgers = {eps: files[eps].read_arrays() or {} for eps in files}
-
-    # A ledger that keeps images gets some of them from the smaller radii, so those must keep images
-    # too.
-    with_images = [
-        eps
-        for eps, ledger in ledgers.items()
-        if "images" in ledger or (save_images and eps in radii)
-    ]
-    for eps in [eps for eps in ledgers if eps <= max(with_images, default=-1)]:
-        ledgers[eps] = keeping_images(ledgers[eps], chosen.images)
+    ledgers = _read_ledgers(files, chosen.images, save_images_at=radii if save_images else ())
 
     measured = auditor.run(ledgers, save=lambda eps, ledger: files[eps].write_arrays(ledger))
     general_warnings = auditor.general_warnings()
     results = {}
-    # If this is interrupted, accuracy still never rises with ε.
+    # The largest ε is written first, so that after an interruption accuracy still never rises
+    # with ε.
     for eps, robustness in reversed(measured.items()):
         figures = robustness.to_json() | {"warnings": robustness.warnings + general_warnings}
         results[eps] = files[eps].write(asked | figures)
     plot = files_of(None).write_picture(pictures.accuracy_against_eps(list(results.values())))
+    warnings = [warning for eps in radii for warning in measured[eps].warnings]
     return {
         "results": [results[eps] for eps in radii],
-        "warnings": [warning for eps in radii for warning in measured[eps].warnings]
-        + general_warnings,
-        "plot": plot and str(plot),
+        "warnings": warnings + general_warnings,
+        "plot": str(plot) if plot else None,
     }
+
+
+def _read_ledgers(
+    files: Mapping[float, ResultFiles], clean: np.ndarray, save_images_at: Sequence[float]
+) -> dict[float, Ledger]:
+    """The stored ledger of each ε, or an empty one. Those at `save_images_at` keep images."""
+    ledgers = {eps: files[eps].read_arrays() or {} for eps in files}
+    with_images = [eps for eps in files if "images" in ledgers[eps] or eps in save_images_at]
+    # A ledger that keeps images gets some of them from the smaller radii, so those must keep images
+    # too.
+    largest = max(with_images, default=-1)
+    for eps in files:
+        if eps <= largest:
+            ledgers[eps] = keeping_images(ledgers[eps], clean)
+    return ledgers
 
 
 def _attacks(result: Json) -> str:
@@ -137,16 +148,21 @@ def _attacks(result: Json) -> str:
     The name AutoAttack stands for its four, if they had its published settings.
     """
     if "autoattack_accuracy" in result:
-        return ", ".join(
-            ["AutoAttack", *(name for name in result["attacks"] if name not in AUTOATTACK)]
-        )
-    is_altered = "autoattack" in (result["settings"]["attacks"] or ())
-    return ", ".join(result["attacks"]) + (" (autoattack, altered)" if is_altered else "")
+        others = [name for name in result["attacks"] if name not in AUTOATTACK]
+        return ", ".join(["AutoAttack", *others])
+    names = ", ".join(result["attacks"])
+    asked_for = result["settings"]["attacks"] or ()
+    return f"{names} (autoattack, altered)" if "autoattack" in asked_for else names
 
 
 def _rows(result: Json) -> Iterator[Json]:
-    norm, settings = norms.NORMS[result["norm"]], result["settings"]
-    found, after_rounding = result["adversarial"], result["adversarial_after_rounding"]
+    norm = norms.NORMS[result["norm"]]
+    settings = result["settings"]
+    adversarial = result["adversarial"]
+    after_rounding = result["adversarial_after_rounding"]
+    fool_in_8_bits_percent = None
+    if adversarial and after_rounding is not None:
+        fool_in_8_bits_percent = 100 * after_rounding / adversarial
     yield {
         "norm": norm.symbol,
         "unit": norm.unit,
@@ -155,9 +171,7 @@ def _rows(result: Json) -> Iterator[Json]:
         "attacks": _attacks(result),
         "transfer_from": (result["transfer_weights"] or "")[:6],
         "attack_seed": settings["seed"],
-        "fool_in_8_bits_percent": 100 * after_rounding / found
-        if found and after_rounding is not None
-        else None,
+        "fool_in_8_bits_percent": fool_in_8_bits_percent,
         "restarts": settings["restarts"],
         "queries": settings["queries"],
         "clean_percent": 100 * result["clean_accuracy"],
@@ -174,6 +188,7 @@ def _points(result: Json) -> Iterator[Json]:
 
 
 def _outcomes(result: Json, arrays: Arrays) -> tuple[AttackSetting, ImageOutcomes]:
+    effort = (sorted(result["settings"].items()), result["transfer_weights"], result.get("sample"))
     setting = AttackSetting(
         split=result["split"],
         attack="audit",
@@ -182,9 +197,7 @@ def _outcomes(result: Json, arrays: Arrays) -> tuple[AttackSetting, ImageOutcome
         eps=result["eps"],
         images=result["examples"],
         fingerprint=result["fingerprint"],
-        effort=repr(
-            (sorted(result["settings"].items()), result["transfer_weights"], result.get("sample"))
-        ),
+        effort=repr(effort),
         eps_label=norms.NORMS[result["norm"]].describe(result["eps"]),
     )
     return setting, ImageOutcomes(arrays["correct"], arrays["correct"] & ~arrays["robust"])
@@ -247,16 +260,21 @@ class Audit:
     )
 
     def __post_init__(self) -> None:
-        self.eps = as_tuple(norms.named(self.norm).usual_eps if self.eps is None else self.eps)
-        self.attacks = None if self.attacks is None else as_tuple(self.attacks)
+        if self.eps is None:
+            self.eps = as_tuple(norms.named(self.norm).usual_eps)
+        else:
+            self.eps = as_tuple(self.eps)
+        if self.attacks is not None:
+            self.attacks = as_tuple(self.attacks)
         # A mistake is refused before anything is trained.
         self._settings().chosen(has_source=self.reads_other_data)
         self.result_names()
 
     @property
     def reads_other_data(self) -> bool:
-        """Whether only `run` can tell if a stored result is up to date, because it depends on a
-        second model.
+        """Whether only `run` can tell if a stored result is up to date.
+
+        That is so when the result depends on a second model.
         """
         return bool(self.transfer_from)
 

@@ -21,12 +21,14 @@ def lost_to(ledger: Ledger, attack: str) -> np.ndarray:
 
 def has_adversarial(ledger: Ledger) -> np.ndarray:
     """bool [N]: whether any attack has fooled the model."""
-    return np.asarray(np.any([ledger[key] for key in ledger if key.endswith("_broke")], axis=0))
+    successes = [ledger[key] for key in ledger if key.endswith("_broke")]
+    return np.asarray(np.any(successes, axis=0))
 
 
 def combined(ledger: Ledger, smaller: Ledger) -> Ledger:
-    """The outcomes in `ledger` together with those at a smaller ε, whose adversarial images lie
-    within this ε too.
+    """The outcomes in `ledger` together with those at a smaller ε.
+
+    The adversarial images of the smaller ε lie within this ε too.
     """
     both = {key: ledger[key] | smaller[key] for key in ledger if key.endswith(("_broke", "_nan"))}
     is_inherited = has_adversarial(smaller) & ~has_adversarial(ledger)

@@ -1,5 +1,6 @@
-"""Signs that a model's gradients mislead the attacks (Carlini et al., 2019), so that it seems more
-robust.
+"""Signs that a model's gradients mislead the attacks, so that it seems more robust than it is.
+
+See Carlini et al., On evaluating adversarial robustness, 2019.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -39,22 +40,23 @@ def between_attacks(
         return
     for name in of_kind("one step"):
         rows = correct & (np.arange(len(correct)) < probed)
-        one = int(fooled(name, rows).sum())
-        many = int(fooled(iterated[0], rows).sum())
-        if _exceeds(one, many, int(rows.sum())):
+        by_one_step = int(fooled(name, rows).sum())
+        by_many_steps = int(fooled(iterated[0], rows).sum())
+        if _exceeds(by_one_step, by_many_steps, int(rows.sum())):
             yield (
-                f"one step beats many: {name} succeeded on "
-                f"{one} images, and {iterated[0]} on {many}. {MASKED}."
+                f"one step beats many: {name} succeeded on {by_one_step} images, and "
+                f"{iterated[0]} on {by_many_steps}. {MASKED}."
             )
     for name in of_kind("black box"):
-        left = correct
+        survivors = correct
         for white_box in of_kind("one step", "iterated", "white box"):
-            left = left & ~fooled(white_box, left)
-        extra = int(fooled(name, left).sum())
-        if _exceeds(int(left.sum()), int(left.sum()) - extra, len(correct)):
+            survivors = survivors & ~fooled(white_box, survivors)
+        left = int(survivors.sum())
+        by_black_box = int(fooled(name, survivors).sum())
+        if _exceeds(left, left - by_black_box, len(correct)):
             yield (
-                f"{name} succeeded on {extra} of the {left.sum()} "
-                f"images that the gradient attacks left. {MASKED}."
+                f"{name} succeeded on {by_black_box} of the {left} images that the gradient "
+                f"attacks left. {MASKED}."
             )
 
 
@@ -65,8 +67,9 @@ def between_radii(robust_at_smaller: np.ndarray, robust: np.ndarray) -> Iterator
 
 
 def _exceeds(more: int, fewer: int, total: int) -> bool:
-    """Whether `more` of `total` is above `fewer` of `total` by more than sampling error: Fisher's
-    test at 2.5%.
+    """Whether `more` of `total` is above `fewer` of `total` by more than sampling error.
+
+    This is Fisher's exact test, one-sided at 2.5%.
     """
     table = [[more, total - more], [fewer, total - fewer]]
     return bool(scipy.stats.fisher_exact(table, "greater").pvalue < 0.025)
