@@ -54,12 +54,12 @@ def measure(
         arrays = _before_searching(pool, save_images)
     _search(pool, norms.named(norm), arrays, files, opened.config.log.progress)
 
-    result = files.write({"norm": norm, **chosen.description, **_figures(arrays, chosen.clusters)})
+    figures = _figures(arrays, chosen.clusters)
+    result = files.write({"norm": norm, **chosen.description, **figures})
     plot = files.write_picture(pictures.accuracy_curve(result))
-    accuracy_at = [
-        {"eps": eps, "accuracy": float(np.mean(arrays["distances"] > eps))} for eps in radii
-    ]
-    return {**result, "accuracy_at": accuracy_at, "plot": plot and str(plot)}
+    distances = arrays["distances"]
+    accuracy_at = [{"eps": eps, "accuracy": float(np.mean(distances > eps))} for eps in radii]
+    return {**result, "accuracy_at": accuracy_at, "plot": str(plot) if plot else None}
 
 
 def _before_searching(pool: Pool, save_images: bool) -> dict[str, np.ndarray]:
@@ -85,41 +85,41 @@ def _search(
         return
     problem = pool.problem(norm, 0.0, jax.random.key(0))
     at_once = pool.size * len(pool.devices or jax.local_devices())
-    with console.progress(
-        len(to_do), f"least perturbations in {norm.symbol}", "image", show_bar
-    ) as bar:
+    label = f"least perturbations in {norm.symbol}"
+    with console.progress(len(to_do), label, "image", show_bar) as bar:
         for start in range(0, len(to_do), at_once):
             numbers = to_do[start : start + at_once]
             outcome, distances = pool.apply(minimum_norm.run, problem, numbers, on_rows=bar.update)
             # A search that failed after a NaN does not show that the image is robust.
-            arrays["distances"][numbers] = np.where(
-                outcome.met_nan & ~outcome.succeeded, 0, distances
-            )
-            arrays["fools_rounded"][numbers] = outcome.succeeded & pool.fools_in_8_bits(
-                numbers, outcome.images
-            )
+            is_spoiled = outcome.met_nan & ~outcome.succeeded
+            arrays["distances"][numbers] = np.where(is_spoiled, 0, distances)
+            fools_rounded = pool.fools_in_8_bits(numbers, outcome.images)
+            arrays["fools_rounded"][numbers] = outcome.succeeded & fools_rounded
             arrays["nan"][numbers] = outcome.met_nan
             arrays["tried"][numbers] = True
             if "images" in arrays:
                 arrays["images"][numbers] = outcome.images
             files.write_arrays(arrays)
     found = np.isfinite(arrays["distances"][to_do]).sum()
-    console.say(f"least perturbations in {norm.symbol}: found {found:,} of {len(to_do):,}")
+    console.say(f"{label}: found {found:,} of {len(to_do):,}")
 
 
 def _figures(arrays: dict[str, np.ndarray], clusters: np.ndarray) -> Json:
     """The figures that docs/attacks.md describes."""
-    distances, correct = arrays["distances"], arrays["correct"]
-    ordered, count = np.sort(distances), len(distances)
+    distances = arrays["distances"]
+    correct = arrays["correct"]
+    count = len(distances)
+    ordered = np.sort(distances)
     radii = np.unique([0, *ordered[np.isfinite(ordered)]])
     accuracy = (count - np.searchsorted(ordered, radii, "right")) / count
 
     warnings = []
-    not_found, met_nan = int(np.isinf(distances).sum()), int(arrays["nan"].sum())
+    not_found = int(np.isinf(distances).sum())
     if not_found:
         warnings.append(
             f"no perturbation was found for {not_found} image(s), however large. {masking.MASKED}."
         )
+    met_nan = int(arrays["nan"].sum())
     if met_nan:
         warnings.append(
             f"the output or gradient was NaN for {met_nan} image(s). Where none was found, it "
@@ -144,10 +144,10 @@ def _interval_of_median(distances: np.ndarray, clusters: np.ndarray) -> tuple[fl
 
     With fewer than six independent images, not even the least and the greatest do.
     """
-    ordered, count = np.sort(distances), len(distances)
-    independent = max(
-        1, round(intervals.effective_size(distances <= np.median(distances), clusters))
-    )
+    count = len(distances)
+    ordered = np.sort(distances)
+    is_in_lower_half = distances <= np.median(distances)
+    independent = max(1, round(intervals.effective_size(is_in_lower_half, clusters)))
     share_below = scipy.stats.binom.ppf(0.025, independent, 0.5) / independent
     if not share_below:
         return 0.0, math.inf
@@ -161,7 +161,9 @@ def _if_found(distance: float) -> float | None:
 
 
 def _rows(result: Json) -> Iterator[Json]:
-    norm, median, interval = norms.NORMS[result["norm"]], result["median"], result["interval"]
+    norm = norms.NORMS[result["norm"]]
+    median = result["median"]
+    interval = result["interval"]
     has_interval = interval and None not in interval
     yield {
         "norm": norm.symbol,
@@ -199,8 +201,9 @@ _CURVE = Curve(
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Minimum:
-    """Each image's least perturbation in each `norm`, on the first `limit` test images or a
-    `sample`.
+    """Each image's least perturbation in each `norm`.
+
+    The images are the first `limit` test images, or a `sample`.
     """
 
     norm: str | tuple[str, ...] = "linf"

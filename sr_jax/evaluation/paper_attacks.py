@@ -33,7 +33,7 @@ from sr_jax.types import Json
 
 _SHOWN = 8
 _BATCHES_AT_ONCE = 4
-"""For each device. Only so many adversarial images are held, unless they are to be saved."""
+"""Only so many batches of adversarial images are held per device, unless they are to be saved."""
 
 
 def attack(
@@ -47,44 +47,36 @@ def attack(
 
     The released protocol adds ε = 0 as `at_zero`.
     """
-    opened, radii = opened.with_full_precision(), checked_radii(radii)
+    opened = opened.with_full_precision()
+    model = opened.model
+    radii = checked_radii(radii)
     chosen = spec.images_attacked().take(opened)
     asked = {"attack": spec.attack, "protocol": spec.protocol, "targeted": spec.targeted}
     asked |= {**chosen.description, "limit": spec.selection.limit}
-    clean_predictions = functools.cache(
-        lambda: _clean_predictions(opened.model, chosen.images, devices)
-    )
+    show_bar = opened.config.log.progress
+    clean_predictions = functools.cache(lambda: _clean_predictions(model, chosen.images, devices))
 
-    results, is_stored = {}, True
+    results = {}
+    is_stored = True
     for eps in spec.radii_run(radii):
         files = opened.result_files(spec.result_name(eps), spec.selection.split)
         result = files.read("has_images", "nan_gradients", "success_rate", with_arrays=True)
         if not result or (save_images and not result["has_images"]):
             label = f"{spec.attack} at ε = {eps:g}"
-            with console.progress(
-                len(chosen.labels), label, "image", opened.config.log.progress
-            ) as bar:
+            with console.progress(len(chosen.labels), label, "image", show_bar) as bar:
                 arrays = _attack_all(
-                    opened.model,
-                    spec,
-                    eps,
-                    chosen,
-                    clean_predictions(),
-                    save_images,
-                    devices,
-                    bar.update,
+                    model, spec, eps, chosen, clean_predictions(), save_images, devices, bar.update
                 )
-            result = _store(files, opened.model, spec, eps, arrays, asked)
+            result = _store(files, model, spec, eps, arrays, asked)
         results[eps] = asked | result
         is_stored &= files.is_stored
 
+    warnings = []
+    for eps, result in results.items():
+        warnings += [f"at ε = {eps:g} {warning}" for warning in _warnings(result)]
     outcome: Json = {
         "results": [results[eps] for eps in dict.fromkeys(radii)],
-        "warnings": [
-            f"at ε = {eps:g} {warning}"
-            for eps, result in results.items()
-            for warning in _warnings(result)
-        ],
+        "warnings": warnings,
         "folder": str(opened.run.result_file("").parent) if is_stored else None,
     }
     if spec.protocol == "released":
@@ -108,37 +100,47 @@ def _shown(labels: np.ndarray) -> np.ndarray:
     return np.concatenate([np.sort(firsts), others])[:_SHOWN]
 
 
+def _before_attacking(
+    chosen: Chosen, clean_predictions: np.ndarray, save_images: bool
+) -> dict[str, np.ndarray]:
+    attacked = clean_predictions == chosen.labels
+    shown = _shown(chosen.labels)
+    arrays = {
+        "labels": chosen.labels,
+        "clusters": chosen.clusters,
+        "clean_predictions": clean_predictions,
+        "adversarial_predictions": clean_predictions.copy(),
+        "attacked": attacked,
+        "succeeded": np.zeros_like(attacked),
+        "nan_gradient": np.zeros_like(attacked),
+        "zero_gradient": np.zeros_like(attacked),
+        "shown": shown,
+        "shown_clean": to_unit(chosen.images[shown]),
+        "shown_adversarial": to_unit(chosen.images[shown]).copy(),
+    }
+    if save_images:
+        arrays["images"] = to_unit(chosen.images).copy()
+    return arrays
+
+
 def _attack_all(
     model: Model,
     spec: PaperAttack,
     eps: float,
     chosen: Chosen,
-    clean: np.ndarray,
+    clean_predictions: np.ndarray,
     save_images: bool,
     devices: Devices,
     on_rows: Callable[[int], object],
 ) -> dict[str, np.ndarray]:
-    """Attacks the images whose `clean` prediction is right, and those in the picture.
+    """Attacks the images whose clean prediction is right, and those in the picture.
 
     Returns the arrays to store.
     """
     images, labels = chosen.images, chosen.labels
-    attacked, shown = clean == labels, _shown(labels)
-    arrays = {
-        "labels": labels,
-        "clusters": chosen.clusters,
-        "clean_predictions": clean,
-        "adversarial_predictions": clean.copy(),
-        "attacked": attacked,
-        **{
-            name: np.zeros_like(attacked) for name in ("succeeded", "nan_gradient", "zero_gradient")
-        },
-        "shown": shown,
-        "shown_clean": to_unit(images[shown]),
-        "shown_adversarial": to_unit(images[shown]).copy(),
-    }
-    if save_images:
-        arrays["images"] = to_unit(images).copy()
+    arrays = _before_attacking(chosen, clean_predictions, save_images)
+    attacked = arrays["attacked"]
+    shown = arrays["shown"]
 
     to_do = np.union1d(np.flatnonzero(attacked), shown)
     on_rows(len(labels) - len(to_do))
@@ -154,8 +156,9 @@ def _attack_all(
         arrays["succeeded"][rows] = attacked[rows] & (outcome.succeeded | outcome.met_nan)
         arrays["nan_gradient"][rows] = attacked[rows] & outcome.met_nan
         arrays["zero_gradient"][rows] = attacked[rows] & is_stuck & ~outcome.met_nan
-        is_here = np.isin(shown, rows)
-        arrays["shown_adversarial"][is_here] = outcome.images[np.searchsorted(rows, shown[is_here])]
+        is_among_rows = np.isin(shown, rows)
+        places = np.searchsorted(rows, shown[is_among_rows])
+        arrays["shown_adversarial"][is_among_rows] = outcome.images[places]
         if save_images:
             arrays["images"][rows] = outcome.images
     return arrays
@@ -168,23 +171,24 @@ def _store(
 
     attacked = arrays["attacked"]
     successes = arrays["succeeded"][attacked]
-    title = (
-        f"{phrases.targeting(spec.targeted).capitalize()} {spec.attack.upper()}, ε = {eps:g}, "
-        f"{spec.protocol} protocol"
-    )
+    aim = phrases.targeting(spec.targeted).capitalize()
+    title = f"{aim} {spec.attack.upper()}, ε = {eps:g}, {spec.protocol} protocol"
     files.write_arrays(arrays)
     files.write_picture(pictures.perturbations(arrays, model.classes, title))
     console.say(f"{title}: succeeded on {successes.sum():,} of {len(successes):,} images")
+
+    success_rate = interval = None
+    if len(successes):
+        success_rate = float(successes.mean())
+        interval = intervals.of_share(successes, arrays["clusters"][attacked])
     figures = {
         "eps": eps,
         "eps_pixel_levels": [eps * deviation * 255 for deviation in model.network.std],
         "examples": len(attacked),
         "attacked": len(successes),
         "succeeded": int(successes.sum()),
-        "success_rate": float(successes.mean()) if len(successes) else None,
-        "interval": intervals.of_share(successes, arrays["clusters"][attacked])
-        if len(successes)
-        else None,
+        "success_rate": success_rate,
+        "interval": interval,
         "nan_gradients": int(arrays["nan_gradient"].sum()),
         "zero_gradients": int(arrays["zero_gradient"].sum()),
         "has_images": "images" in arrays,
@@ -207,9 +211,8 @@ def _warnings(result: Json) -> Iterator[str]:
 def _rows(result: Json) -> Iterator[Json]:
     if result["success_rate"] is None:
         return
-    has_fewer_images = (result["limit"] or RELEASED_IMAGES) < RELEASED_IMAGES or result.get(
-        "sample"
-    )
+    limit = result["limit"] or RELEASED_IMAGES
+    has_fewer_images = limit < RELEASED_IMAGES or bool(result.get("sample"))
     departs_from_paper = result["protocol"] == "released" and has_fewer_images
     yield {
         "attack": result["attack"],
@@ -241,10 +244,10 @@ def _outcomes(result: Json, arrays: Arrays) -> tuple[AttackSetting, ImageOutcome
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Attacks:
-    """The paper's evaluation for every combination of these fields, on the first `limit` test
-    images or a `sample`.
+    """The paper's evaluation for every combination of these fields.
 
-    `eps` is in standardised units, as for `sr-jax attack`.
+    The images are the first `limit` test images, or a `sample`. `eps` is in standardised units, as
+    for `sr-jax attack`.
     """
 
     attacks: tuple[str, ...] = ("fgsm", "bim")

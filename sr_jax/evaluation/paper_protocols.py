@@ -1,12 +1,13 @@
-"""FGSM and BIM as the paper runs them: as the authors' code does, `released`, or without its
-faults, `corrected`.
+"""FGSM and BIM as the paper runs them.
 
-Their ε is in standardised units: a pixel may move by ε times the standard deviation of its channel.
+The `released` protocol does what the authors' code does, and the `corrected` one is without its
+faults. Their ε is in standardised units: a pixel may move by ε times the standard deviation of its
+channel.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from sr_jax.errors import UserError
 from sr_jax.evaluation.chosen_images import Selection
 from sr_jax.loading import Model
 from sr_jax.runtime import phrases
-from sr_jax.types import Array
+from sr_jax.types import Array, LogProbFn
 
 RELEASED_IMAGES = 1344
 """The authors' code attacks only the first 21 batches of 64 test images."""
@@ -39,15 +40,8 @@ class PaperAttack:
     selection: Selection = dataclasses.field(default_factory=Selection)
 
     def __post_init__(self) -> None:
-        for kind, name, names in (
-            ("attack", self.attack, _STEPS),
-            ("protocol", self.protocol, _PROTOCOLS),
-        ):
-            if name not in names:
-                raise UserError(
-                    f"The paper's evaluation has no {kind} {name!r}. Choose from: "
-                    f"{', '.join(names)}."
-                )
+        _check_choice("attack", self.attack, _STEPS)
+        _check_choice("protocol", self.protocol, _PROTOCOLS)
 
     def result_name(self, eps: float) -> str:
         """The name of its files in a run's folder."""
@@ -59,7 +53,9 @@ class PaperAttack:
 
         The released protocol adds 0, to show what its clamp does alone.
         """
-        return list(dict.fromkeys([*radii, 0.0] if self.protocol == "released" else radii))
+        if self.protocol == "released":
+            radii = [*radii, 0.0]
+        return list(dict.fromkeys(radii))
 
     def images_attacked(self) -> Selection:
         """The `selection`, as far as the protocol goes."""
@@ -69,9 +65,20 @@ class PaperAttack:
         return dataclasses.replace(self.selection, limit=limit)
 
 
+def _check_choice(kind: str, name: str, choices: Collection[str]) -> None:
+    if name not in choices:
+        raise UserError(
+            f"The paper's evaluation has no {kind} {name!r}. Choose from: {', '.join(choices)}."
+        )
+
+
 class Perturbed(NamedTuple):
-    """An attacked batch: the outcome, the label that each image is then given, and whether its
-    gradient was 0.
+    """An attacked batch.
+
+    Attributes:
+      outcome: of the attack.
+      predictions: the label that the model then gives each image.
+      is_stuck: whether an image could not be moved, because its gradient was 0.
     """
 
     outcome: Outcome
@@ -85,25 +92,30 @@ def perturb(model: Model, images: Array, labels: Array, eps: float, spec: PaperA
     std = jnp.asarray(model.network.std, images.dtype).reshape(1, 1, 1, -1)
     is_released = spec.protocol == "released"
     goals = (labels + 1) % len(model.classes) if spec.targeted else labels
+    loss = written_cross_entropy if is_released else log_odds
+    differentiated: LogProbFn = model
+    if is_released and not model.has_capsules:
+        differentiated = jax.tree_util.Partial(_normalised_once, model)
     problem = Problem(
-        model=jax.tree_util.Partial(_normalised_once, model)
-        if is_released and not model.has_capsules
-        else model,
+        model=differentiated,
         clean=images,
         labels=jnp.asarray(goals, jnp.int32),
         eps=jnp.broadcast_to(eps * std, images.shape),
         keys=jax.random.key(0),  # FGSM and BIM use no random numbers.
-        goal=Goal(spec.targeted, NORMS["linf"], written_cross_entropy if is_released else log_odds),
+        goal=Goal(spec.targeted, NORMS["linf"], loss),
     )
-    found = problem.untouched()
+    outcome = problem.untouched()
     if eps:
-        found = gradient_sign.iterate(problem, _STEPS[spec.attack], valid_pixels=not is_released)
-    is_stuck = (found.images == images).all(axis=(1, 2, 3)) & (eps > 0)
+        outcome = gradient_sign.iterate(problem, _STEPS[spec.attack], valid_pixels=not is_released)
+    adversarial = outcome.images
+    is_stuck = (adversarial == images).all(axis=(1, 2, 3)) & (eps > 0)
 
-    # The authors' code clamps the standardised image to [−1, 1].
-    x = found.images.clip(mean - std, mean + std) if is_released else found.images
-    log_probs = predict(model, x)
-    return Perturbed(problem.visit(found, x, log_probs), log_probs.argmax(axis=1), is_stuck)
+    if is_released:
+        # The authors' code clamps the standardised image to [−1, 1].
+        adversarial = adversarial.clip(mean - std, mean + std)
+    log_probs = predict(model, adversarial)
+    outcome = problem.visit(outcome, adversarial, log_probs)
+    return Perturbed(outcome, log_probs.argmax(axis=1), is_stuck)
 
 
 def _normalised_once(model: Model, images: Array) -> Array:
@@ -116,8 +128,9 @@ def _normalised_once(model: Model, images: Array) -> Array:
 
 
 def checked_radii(eps: Sequence[float]) -> list[float]:
-    """Refuses an ε such as 8 / 255, which is meant in pixel levels but would be read in
-    standardised units.
+    """Checks each ε, and refuses one such as 8 / 255.
+
+    That is meant in pixel levels, but would be read in standardised units.
     """
     radii = checks.checked_radii(eps, NORMS["linf"], (1, 1), math.inf)
     for radius in radii:

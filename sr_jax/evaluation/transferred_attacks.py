@@ -43,8 +43,9 @@ def measure(
     devices: Devices = None,
     memo: dict[Any, Any] | None = None,
 ) -> list[Json]:
-    """Attacks each source with PGD, and scores the target on those images. Results are stored, and
-    reused.
+    """Attacks each source with PGD, and scores the target on those images.
+
+    Results are stored, and reused.
 
     Args:
       target: the run to score, in whose folder the results are stored.
@@ -67,9 +68,8 @@ def measure(
     results = []
     for path in sources:
         source, rests_on = load_source(path, target.model)
-        files = target.result_files(
-            result_name(eps, norm, limit, rests_on["transfer_weights"]), "test", **rests_on
-        )
+        name = result_name(eps, norm, limit, rests_on["transfer_weights"])
+        files = target.result_files(name, "test", **rests_on)
         result = files.read("examples", "clean_accuracy", "accuracy", "success_rate")
         if not result:
             rows = _unseen_rows(target, path)[:limit]
@@ -80,21 +80,12 @@ def measure(
                 problem = pool.problem(norms.named(norm), eps, jax.random.key(0))
                 memo[key] = pool.apply(_last_point, problem, np.arange(len(labels)))
             adversarial, met_nan, is_flat = memo[key]
-            for cause, affected in (("NaN", met_nan), ("exactly 0", is_flat)):
-                if affected.any():
-                    console.warn(
-                        f"the gradient of {path} was {cause} for {affected.sum()} image(s), so its "
-                        "attack is weaker."
-                    )
+            _warn_of_bad_gradients(path, met_nan, is_flat)
 
             was_correct = log_probs(target.model, images, devices).argmax(axis=1) == labels
             is_correct = log_probs(target.model, adversarial, devices).argmax(axis=1) == labels
-            asked = {
-                "eps": eps,
-                "norm": norm,
-                "limit": limit,
-                "transfer_from": PurePath(str(path)).name,
-            }
+            source_name = PurePath(str(path)).name
+            asked = {"eps": eps, "norm": norm, "limit": limit, "transfer_from": source_name}
             figures = _figures(was_correct, is_correct, target.clusters("test")[rows])
             faults = {"nan_gradients": int(met_nan.sum()), "zero_gradients": int(is_flat.sum())}
             result = files.write(asked | figures | faults)
@@ -102,23 +93,37 @@ def measure(
     return results
 
 
+def _warn_of_bad_gradients(
+    source: storage.PathLike, met_nan: np.ndarray, is_flat: np.ndarray
+) -> None:
+    for cause, affected in (("NaN", met_nan), ("exactly 0", is_flat)):
+        if affected.any():
+            console.warn(
+                f"the gradient of {source} was {cause} for {affected.sum()} image(s), so its "
+                "attack is weaker."
+            )
+
+
 def _figures(was_correct: np.ndarray, is_correct: np.ndarray, clusters: np.ndarray) -> Json:
     successes = ~is_correct[was_correct]
+    success_rate = interval = None
+    if len(successes):
+        success_rate = float(successes.mean())
+        interval = intervals.of_share(successes, clusters[was_correct])
     return {
         "examples": len(was_correct),
         "groups": count_groups(clusters),
         "clean_accuracy": float(was_correct.mean()),
         "accuracy": float(is_correct.mean()),
-        "success_rate": float(successes.mean()) if len(successes) else None,
-        "interval": intervals.of_share(successes, clusters[was_correct])
-        if len(successes)
-        else None,
+        "success_rate": success_rate,
+        "interval": interval,
     }
 
 
 def load_source(path: storage.PathLike, model: Model) -> tuple[Model, Json]:
-    """The model whose attacks are to be tried on `model`, and the digests that a stored result
-    depends on.
+    """Loads the model whose attacks are to be tried on `model`.
+
+    Returns it with the digests that a stored result depends on.
     """
     source = load(path)
     if (source.image_shape, source.classes) != (model.image_shape, model.classes):
@@ -140,10 +145,12 @@ def _unseen_rows(target: LoadedRun, source: storage.PathLike) -> np.ndarray:
         console.warn(
             f"the images that {source} was trained on are not recorded, so they cannot be left out."
         )
-    known, identities = trained.everything, target.dataset.details["test"].identities
-    # Published figures count images that resemble others.
-    is_published = target.config.data.name in builtin.SETS
-    is_seen = known.has_copy_of(identities) if is_published else known.has_relative_of(identities)
+    identities = target.dataset.details["test"].identities
+    if target.config.data.name in builtin.SETS:
+        # Published figures count images that resemble others.
+        is_seen = trained.everything.has_copy_of(identities)
+    else:
+        is_seen = trained.everything.has_relative_of(identities)
     if is_seen.all():
         raise UserError(f"{source} was trained on all the test images of {target.run.path}.")
     return np.flatnonzero(~is_seen)
@@ -152,7 +159,7 @@ def _unseen_rows(target: LoadedRun, source: storage.PathLike) -> np.ndarray:
 def _last_point(problem: Problem) -> tuple[Array, Array, Array]:
     """PGD's last point, whether it met a NaN, and whether it failed where the gradient is 0.
 
-    Its first success lies on the boundary, and would rarely transfer.
+    The first success is not used, because it lies on the boundary and would rarely transfer.
     """
     (search,) = projected_gradient.searches(problem.classes)
     state = repeat(search.step, search.steps - 1, search.start(problem), problem)
