@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-FEWEST, MOST = 8, 200
-"""The number of images used of each class. A class with fewer than `FEWEST` is left out."""
+FEWEST = 8
+"""A class with fewer images is left out."""
+MOST = 200
+"""No more images of a class are used."""
 _RIDGES = np.logspace(-4, 4, 9)
-_KEPT = np.linspace(0, 1, 5)
+_ALPHAS = np.linspace(0, 1, 5)
 
 
 def rows_to_use(labels: np.ndarray) -> np.ndarray:
@@ -22,8 +24,7 @@ def rows_to_use(labels: np.ndarray) -> np.ndarray:
 def equivariance(
     before: np.ndarray, after: np.ndarray, labels: np.ndarray, maps: np.ndarray
 ) -> float | None:
-    """How much of the variance of f(T x), given the class and T, an affine function of f(x)
-    explains.
+    """How much of f(T x)'s variance, given the class and T, an affine function of f(x) explains.
 
         E = 1 − Σ |f(T x) − the prediction with f(x)|² / Σ |f(T x) − the prediction without it|²
 
@@ -42,43 +43,55 @@ def equivariance(
     """
     if not (np.isfinite(before).all() and np.isfinite(after).all()):
         return None
-    with_image, without = np.zeros((len(_RIDGES), len(_KEPT))), np.zeros(len(_RIDGES))
-    for rows in (labels == label for label in np.unique(labels)):
-        x, y = (_centred(values[rows]) for values in (before, after))
+    error_with_image = np.zeros((len(_RIDGES), len(_ALPHAS)))
+    error_without = np.zeros(len(_RIDGES))
+    for label in np.unique(labels):
+        rows = labels == label
+        x = _centred(before[rows])
+        y = _centred(after[rows])
         theta = _unit(_unit(_centred(maps[rows]), axis=0))
         linear = 1 + theta @ theta.T
-        without += [np.sum((errors @ y) ** 2) for errors in _leave_one_out(linear**2)]
-        for at, errors in enumerate(_leave_one_out(linear**2 + linear * (_unit(x) @ _unit(x).T))):
-            of_x, of_y = errors @ x, errors @ y
-            with_image[at] += [np.sum((of_y - kept * of_x) ** 2) for kept in _KEPT]
-    # Constant, but for float32's rounding.
-    if without.min() <= 1e-10 * np.sum(np.square(after, dtype=np.float64)):
+        kernel_without = linear**2
+        kernel_with_image = kernel_without + linear * (_unit(x) @ _unit(x).T)
+
+        for ridge, to_errors in enumerate(_leave_one_out(kernel_without)):
+            error_without[ridge] += np.sum((to_errors @ y) ** 2)
+        for ridge, to_errors in enumerate(_leave_one_out(kernel_with_image)):
+            of_x = to_errors @ x
+            of_y = to_errors @ y
+            error_with_image[ridge] += [np.sum((of_y - alpha * of_x) ** 2) for alpha in _ALPHAS]
+
+    float32_rounding = 1e-10 * np.sum(np.square(after, dtype=np.float64))
+    if error_without.min() <= float32_rounding:
         return None
-    return max(0.0, float(1 - with_image.min() / without.min()))
+    return max(0.0, float(1 - error_with_image.min() / error_without.min()))
 
 
 def _leave_one_out(kernel: np.ndarray) -> Iterator[np.ndarray]:
-    """For each ridge, the matrix [N, N] that takes targets to the errors of predicting each from
-    the others.
+    """For each ridge, the matrix [N, N] that takes targets y to their leave-one-out errors.
 
-    With a free intercept, and H the regression's hat matrix, these errors are (y − H y) / (1 − diag
-    H).
+    Those are the errors of predicting each target from the others. With a free intercept, and H the
+    regression's hat matrix, they are (y − H y) / (1 − diag H).
     """
-    strengths, directions = np.linalg.eigh(_centred(_centred(kernel).T))
-    strengths = strengths.clip(0)
+    eigenvalues, eigenvectors = np.linalg.eigh(_centred(_centred(kernel).T))
+    eigenvalues = eigenvalues.clip(0)
     for ridge in _RIDGES:
-        hat = 1 / len(kernel) + (directions * strengths / (strengths + ridge)) @ directions.T
+        shrunk = eigenvectors * eigenvalues / (eigenvalues + ridge)
+        hat = 1 / len(kernel) + shrunk @ eigenvectors.T
         residual = np.eye(len(kernel)) - hat
         yield residual / residual.diagonal()[:, None]
 
 
 def change(before: np.ndarray, after: np.ndarray) -> float | None:
-    """How far the vectors move, relative to their length: sqrt(Σ |f(T x) − f(x)|² / Σ |f(x)|²). 0
-    is invariance.
+    """How far the vectors move, relative to their length.
+
+    It is sqrt(Σ |f(T x) − f(x)|² / Σ |f(x)|²), so 0 is invariance.
     """
     moved = float(np.linalg.norm((after - before).astype(np.float64)))
     length = float(np.linalg.norm(before.astype(np.float64)))
-    return moved / length if length and np.isfinite([moved, length]).all() else None
+    if length == 0 or not np.isfinite([moved, length]).all():
+        return None
+    return moved / length
 
 
 def _centred(values: np.ndarray) -> np.ndarray:
@@ -86,9 +99,9 @@ def _centred(values: np.ndarray) -> np.ndarray:
 
 
 def _unit(values: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """Scaled so that the rows, or with axis 0 each column's entries, have a mean square of 1.
+    """Scales the values so that the rows have a mean square of 1. Zeros stay zeros.
 
-    Zeros stay.
+    With axis 0, it is each column's entries that have a mean square of 1.
     """
     size = np.sqrt(np.sum(values**2, axis=axis) / len(values))
     return np.asarray(values / np.where(size > 1e-12, size, np.inf))

@@ -1,6 +1,7 @@
 """Scores a model on shifted images, and how well its poses and features follow the shift."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from sr_jax.loading import Model
 from sr_jax.runtime import console
 from sr_jax.runtime.batches import in_batches
 from sr_jax.runtime.devices import Devices
-from sr_jax.types import Array, Json, LogProbFn
+from sr_jax.types import Array, Json, LogProbFn, PyTree
 
 
 class ShiftScores(NamedTuple):
@@ -62,51 +63,48 @@ class ShiftScorer:
         self._devices = devices
         self._show_bars = show_bars
         has_vectors = isinstance(model, Model) and hasattr(model.network, "features")
-        self._followed = equivariance.rows_to_use(labels) if has_vectors else np.arange(0)
+        self._equivariance_rows = equivariance.rows_to_use(labels) if has_vectors else np.arange(0)
 
     def __call__(self, shift: str | Transform, severity: float) -> ShiftScores:
-        found, name = find(shift, [severity]), getattr(shift, "__name__", str(shift))
-        followed = self._followed if found.is_geometric else self._followed[:0]
+        definition = find(shift, [severity])
+        name = getattr(shift, "__name__", str(shift))
+        equivariance_rows = self._equivariance_rows if definition.is_geometric else np.arange(0)
 
         def outputs(model: LogProbFn, images: Array, labels: Array, numbers: Array) -> Array:
-            moved, _ = shifted(found, images, severity, self._seed, numbers)
+            moved, _ = shifted(definition, images, severity, self._seed, numbers)
             return model(moved)
 
         def vectors_and_maps(
             model: Model, images: Array, labels: Array, numbers: Array
         ) -> tuple[Json, Array]:
-            moved, maps = shifted(found, images, severity, self._seed, numbers)
+            moved, maps = shifted(definition, images, severity, self._seed, numbers)
             return _vectors(model, moved, labels), maps
 
-        following = {}
-        with console.progress(
-            len(self._labels) + len(followed), f"{name} {severity:g}", "image", self._show_bars
-        ) as bar:
-            scores = in_batches(
-                outputs, self._model, self._arrays, self._batch_size, self._devices, bar.update
-            )
-            if len(followed):
-                some = [array[followed] for array in self._arrays]
-                after, maps = in_batches(
-                    vectors_and_maps, self._model, some, self._batch_size, self._devices, bar.update
-                )
-                following = self._following(after, maps)
+        vector_figures = {}
+        total = len(self._labels) + len(equivariance_rows)
+        with console.progress(total, f"{name} {severity:g}", "image", self._show_bars) as bar:
+            scores = self._in_batches(outputs, self._arrays, bar.update)
+            if len(equivariance_rows):
+                arrays = [array[equivariance_rows] for array in self._arrays]
+                after, maps = self._in_batches(vectors_and_maps, arrays, bar.update)
+                vector_figures = self._vector_figures(after, maps)
 
         is_nan = np.isnan(scores).any(axis=1)
         is_correct = (scores.argmax(axis=1) == self._labels) & ~is_nan
-        interval = intervals.of_share(is_correct, self._clusters)
         return ShiftScores(
-            name,
-            severity,
-            len(is_correct),
-            float(is_correct.mean()),
-            interval,
-            int(is_nan.sum()),
-            **following,
+            shift=name,
+            severity=severity,
+            examples=len(is_correct),
+            accuracy=float(is_correct.mean()),
+            interval=intervals.of_share(is_correct, self._clusters),
+            nan_outputs=int(is_nan.sum()),
+            **vector_figures,
         )
 
-    def _following(self, after: Json, maps: np.ndarray) -> Json:
-        figures, labels = {}, self._labels[self._followed]
+    def _vector_figures(self, after: Json, maps: np.ndarray) -> Json:
+        """The equivariance and the change of each kind of vector."""
+        labels = self._labels[self._equivariance_rows]
+        figures = {}
         for kind, before in self._unshifted_vectors.items():
             figures[f"{kind}_equivariance"] = equivariance.equivariance(
                 before, after[kind], labels, maps
@@ -116,17 +114,24 @@ class ShiftScorer:
 
     @functools.cached_property
     def _unshifted_vectors(self) -> Json:
-        images_and_labels = [array[self._followed] for array in self._arrays[:2]]
-        return dict(
-            in_batches(_vectors, self._model, images_and_labels, self._batch_size, self._devices)
-        )
+        images, labels, _ = self._arrays
+        rows = self._equivariance_rows
+        return dict(self._in_batches(_vectors, [images[rows], labels[rows]]))
+
+    def _in_batches(
+        self,
+        function: Callable[..., PyTree],
+        arrays: Sequence[np.ndarray],
+        on_rows: Callable[[int], object] = lambda rows: None,
+    ) -> PyTree:
+        return in_batches(function, self._model, arrays, self._batch_size, self._devices, on_rows)
 
 
 def as_pytree(model: LogProbFn) -> LogProbFn:
     """The model in a form that can be put on a device."""
-    return (
-        model if isinstance(model, Model) else jax.tree_util.Partial(lambda images: model(images))
-    )
+    if isinstance(model, Model):
+        return model
+    return jax.tree_util.Partial(lambda images: model(images))
 
 
 @jax.jit

@@ -1,6 +1,4 @@
-"""Accuracy on transformed test images, and how well a model's poses and features follow the
-transformation.
-"""
+"""Accuracy on shifted test images, and how well a model's poses and features follow the shift."""
 
 import dataclasses
 import itertools
@@ -22,7 +20,7 @@ from sr_jax.loading import LoadedRun
 from sr_jax.runtime.devices import Devices
 from sr_jax.types import Array, Json, LogProbFn
 
-_FOLLOWING = ("pose_equivariance", "feature_equivariance", "pose_change", "feature_change")
+_VECTOR_FIGURES = ("pose_equivariance", "feature_equivariance", "pose_change", "feature_change")
 
 
 def apply(images: Any, shift: str | Transform, severity: float, seed: int = 0) -> Array:
@@ -46,9 +44,8 @@ def apply(images: Any, shift: str | Transform, severity: float, seed: int = 0) -
     """
     images = checked_images(images)
     checks.check_counts(0, seed=seed)
-    moved, _ = shifted(
-        find(shift, [severity]), images, float(severity), seed, jnp.arange(len(images))
-    )
+    definition = find(shift, [severity])
+    moved, _ = shifted(definition, images, float(severity), seed, jnp.arange(len(images)))
     return moved
 
 
@@ -80,16 +77,21 @@ def measure(
       >>> [r["accuracy"] for r in measure(brighter_half, images, [0], "rotate", [0, 180])]
       [1.0, 0.0]
     """
-    images, labels = checked_images(images, model), np.asarray(labels)
-    find(shift, as_tuple(severities))
+    images = checked_images(images, model)
+    labels = np.asarray(labels)
+    find(shift, as_tuple(severities))  # This refuses an unknown shift, or a bad severity.
     checks.check_counts(0, seed=seed)
-    checks.check_labels(labels, len(images), checks.count_classes(as_pytree(model), images[:1]))
+    classes = checks.count_classes(as_pytree(model), images[:1])
+    checks.check_labels(labels, len(images), classes)
     score = ShiftScorer(model, images, labels, np.arange(len(labels)), seed)
     return [score(shift, float(severity))._asdict() for severity in as_tuple(severities)]
 
 
 def _rows(result: Json) -> Iterator[Json]:
     name, _, _ = result["shift"].partition(",")  # A remark may follow it.
+    note = ""
+    if result["nan_outputs"]:
+        note = "The output was NaN for some images, which count as wrong."
     yield {
         "shift": result["shift"],
         "severity": result["severity"],
@@ -97,10 +99,8 @@ def _rows(result: Json) -> Iterator[Json]:
         "shift_seed": result["seed"],
         "accuracy_percent": 100 * result["accuracy"],
         "interval": interval_in_percent(result["interval"]),
-        "note": "The output was NaN for some images, which count as wrong."
-        if result["nan_outputs"]
-        else "",
-        **{name: result[name] for name in _FOLLOWING},
+        "note": note,
+        **{figure: result[figure] for figure in _VECTOR_FIGURES},
     }
 
 
@@ -160,8 +160,8 @@ class Shifts:
             "class's, and the features are the backbone's, averaged over positions."
         ),
         rows=_rows,
-        figures=("accuracy_percent", *_FOLLOWING),
-        columns=("severity", "images", "accuracy_percent", *_FOLLOWING),
+        figures=("accuracy_percent", *_VECTOR_FIGURES),
+        columns=("severity", "images", "accuracy_percent", *_VECTOR_FIGURES),
         sections=("shift", "unit"),
         curves=(_ACCURACY_CURVE, _EQUIVARIANCE_CURVE),
         bounds=dict.fromkeys(("equivariance", "pose_equivariance", "feature_equivariance"), (0, 1)),
@@ -169,10 +169,7 @@ class Shifts:
 
     def __post_init__(self) -> None:
         if isinstance(self.shifts, Mapping):
-            self.shifts = [
-                f"{name}:{','.join(map(str, as_tuple(values)))}"
-                for name, values in self.shifts.items()
-            ]
+            self.shifts = [_as_text(name, severities) for name, severities in self.shifts.items()]
         self.shifts = as_tuple(self.shifts)
         checks.check_counts(0, seed=self.seed)
         if not self.result_names():
@@ -194,20 +191,18 @@ class Shifts:
 
         Returns all of them as `results`.
         """
-        images, labels, clusters, rows, description = Selection(
-            self.split, self.limit, self.sample
-        ).take(opened)
+        chosen = Selection(self.split, self.limit, self.sample).take(opened)
         score = ShiftScorer(
             opened.model,
-            images,
-            labels,
-            rows,
-            self.seed,
-            clusters,
-            devices,
-            opened.config.log.progress,
+            chosen.images,
+            chosen.labels,
+            numbers=chosen.rows,
+            seed=self.seed,
+            clusters=chosen.clusters,
+            devices=devices,
+            show_bars=opened.config.log.progress,
         )
-        asked = {**description, "seed": self.seed}
+        asked = {**chosen.description, "seed": self.seed}
         results = []
         for name, (shift, severity) in zip(self.result_names(), self._cases(), strict=True):
             files = opened.result_files(name, self.split)
@@ -219,20 +214,32 @@ class Shifts:
 
     def _cases(self) -> list[tuple[str, float]]:
         """Each shift's name, with each of its severities."""
-        texts = []
-        for given in map(str, self.shifts):
-            texts += [given] if ":" in given else given.split(",")
         cases = []
-        for text in texts:
-            name, colon, listed = text.strip().partition(":")
-            usual = find(name, ()).severities
-            try:
-                severities = [read_number(x) for x in listed.split(",")] if colon else usual
-            except (ValueError, ZeroDivisionError):
-                raise UserError(
-                    f"A shift is NAME or NAME:SEVERITIES, as in rotate:0,15,30, not {text!r}."
-                ) from None
-            find(name, severities)  # This refuses one that is out of range.
-            # A severity is rounded as in the result's name. Adding 0 turns −0 into 0.
-            cases += [(name, float(f"{severity:.8g}") + 0.0) for severity in severities]
+        for given in map(str, self.shifts):
+            # After a colon, commas separate severities. Without one, they separate shifts.
+            texts = [given] if ":" in given else given.split(",")
+            for text in texts:
+                cases += _parse(text)
         return list(dict.fromkeys(cases))
+
+
+def _as_text(name: str, severities: Sequence[float]) -> str:
+    """A shift and its severities, as in `rotate:0,15,30`."""
+    listed = ",".join(str(severity) for severity in as_tuple(severities))
+    return f"{name}:{listed}"
+
+
+def _parse(text: str) -> list[tuple[str, float]]:
+    """The name with each severity, from a text such as `rotate:0,15,30` or `rotate`."""
+    name, colon, listed = text.strip().partition(":")
+    severities: Sequence[float] = find(name, ()).severities
+    if colon:
+        try:
+            severities = [read_number(number) for number in listed.split(",")]
+        except (ValueError, ZeroDivisionError):
+            raise UserError(
+                f"A shift is NAME or NAME:SEVERITIES, as in rotate:0,15,30, not {text!r}."
+            ) from None
+    find(name, severities)  # This refuses one that is out of range.
+    # A severity is rounded as in the result's name. Adding 0 turns −0 into 0.
+    return [(name, float(f"{severity:.8g}") + 0.0) for severity in severities]

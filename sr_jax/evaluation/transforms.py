@@ -1,5 +1,6 @@
-"""The shifts: each is a function of one image, a severity and a random key, and an entry in
-`SHIFTS`.
+"""The shifts of test images.
+
+Each is a function of one image, a severity and a random key, and has an entry in `SHIFTS`.
 """
 
 import functools
@@ -19,9 +20,7 @@ from sr_jax.numerics import to_unit
 from sr_jax.types import Array
 
 Transform = Callable[[Array, Array, Array], Array]
-"""(an image [H, W, C] in [0, 1], the severity, a key) -> an image of the same shape, or an affine
-map [2, 3].
-"""
+"""(image [H, W, C] in [0, 1], severity, key) -> such an image, or an affine map [2, 3]."""
 
 
 class Shift(NamedTuple):
@@ -49,7 +48,8 @@ def _rotate(image: Array, degrees: Array, key: Array) -> Array:
 
 def _translate(image: Array, pixels: Array, key: Array) -> Array:
     """Up, down, left or right, at random. Along an axis, whole pixels need no interpolation."""
-    down, right = pixels * jax.random.choice(key, jnp.array([[-1, 0], [1, 0], [0, -1], [0, 1]]))
+    directions = jnp.array([[-1, 0], [1, 0], [0, -1], [0, 1]])
+    down, right = pixels * jax.random.choice(key, directions)
     return affine_matrix(translate=(down, right))
 
 
@@ -62,27 +62,33 @@ def _shear(image: Array, degrees: Array, key: Array) -> Array:
 
 
 def _affine(image: Array, severity: Array, key: Array) -> Array:
-    """Rotates, then shears, then scales, then translates, in the order and at severity 1 in the
-    ranges of affNIST.
+    """Rotates, then shears, then scales, then translates, in the order of affNIST.
 
-    The ranges are ±20°, a vertical shear factor of ±0.2, a factor of 0.8 to 1.2 for each side, and
-    any translation that keeps all ink in the frame. The image is not translated along an axis where
-    the ink does not fit.
+    At severity 1 the ranges are affNIST's too: ±20°, a vertical shear factor of ±0.2, a factor of
+    0.8 to 1.2 for each side, and any translation that keeps all ink in the frame. The image is not
+    translated along an axis where the ink does not fit.
     """
     linear_key, place_key = jax.random.split(key)
-    turn, lean, tall, wide = severity * jax.random.uniform(linear_key, (4,), minval=-1)
-    down, right = affine_matrix(rotate=20 * turn)
-    matrix = jnp.stack([(1 + 0.2 * tall) * (down + 0.2 * lean * right), (1 + 0.2 * wide) * right])
+    draws = severity * jax.random.uniform(linear_key, (4,), minval=-1)
+    rotation, shear, height, width = draws
+    down, right = affine_matrix(rotate=20 * rotation)  # These are the two rows of the matrix.
+    down = (1 + 0.2 * height) * (down + 0.2 * shear * right)
+    right = (1 + 0.2 * width) * right
+    matrix = jnp.stack([down, right])
+    return matrix.at[:, 2].set(_offset_within_frame(image, matrix, severity, place_key))
+
+
+def _offset_within_frame(image: Array, matrix: Array, severity: Array, key: Array) -> Array:
+    """A random translation (down, right) that keeps the ink in the frame, after `matrix`."""
     middle = (jnp.array(image.shape[:2]) - 1) / 2
     rows, columns = jnp.indices(image.shape[:2]) - middle[:, None, None]
     moved = matrix[:, 0, None, None] * rows + matrix[:, 1, None, None] * columns
     is_ink = (image > 0).any(axis=-1)
-    least = -middle - moved.min(axis=(1, 2), where=is_ink, initial=jnp.inf)
-    most = middle - moved.max(axis=(1, 2), where=is_ink, initial=-jnp.inf)
-    offset = least + jax.random.uniform(place_key, (2,)) * (most - least)
-    return matrix.at[:, 2].set(
-        jnp.where((least <= most) & is_ink.any(), jnp.minimum(severity, 1) * offset, 0)
-    )
+    lowest = -middle - moved.min(axis=(1, 2), where=is_ink, initial=jnp.inf)
+    highest = middle - moved.max(axis=(1, 2), where=is_ink, initial=-jnp.inf)
+    offset = lowest + jax.random.uniform(key, (2,)) * (highest - lowest)
+    ink_fits = (lowest <= highest) & is_ink.any()
+    return jnp.where(ink_fits, jnp.minimum(severity, 1) * offset, 0)
 
 
 def _noise(image: Array, deviation: Array, key: Array) -> Array:
@@ -90,21 +96,15 @@ def _noise(image: Array, deviation: Array, key: Array) -> Array:
 
 
 def _blur(image: Array, deviation: Array, key: Array) -> Array:
-    """Each pixel becomes the Gaussian-weighted mean of the image's pixels, so the edges do not
-    darken.
-    """
+    """Each pixel becomes a Gaussian-weighted mean of the image's, so the edges do not darken."""
 
     def weights(side: int) -> Array:
         distances = jnp.arange(side)[:, None] - jnp.arange(side)
         return jax.nn.softmax(-0.5 * (distances / jnp.maximum(deviation, 1e-3)) ** 2)
 
-    return jnp.einsum(
-        "ih,hwc,jw->ijc",
-        weights(image.shape[0]),
-        image,
-        weights(image.shape[1]),
-        precision="highest",
-    )
+    vertical = weights(image.shape[0])
+    horizontal = weights(image.shape[1])
+    return jnp.einsum("ih,hwc,jw->ijc", vertical, image, horizontal, precision="highest")
 
 
 def _contrast(image: Array, factor: Array, key: Array) -> Array:
@@ -132,21 +132,22 @@ def find(shift: str | Transform, severities: Sequence[Any]) -> Shift:
     if callable(shift):
         # A new function each time, so that `jit` sees the present values of whatever it closes
         # over.
-        found = Shift(lambda *arguments: shift(*arguments), (), "a number", -math.inf, math.inf)
+        def transform(image: Array, severity: Array, key: Array) -> Array:
+            return shift(image, severity, key)
+
+        definition = Shift(transform, (), "a number", -math.inf, math.inf)
     elif shift in SHIFTS:
-        found = SHIFTS[shift]
+        definition = SHIFTS[shift]
     else:
         raise UserError(f"There is no shift {shift!r}. Choose from: {', '.join(SHIFTS)}.")
     for severity in severities:
-        if (
-            not isinstance(severity, int | float | np.number)
-            or not found.least <= severity <= found.most
-        ):
+        is_number = isinstance(severity, int | float | np.number)
+        if not (is_number and definition.least <= severity <= definition.most):
             raise UserError(
-                f"The severity of {shift} ({found.unit}) must be from {found.least:g} to "
-                f"{found.most:g}, not {severity}."
+                f"The severity of {shift} ({definition.unit}) must be from {definition.least:g} to "
+                f"{definition.most:g}, not {severity}."
             )
-    return found
+    return definition
 
 
 def checked_images(images: Any, model: Any = None) -> np.ndarray:
@@ -162,16 +163,14 @@ def checked_images(images: Any, model: Any = None) -> np.ndarray:
 def shifted(
     shift: Shift, images: Array, severity: float, seed: int, numbers: Array
 ) -> tuple[Array, Array]:
-    """The shifted images [B, H, W, C], and each one's affine map [B, 6], or zeros if the shift has
-    none.
+    """The shifted images [B, H, W, C], and each one's affine map [B, 6].
 
-    What is random depends on the seed and on each image's number alone, so not on its batch or the
-    severity.
+    The maps are zeros if the shift is not geometric. What is random depends on the seed and on each
+    image's number alone, so not on its batch or the severity.
     """
     keys = keys_for(jax.random.key(seed), numbers)
-    result = jax.vmap(shift.transform, (0, None, 0))(
-        images, jnp.asarray(severity, jnp.float32), keys
-    )
+    transform_batch = jax.vmap(shift.transform, (0, None, 0))
+    result = transform_batch(images, jnp.asarray(severity, jnp.float32), keys)
     if shift.is_geometric:
         return warp(images, result).clip(0, 1), result.reshape(-1, 6)
     return result.clip(0, 1), jnp.zeros((len(images), 6))
