@@ -1,7 +1,7 @@
-"""What is measured of a trained run. Every evaluation follows one protocol, which sweeps and
-reports use.
+"""What is measured of a trained run.
 
-A new evaluation is a file in this package, and its class in `EVALUATIONS`.
+Every evaluation follows one protocol, which sweeps and reports use. A new evaluation is a file in
+this package, and its class in `EVALUATIONS`.
 """
 
 import lazy_loader

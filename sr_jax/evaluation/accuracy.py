@@ -29,7 +29,7 @@ def log_probs(
     devices: Devices = None,
     on_rows: Callable[[int], object] = lambda rows: None,
 ) -> np.ndarray:
-    """[N, classes], for N images that are uint8, or float in [0, 1].
+    """The log-probabilities [N, classes] of N images that are uint8, or float in [0, 1].
 
     `on_rows` is told each batch's size.
     """
@@ -62,11 +62,13 @@ def evaluate(
     """
     file = None if predictions is None else prediction_files.checked(predictions)
     names = names or splitter_of(opened.config).test_splits
-    results, blocks = {}, []
+    results = {}
+    blocks = []
     for name in names:
         results[name], predicted = measure(opened, Selection(name, limit, sample), devices)
         if file:
-            blocks.append(predicted._replace(context={"split": name} if len(names) > 1 else {}))
+            context = {"split": name} if len(names) > 1 else {}
+            blocks.append(predicted._replace(context=context))
     if file:
         prediction_files.write(file, blocks, opened.model.classes)
     return {**results[names[0]], "splits": results, "workdir": str(opened.run.path)}
@@ -80,10 +82,10 @@ def measure(
     Returns the result, and what it was computed from.
     """
     images, labels, clusters, rows, description = selection.take(opened)
-    model, split = opened.model, selection.split
-    with console.progress(
-        len(labels), f"scoring {split}", "image", opened.config.log.progress
-    ) as bar:
+    model = opened.model
+    split = selection.split
+    show_bar = opened.config.log.progress
+    with console.progress(len(labels), f"scoring {split}", "image", show_bar) as bar:
         outputs = log_probs(model, images, devices, bar.update)
     if not np.isfinite(metrics.scores(outputs, labels)["loss"]):
         raise UserError(
@@ -98,12 +100,13 @@ def measure(
     }
     if len(model.classes) <= MOST_CLASSES_DRAWN:
         arrays["roc"] = metrics.roc_curves(outputs, labels)
-    # A report computes its figures from all the folds' outputs together.
     if opened.config.data.folds:
+        # A report computes its figures from all the folds' outputs together.
         arrays["log_probs"] = outputs
     files = opened.result_files(_result_name(selection), split)
     files.write_arrays(arrays)
-    result = files.write(description | metrics.of_outputs(outputs, labels, model.classes, clusters))
+    figures = metrics.of_outputs(outputs, labels, model.classes, clusters)
+    result = files.write(description | figures)
     return result, Predictions(opened.names(split)[rows], labels, outputs, context={})
 
 
@@ -113,8 +116,9 @@ def _result_name(selection: Selection) -> str:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Accuracy:
-    """Accuracy, overall and for each class. Training already measures it on all of a run's own test
-    images.
+    """Accuracy, overall and for each class.
+
+    Training already measures it on all of a run's own test images.
 
     Attributes:
       data: labelled images of your own, as `eval --data` takes them. By default, the run's data.
@@ -149,9 +153,8 @@ class Accuracy:
             opened = opened.on_test_set(self.data, self.split)
         selection = self._selection()
         opened.split(selection.split)  # This refuses a split that the data lacks.
-        stored = opened.result_files(_result_name(selection), selection.split).read(
-            "examples", "accuracy", "loss"
-        )
+        files = opened.result_files(_result_name(selection), selection.split)
+        stored = files.read("examples", "accuracy", "loss")
         if stored and stored["by_class"]:
             return stored
         result, _ = measure(opened, selection, devices)

@@ -1,6 +1,4 @@
-"""How a report shows accuracy: overall, for each class, and over all the folds of a
-cross-validation.
-"""
+"""How a report shows accuracy: overall, for each class, and over a cross-validation's folds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,26 +27,33 @@ def _rows(result: Json) -> Iterator[Json]:
         notes.append("Scored later, on another test set than the run's own.")
     if result["absent_classes"]:
         notes.append(phrases.absent_classes(result["absent_classes"]))
-    interval = result["interval"] and [1 - result["interval"][1], 1 - result["interval"][0]]
+    error_interval = None
+    if result["interval"]:
+        low, high = result["interval"]
+        error_interval = [1 - high, 1 - low]
     is_partial = result.get("limit") or result.get("sample")
     yield {
         "error_percent": 100 * (1 - result["accuracy"]),
         "balanced_accuracy_percent": in_percent(result["balanced_accuracy"]),
         **{key: result[key] for key in _FROM_0_TO_1},
-        "interval": interval_in_percent(interval),
+        "interval": interval_in_percent(error_interval),
         "departure": f"only {result['examples']} images" if is_partial else "",
         "note": " ".join(notes),
     }
 
 
 def _class_rows(result: Json) -> Iterator[Json]:
-    """A class without images gets a row too, because its precision in one fold counts in that of
-    all folds.
+    """One row for each class.
+
+    A class without images gets a row too, because its precision in one fold counts in that of all
+    folds.
     """
     if not _is_a_test(result):
         return
-    for label, (name, recall) in enumerate((result["per_class"] or {}).items()):
+    recalls = result["per_class"] or {}
+    for label, (name, recall) in enumerate(recalls.items()):
         figures = result["by_class"][name] if result["by_class"] else {}
+        interval = result["class_intervals"][label] if result["class_intervals"] else None
         yield {
             "class_number": label,
             "class": name,
@@ -56,9 +61,7 @@ def _class_rows(result: Json) -> Iterator[Json]:
             "precision_percent": in_percent(figures.get("precision")),
             "specificity_percent": in_percent(figures.get("specificity")),
             "auc": figures.get("auc"),
-            "interval": interval_in_percent(
-                result["class_intervals"] and result["class_intervals"][label]
-            ),
+            "interval": interval_in_percent(interval),
         }
 
 
@@ -72,17 +75,17 @@ def pool(folds: Sequence[tuple[Json, Arrays | None]]) -> Json | None:
     classes = list(first["per_class"] or ())
     stored = [arrays for _, arrays in folds if arrays and "log_probs" in arrays]
     if len(stored) == len(folds):
-        outputs, labels, clusters = (
-            np.concatenate([arrays[key] for arrays in stored])
-            for key in ("log_probs", "labels", "clusters")
-        )
+        outputs = np.concatenate([arrays["log_probs"] for arrays in stored])
+        labels = np.concatenate([arrays["labels"] for arrays in stored])
+        clusters = np.concatenate([arrays["clusters"] for arrays in stored])
         figures = metrics.of_outputs(outputs, labels, classes, clusters)
         return first | figures | {"groups": count_groups(clusters)}
 
     if not all(result["confusion"] for result, _ in folds):
         return None
     counts = np.sum([result["confusion"] for result, _ in folds], axis=0)
-    labels, predictions = np.indices(counts.shape).reshape(2, -1).repeat(counts.ravel(), axis=1)
+    cells = np.indices(counts.shape).reshape(2, -1)  # [2, classes²]: a label and a prediction.
+    labels, predictions = cells.repeat(counts.ravel(), axis=1)
     unknown = dict.fromkeys(("auc", "calibration_error", "interval", "class_intervals"))
     return first | metrics.of_predictions(predictions, labels, classes) | unknown
 

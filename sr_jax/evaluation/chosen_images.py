@@ -59,7 +59,7 @@ class Selection:
         return f"{self.split}{self.limit or ''}"
 
     def take(self, opened: LoadedRun) -> Chosen:
-        """Those images of a run."""
+        """The selected images of a run."""
         examples = opened.split(self.split)
         rows = choose_rows(examples.labels, self.limit, self.sample, what=f"the {self.split} split")
         if len(rows) < len(examples.labels):

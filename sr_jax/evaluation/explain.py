@@ -40,7 +40,8 @@ class Explanation(NamedTuple):
         """The image, the shares and the gradient, side by side, as a PNG."""
         from sr_jax.evaluation import pictures  # noqa: PLC0415  It loads matplotlib.
 
-        caption = pictures.class_captions(self.classes, 20)[self.classes.index(self.label)]
+        captions = pictures.class_captions(self.classes, width=20)
+        caption = captions[self.classes.index(self.label)]
         return pictures.explanation(
             self.image, caption, self.probability, self.routing, self.method, self.gradient
         )
@@ -77,9 +78,11 @@ def explain(model: Model, image: Any) -> Explanation:
     log_probs = np.asarray(model(images)[0])
     label = int(log_probs.argmax())
     if model.has_capsules:
-        method, evidence = "routing", _routed(model, images, label)
+        method = "routing"
+        evidence = _routed(model, images, label)
     else:
-        method, evidence = "class activation map", _class_activation(model, images, label)
+        method = "class activation map"
+        evidence = _class_activation(model, images, label)
     if np.isnan(log_probs).any() or not 0 < evidence.sum() < np.inf:
         raise UserError(
             "No position of this image has a share in the model's answer, or the model gives NaN "
@@ -97,38 +100,49 @@ def explain(model: Model, image: Any) -> Explanation:
 
 
 def _routed(model: Model, images: np.ndarray, label: int) -> np.ndarray:
+    """[H', W']: the share in the class of each position of PrimaryCaps."""
     layers = model.routing(images)
     shares: np.ndarray = np.eye(1, len(model.classes), label)
     for below, layer in reversed(list(itertools.pairwise(model.network.plan))):
-        name, window = layer.name, (layer.kernel, layer.stride, layer.padding)
-        if "coefficients" not in layers[name]:
+        if "coefficients" not in layers[layer.name]:
             raise UserError(
                 f"{parts.name_of(layer.routing)} does not record its coefficients, so there is no "
                 "routing to show. Call self.record(coefficients) in the routing."
             )
         activation = np.asarray(layers[below.name]["activation"], np.float64)
-        # `children` is [windows, N]: the number of each child, counted from 1. The padding has the
-        # number 0.
-        numbers = np.arange(1, activation.size + 1).reshape(activation.shape)
-        children = np.asarray(
-            numbers if name == CLASS_LAYER else windows(jnp.asarray(numbers), *window)
-        )
-        coefficients = np.asarray(layers[name]["coefficients"], np.float64).clip(0)
-        coefficients = coefficients.reshape(-1, *coefficients.shape[-2:])
-        children = children.reshape(coefficients.shape[:2])
+        coefficients = np.asarray(layers[layer.name]["coefficients"], np.float64).clip(0)
 
-        # Each parent hands its share to its children, and a child adds up what all windows hand it.
-        weights = coefficients * np.append(0, activation)[children][..., None]
-        weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
-        handed = np.einsum("wnm,wm->wn", weights, shares.reshape(len(weights), -1))
-        by_number = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)
-        shares = by_number[1:].reshape(activation.shape)
+        # The children are numbered from 1, because the padding of the windows has the number 0.
+        children = np.arange(1, activation.size + 1).reshape(activation.shape)
+        if layer.name != CLASS_LAYER:
+            in_windows = windows(jnp.asarray(children), layer.kernel, layer.stride, layer.padding)
+            children = np.asarray(in_windows)
+        shares = _shares_of_children(shares, coefficients, activation, children)
     return np.asarray(shares[0].sum(axis=-1))
 
 
+def _shares_of_children(
+    shares: np.ndarray, coefficients: np.ndarray, activation: np.ndarray, children: np.ndarray
+) -> np.ndarray:
+    """Hands each parent's share to its children. A child adds up what all windows hand it.
+
+    `children` has the numbers of the children in each window. The result has the shape of their
+    `activation`.
+    """
+    coefficients = coefficients.reshape(-1, *coefficients.shape[-2:])  # [windows, N, M]
+    children = children.reshape(coefficients.shape[:2])  # [windows, N]
+    activation_by_number = np.append(0, activation)
+    weights = coefficients * activation_by_number[children][..., None]
+    weights /= np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(np.float64).tiny)
+    handed = np.einsum("wnm,wm->wn", weights, shares.reshape(len(weights), -1))
+    share_by_number = np.bincount(children.ravel(), handed.ravel(), activation.size + 1)
+    return share_by_number[1:].reshape(activation.shape)
+
+
 def _class_activation(model: Model, images: np.ndarray, label: int) -> np.ndarray:
-    """How much more each position adds to the class's logit than to the mean logit, or 0 (Zhou et
-    al., 2016).
+    """How much more each position adds to the class's logit than to the mean logit, or 0.
+
+    This is the class activation map of Zhou et al. (2016).
     """
     kernel = np.asarray(model.variables["params"]["head"][CLASS_LAYER]["kernel"], np.float64)
     features = np.asarray(model.features(images)[0], np.float64)
@@ -137,10 +151,7 @@ def _class_activation(model: Model, images: np.ndarray, label: int) -> np.ndarra
 
 @jax.jit
 def _gradient(model: Model, images: Array, label: Array | int) -> Array:
-    """The gradient of the log-odds.
-
-    That of the probability vanishes where the model is confident.
-    """
+    """The gradient of the log-odds. That of the probability vanishes for a confident model."""
 
     def log_odds(images: Array) -> Array:
         scores = model(images)[0]

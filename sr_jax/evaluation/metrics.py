@@ -18,20 +18,21 @@ _MOST_DENSE_CLASSES = 200
 
 
 def scores(log_probs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """`accuracy`, `balanced_accuracy` and the mean cross-entropy, `loss`, of log-probabilities [N,
-    classes].
+    """The `accuracy`, `balanced_accuracy` and `loss` of log-probabilities [N, classes].
+
+    The loss is the mean cross-entropy.
     """
     is_correct = log_probs.argmax(axis=1) == labels
-    of_each_class = [np.mean(is_correct[labels == label]) for label in np.unique(labels)]
+    recalls = [np.mean(is_correct[labels == label]) for label in np.unique(labels)]
     return {
         "accuracy": float(np.mean(is_correct)),
-        "balanced_accuracy": float(np.mean(of_each_class)),
+        "balanced_accuracy": float(np.mean(recalls)),
         "loss": float(-log_probs[np.arange(len(labels)), labels].mean(dtype=np.float64)),
     }
 
 
 def probabilities(log_probs: np.ndarray) -> np.ndarray:
-    """Float64 [N, classes], whose rows sum to 1.
+    """The probabilities, float64 [N, classes], whose rows sum to 1.
 
     In float32, confident answers would all be 1, and tie in the AUC.
     """
@@ -45,13 +46,13 @@ def of_outputs(
     classes: Sequence[str],
     clusters: np.ndarray | None = None,
 ) -> Json:
-    """`of_predictions`, with the figures that also need the probabilities: `loss`, `auc` and
-    `calibration_error`.
+    """The figures of `of_predictions`, and those that also need the probabilities.
 
-    `auc` is the mean over the classes that have images. It is None if all the images are of one
-    class.
+    Those are `loss`, `auc` and `calibration_error`. `auc` is the mean over the classes that have
+    images. It is None if all the images are of one class.
     """
-    shares, predictions = probabilities(log_probs), log_probs.argmax(axis=1)
+    shares = probabilities(log_probs)
+    predictions = log_probs.argmax(axis=1)
     result = of_predictions(predictions, labels, classes, clusters)
     present = np.unique(labels)
     areas = {}
@@ -85,7 +86,8 @@ def of_predictions(
     hits = np.bincount(labels[is_correct], minlength=len(classes))
     others = len(labels) - sizes
 
-    by_class, class_intervals = {}, []
+    by_class = {}
+    class_intervals = []
     for label, name in enumerate(classes):
         false_alarms = predicted[label] - hits[label]
         by_class[name] = {
@@ -96,11 +98,11 @@ def of_predictions(
         }
         rows = labels == label
         own_clusters = None if clusters is None else clusters[rows]
-        class_intervals.append(
-            intervals.of_share(is_correct[rows], own_clusters) if sizes[label] else None
-        )
+        interval = intervals.of_share(is_correct[rows], own_clusters) if sizes[label] else None
+        class_intervals.append(interval)
 
-    is_present, is_involved = sizes > 0, sizes + predicted > 0
+    is_present = sizes > 0
+    is_involved = sizes + predicted > 0
     return {
         "examples": len(labels),
         "accuracy": float(np.mean(is_correct)),
@@ -119,7 +121,7 @@ def of_predictions(
 def roc_curves(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """[classes, P]: each class's true positive rate at the `FALSE_POSITIVE_RATES`.
 
-    NaN for a class that has none.
+    A class gets NaN if it has no images, or all of them.
     """
     from sklearn.metrics import roc_curve  # noqa: PLC0415  It is slow to import.
 
@@ -156,13 +158,16 @@ def _auc(scores: np.ndarray, is_of_class: np.ndarray) -> float:
     This equals scikit-learn's `roc_auc_score`, which builds the whole curve and so takes seconds
     for 1,000 classes.
     """
-    own, others = scores[is_of_class], np.sort(scores[~is_of_class])
-    below, not_above = others.searchsorted(own, "left"), others.searchsorted(own, "right")
+    own = scores[is_of_class]
+    others = np.sort(scores[~is_of_class])
+    below = others.searchsorted(own, "left")
+    not_above = others.searchsorted(own, "right")
     return float(np.mean(below + not_above) / (2 * len(others)))
 
 
 def _calibration_error(confidence: np.ndarray, is_correct: np.ndarray) -> float:
     """Σ_b (n_b / N) |accuracy_b − mean confidence_b|, over equal bins (Guo et al., 2017)."""
     edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
-    gaps = np.bincount(np.digitize(confidence, edges, right=True), is_correct - confidence)
+    bins = np.digitize(confidence, edges, right=True)
+    gaps = np.bincount(bins, weights=is_correct - confidence)
     return float(np.abs(gaps).sum() / len(confidence))

@@ -4,6 +4,7 @@ Users' names are never parsed as maths.
 """
 
 import collections
+import functools
 import io
 import threading
 import warnings
@@ -38,7 +39,7 @@ def render(figure: Figure, kind: str = "png", title: str | None = None) -> bytes
     if title:
         metadata["Title"] = title
     with _drawing, matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        # Such as in the name of a user's folder.
+        # The font may lack a character, such as one in the name of a user's folder.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         warnings.filterwarnings("ignore", "constrained_layout not applied")
         figure.savefig(buffer, format=kind, dpi=110, metadata=metadata)
@@ -46,24 +47,24 @@ def render(figure: Figure, kind: str = "png", title: str | None = None) -> bytes
 
 
 def class_captions(classes: Sequence[str], width: int = 16) -> list[str]:
-    """A caption of at most `width` characters for each class, such that a reader can tell them all
-    apart.
+    """A caption of at most `width` characters for each class, to tell them all apart.
 
     A name that the font cannot draw, such as one in Chinese, becomes `class 3`. Names that would
     look the same once they are shortened start with the number of their class.
     """
-    drawable = font_manager.get_font(
-        font_manager.findfont(font_manager.FontProperties())
-    ).get_charmap()
-    names = [
-        name if all(ord(c) in drawable for c in name) else f"class {n}"
-        for n, name in enumerate(classes)
-    ]
-    uses = collections.Counter(_shortened(name, width) for name in names)
-    return [
-        _shortened(name if uses[_shortened(name, width)] == 1 else f"{n}: {name}", width)
-        for n, name in enumerate(names)
-    ]
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    drawable = font.get_charmap()
+    names = []
+    for number, name in enumerate(classes):
+        can_be_drawn = all(ord(character) in drawable for character in name)
+        names.append(name if can_be_drawn else f"class {number}")
+
+    captions = [_shortened(name, width) for name in names]
+    uses = collections.Counter(captions)
+    for number, name in enumerate(names):
+        if uses[captions[number]] > 1:
+            captions[number] = _shortened(f"{number}: {name}", width)
+    return captions
 
 
 def _shortened(text: str, width: int) -> str:
@@ -72,12 +73,8 @@ def _shortened(text: str, width: int) -> str:
 
 def show(axes: Axes, image: np.ndarray, caption: str = "", is_wrong: bool = False) -> None:
     """Draws an image [H, W, C] in [0, 1], with a caption under it."""
-    axes.imshow(
-        np.clip(image if image.shape[-1] == 3 else image.mean(axis=-1), 0, 1),
-        cmap="gray",
-        vmin=0,
-        vmax=1,
-    )
+    pixels = image if image.shape[-1] == 3 else image.mean(axis=-1)
+    axes.imshow(np.clip(pixels, 0, 1), cmap="gray", vmin=0, vmax=1)
     axes.set(xticks=[], yticks=[])
     axes.set_xlabel(
         _shortened(caption, 16),
@@ -89,23 +86,27 @@ def show(axes: Axes, image: np.ndarray, caption: str = "", is_wrong: bool = Fals
 
 
 def perturbations(arrays: Mapping[str, np.ndarray], classes: Sequence[str], title: str) -> bytes:
-    """The paper's picture, as a PNG: clean images, perturbations and adversarial images, with the
-    labels given.
+    """The paper's picture of clean images, perturbations and adversarial images, as a PNG.
+
+    Under each image is the label that the model gives it.
     """
-    clean, adversarial = arrays["shown_clean"], arrays["shown_adversarial"]
-    change, captions = adversarial - clean, class_captions(classes, 12)
+    clean = arrays["shown_clean"]
+    adversarial = arrays["shown_adversarial"]
+    change = adversarial - clean
+    captions = class_captions(classes, width=12)
     figure = Figure((max(1.15 * len(clean) + 0.5, 6.0), 4.8), layout="constrained")
     grid = figure.subplots(3, len(clean), squeeze=False)
-    for index, column in enumerate(grid.T):
-        label, before, after = (
-            arrays[key][arrays["shown"][index]]
-            for key in ("labels", "clean_predictions", "adversarial_predictions")
-        )
-        most = float(np.abs(change[index]).max())
-        column[0].set_title(f"true: {captions[label]}", fontsize=9, parse_math=False)
-        show(column[0], clean[index], captions[before], before != label)
-        show(column[1], 0.5 + change[index] / (2 * most or 1), f"±{255 * most:.1f}/255")
-        show(column[2], adversarial[index], captions[after], after != label)
+    for index, (top, middle, bottom) in enumerate(grid.T):
+        row = arrays["shown"][index]
+        label = arrays["labels"][row]
+        before = arrays["clean_predictions"][row]
+        after = arrays["adversarial_predictions"][row]
+        largest = float(np.abs(change[index]).max())
+        span = 2 * largest if largest else 1
+        top.set_title(f"true: {captions[label]}", fontsize=9, parse_math=False)
+        show(top, clean[index], captions[before], is_wrong=before != label)
+        show(middle, 0.5 + change[index] / span, f"±{255 * largest:.1f}/255")
+        show(bottom, adversarial[index], captions[after], is_wrong=after != label)
     for axes, name in zip(grid[:, 0], ("clean", "perturbation", "adversarial"), strict=True):
         axes.set_ylabel(name)
     figure.suptitle(
@@ -127,41 +128,35 @@ def explanation(
     method: str,
     gradient: np.ndarray,
 ) -> bytes:
-    """An image, the share of each position drawn over it, and the size of the input gradient, as a
-    PNG.
-    """
+    """A PNG of an image, each position's share drawn over it, and the input gradient's size."""
     figure = Figure((9.6, 4.3), layout="constrained")
-    plain, routed, steep = figure.subplots(1, 3)
-    show(plain, image)
-    plain.set_anchor("S")  # As a colour bar does for the other two.
-    show(routed, image.mean(axis=-1, keepdims=True))
-    heat = routed.imshow(
+    image_axes, share_axes, gradient_axes = figure.subplots(1, 3)
+
+    show(image_axes, image)
+    image_axes.set_anchor("S")  # A colour bar does the same to the other two.
+    image_axes.set_title(f"{caption}, p = {probability:.2f}", parse_math=False)
+
+    show(share_axes, image.mean(axis=-1, keepdims=True))
+    share_map = share_axes.imshow(
         100 * shares,
         cmap="inferno",
         vmin=0,
         alpha=0.65,
-        extent=routed.images[0].get_extent(),
+        extent=share_axes.images[0].get_extent(),
         interpolation="nearest",
     )
+    share_axes.set_title(method)
+
     size = np.abs(gradient).max(axis=-1)
-    # Otherwise a few pixels would leave all the others dark.
-    top = float(np.percentile(size, 99)) or None
-    slopes = steep.imshow(size, cmap="inferno", vmin=0, vmax=top)
-    steep.set(xticks=[], yticks=[])
-    figure.colorbar(
-        heat, ax=routed, location="bottom", shrink=0.8, label="share in the predicted class, %"
-    )
-    figure.colorbar(
-        slopes,
-        ax=steep,
-        location="bottom",
-        shrink=0.8,
-        label="|d log-odds / d pixel|",
-        extend="max",
-    )
-    plain.set_title(f"{caption}, p = {probability:.2f}", parse_math=False)
-    routed.set_title(method)
-    steep.set_title("input gradient")
+    # With a scale up to the largest size, a few pixels would leave all the others dark.
+    top = float(np.percentile(size, 99))
+    gradient_map = gradient_axes.imshow(size, cmap="inferno", vmin=0, vmax=top if top else None)
+    gradient_axes.set(xticks=[], yticks=[])
+    gradient_axes.set_title("input gradient")
+
+    colour_bar = functools.partial(figure.colorbar, location="bottom", shrink=0.8)
+    colour_bar(share_map, ax=share_axes, label="share in the predicted class, %")
+    colour_bar(gradient_map, ax=gradient_axes, label="|d log-odds / d pixel|", extend="max")
     return render(figure, title=_EXPLANATION_TITLE)
 
 
@@ -170,18 +165,19 @@ def accuracy_against_eps(results: Sequence[Json]) -> bytes:
     results = sorted(results, key=lambda result: result["eps"])
     norm = NORMS[results[0]["norm"]]
     sizes = [0, *(norm.scale * result["eps"] for result in results)]
-    start = 100 * results[0]["clean_accuracy"]
+    clean = 100 * results[0]["clean_accuracy"]
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     *earlier, last = results[0]["attacks"]
     for index, name in enumerate(earlier):
-        after = [start, *(100 * result["attacks"][name] for result in results)]
-        colour, marker = COLOURS[index % len(COLOURS)], MARKERS[(index + 1) % len(MARKERS)]
+        after = [clean, *(100 * result["attacks"][name] for result in results)]
+        colour = COLOURS[index % len(COLOURS)]
+        marker = MARKERS[(index + 1) % len(MARKERS)]
         axes.plot(
             sizes, after, ":", color=colour, marker=marker, fillstyle="none", label=f"after {name}"
         )
     robust = np.array([100 * result["robust_accuracy"] for result in results])
-    axes.plot(sizes, [start, *robust], "k-o", label=f"after {last}: robust accuracy")
+    axes.plot(sizes, [clean, *robust], "k-o", label=f"after {last}: robust accuracy")
     ends = 100 * np.array([result["interval"] for result in results]).T
     axes.errorbar(sizes[1:], robust, np.abs(ends - robust), fmt="none", ecolor="k", capsize=3)
     axes.set(xlabel=f"ε, {norm.unit}", ylabel="accuracy, %", ylim=(-2, 102))
@@ -193,13 +189,13 @@ def accuracy_against_eps(results: Sequence[Json]) -> bytes:
 
 def accuracy_curve(result: Json) -> bytes:
     """The accuracy at every ε, from each image's least perturbation, as a PNG."""
-    norm, curve = NORMS[result["norm"]], result["curve"]
+    norm = NORMS[result["norm"]]
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
-    sizes, accuracy = norm.scale * np.array(curve["eps"]), 100 * np.array(curve["accuracy"])
-    axes.step(
-        [*sizes, 1.05 * sizes[-1] or 1], [*accuracy, accuracy[-1]], where="post", color=COLOURS[0]
-    )
+    sizes = norm.scale * np.array(result["curve"]["eps"])
+    accuracy = 100 * np.array(result["curve"]["accuracy"])
+    right_end = 1.05 * sizes[-1] if sizes[-1] else 1
+    axes.step([*sizes, right_end], [*accuracy, accuracy[-1]], where="post", color=COLOURS[0])
     if result["median"]:
         axes.axvline(norm.scale * result["median"], color="k", linestyle=":", label="median")
         axes.legend(fontsize=8, frameon=False)

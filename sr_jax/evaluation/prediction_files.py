@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from sr_jax.types import Json
 _BYTE_ORDER_MARK = "\ufeff"
 # In many countries a spreadsheet starts a new cell at a semicolon.
 _BEFORE_FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@])""")
-_OUR_HEADER = re.compile(
+_PREDICTIONS_HEADER = re.compile(
     rb"(\xef\xbb\xbf)?(model,seed,fold,)?(split,)?(file|index),(label,)?prediction"
     rb'(,probability_[^,"\r\n]*|,"probability_([^"]|"")*")+\n'
 )
@@ -40,8 +40,9 @@ class Predictions(NamedTuple):
 
 
 def spreadsheet_text(text: str) -> str:
-    """`text` for a CSV file: control characters are written out, and an apostrophe precedes what
-    may be a formula.
+    """`text` as it is safe to put in a CSV file.
+
+    Control characters are written out, and an apostrophe precedes what may be a formula.
     """
     return _BEFORE_FORMULA.sub(r"\1'", console.printable(text))
 
@@ -60,7 +61,7 @@ def checked(path: storage.PathLike) -> epath.Path:
     if storage.is_folder(file):
         raise UserError(f"{path} is a folder. Choose another name for the predictions.")
     content = storage.read(file) if storage.exists(file) else b""
-    if content and not _OUR_HEADER.match(content):
+    if content and not _PREDICTIONS_HEADER.match(content):
         raise UserError(f"{path} exists, and it is not a file of predictions. Choose another name.")
     return file
 
@@ -70,36 +71,41 @@ def write(file: epath.Path, blocks: Sequence[Predictions], classes: Sequence[str
 
     All blocks must have the same columns.
     """
-    shown = [spreadsheet_text(name) for name in classes]
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(_header(blocks, classes))
+    class_names = [spreadsheet_text(name) for name in classes]
+    for block in blocks:
+        writer.writerows(_rows(block, class_names))
+
+    text = out.getvalue()
+    if not text.isascii():
+        text = _BYTE_ORDER_MARK + text  # Without it, Excel does not read UTF-8.
+    storage.write(file, text)
+    console.say(f"Wrote the predictions to {file}")
+
+
+def _header(blocks: Sequence[Predictions], classes: Sequence[str]) -> list[str]:
     are_indices = all(block.names.dtype.kind in "iu" for block in blocks)
     header = [*blocks[0].context, "index" if are_indices else "file"]
     if blocks[0].labels is not None:
         header.append("label")
-    header += ["prediction", *(spreadsheet_text(f"probability_{name}") for name in classes)]
+    header.append("prediction")
+    header += [spreadsheet_text(f"probability_{name}") for name in classes]
+    return header
 
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(header)
-    for names, labels, log_probs, context in blocks:
-        shared = [
-            spreadsheet_text(value) if isinstance(value, str) else value
-            for value in context.values()
-        ]
-        shares = metrics.probabilities(log_probs)
-        for row in np.argsort(names, kind="stable"):
-            label = [] if labels is None else [shown[labels[row]]]
-            prediction = shown[log_probs[row].argmax()]
-            writer.writerow(
-                [
-                    *shared,
-                    spreadsheet_text(str(names[row])),
-                    *label,
-                    prediction,
-                    *shares[row].tolist(),
-                ]
-            )
 
-    text = out.getvalue()
-    # Without it, Excel does not read UTF-8.
-    storage.write(file, text if text.isascii() else _BYTE_ORDER_MARK + text)
-    console.say(f"Wrote the predictions to {file}")
+def _rows(block: Predictions, class_names: Sequence[str]) -> Iterator[list[object]]:
+    """The cells of each image, in the order of the images' names."""
+    context = [_cell(value) for value in block.context.values()]
+    probabilities = metrics.probabilities(block.log_probs)
+    for row in np.argsort(block.names, kind="stable"):
+        cells = [*context, spreadsheet_text(str(block.names[row]))]
+        if block.labels is not None:
+            cells.append(class_names[block.labels[row]])
+        cells.append(class_names[block.log_probs[row].argmax()])
+        yield cells + probabilities[row].tolist()
+
+
+def _cell(value: object) -> object:
+    return spreadsheet_text(value) if isinstance(value, str) else value

@@ -49,43 +49,56 @@ def predict(
     files = _image_files(paths)
     log_probs, refused = _outputs(model, files)
     usable = [row for row in range(len(files)) if row not in refused]
-    names, log_probs = np.array([str(files[row]) for row in usable], object), log_probs[usable]
+    names = np.array([str(files[row]) for row in usable], object)
+    log_probs = log_probs[usable]
     if csv_file:
-        prediction_files.write(
-            csv_file, [Predictions(names, None, log_probs, context={})], model.classes
-        )
+        block = Predictions(names, None, log_probs, context={})
+        prediction_files.write(csv_file, [block], model.classes)
 
-    listed = []
+    entries = []
     for name, outputs in zip(names, log_probs, strict=True):
-        likeliest = np.argsort(-outputs, kind="stable")[: top or 1]
-        leading = [
-            {"label": model.classes[label], "probability": float(np.exp(outputs[label]))}
-            for label in likeliest
-        ]
-        listed.append({"file": name, **leading[0], **({"top": leading} if top else {})})
-    return {"predictions": listed, "refused": [refused[row] for row in sorted(refused)]}
+        likeliest = _likeliest(outputs, model.classes, top or 1)
+        entry = {"file": name, **likeliest[0]}
+        if top:
+            entry["top"] = likeliest
+        entries.append(entry)
+    return {"predictions": entries, "refused": [refused[row] for row in sorted(refused)]}
+
+
+def _likeliest(log_probs: np.ndarray, classes: Sequence[str], count: int) -> list[Json]:
+    """The `label` and `probability` of one image's `count` likeliest classes."""
+    labels = np.argsort(-log_probs, kind="stable")[:count]
+    return [
+        {"label": classes[label], "probability": float(np.exp(log_probs[label]))}
+        for label in labels
+    ]
 
 
 def _image_files(paths: Sequence[storage.PathLike]) -> list[Path]:
     files = []
-    for path in (Path(path).expanduser() for path in paths):
+    for given in paths:
+        path = Path(given).expanduser()
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
-        found = list_images(path) if path.is_dir() else [path]
-        if not found:
+        images = list_images(path) if path.is_dir() else [path]
+        if not images:
             raise UserError(f"There are no images in {path}.")
-        files += found
+        files += images
     return files
 
 
 def _outputs(model: Model, files: list[Path]) -> tuple[np.ndarray, dict[int, str]]:
     """The log-probabilities [N, classes], and a message for each row that means nothing."""
-    info, batch_size = model.data_info, min(model.batch_size, len(files))
-    at_once = batch_size * max(1, _BYTES_AT_ONCE // (batch_size * math.prod(info.stored_shape)))
+    info = model.data_info
+    batch_size = min(model.batch_size, len(files))
+    bytes_per_batch = batch_size * math.prod(info.stored_shape)
+    at_once = batch_size * max(1, _BYTES_AT_ONCE // bytes_per_batch)
+
+    def decode(start: int) -> tuple[np.ndarray, dict[int, str]]:
+        return read_usable(files[start : start + at_once], info)
+
     starts = range(0, len(files), at_once)
-    decoded = prefetched(
-        lambda start: read_usable(files[start : start + at_once], info), starts, threads=1
-    )
+    decoded = prefetched(decode, starts, threads=1)
 
     log_probs = np.empty((len(files), len(model.classes)), np.float32)
     refused: dict[int, str] = {}
@@ -104,8 +117,9 @@ def _outputs(model: Model, files: list[Path]) -> tuple[np.ndarray, dict[int, str
 def of_held_out(
     models: Mapping[str, Sequence[Run]], predictions: storage.PathLike, changes: Mapping[str, Any]
 ) -> Json:
-    """Writes each test image's prediction by each run. After cross-validation, those are all images
-    for each seed.
+    """Writes each test image's prediction by each run.
+
+    After cross-validation, those are all images for each seed.
 
     Args:
       models: the finished runs of each model, by the model's name.
@@ -116,12 +130,13 @@ def of_held_out(
       The `file`, and the numbers of `runs` and of `rows`.
     """
     file = prediction_files.checked(predictions)
-    runs = [(name, run) for name, some in models.items() for run in some]
+    runs = [(name, run) for name, model_runs in models.items() for run in model_runs]
     classes = {run.data_info().classes for _, run in runs}
     if len(classes) != 1:
-        cause = (
-            "have different classes, so one file cannot hold them" if runs else "have not finished"
-        )
+        if runs:
+            cause = "have different classes, so one file cannot hold them"
+        else:
+            cause = "have not finished"
         raise UserError(f"These runs {cause}. Give a folder of finished runs on one data set.")
     has_several_splits = any(len(splitter_of(run.config()).test_splits) > 1 for _, run in runs)
 

@@ -31,8 +31,9 @@ class Evaluation(Protocol):
 
 
 def limited(evaluation: Any, limit: int | None) -> Evaluation:
-    """Checks that `evaluation` follows the protocol, and sets its `limit`, or its `sample` if it
-    uses one.
+    """Checks that `evaluation` follows the protocol, and sets its `limit`.
+
+    If it uses a `sample`, that is set instead.
     """
     if isinstance(evaluation, type):
         raise UserError(

@@ -66,8 +66,11 @@ class AttackSetting(NamedTuple):
 
 
 class ImageOutcomes(NamedTuple):
-    """For each image, whether the model classified it correctly, and whether the attack then fooled
-    the model.
+    """What an attack did to each image.
+
+    Attributes:
+      correct: whether the model classified the clean image correctly.
+      turned: whether the attack then fooled the model.
     """
 
     correct: np.ndarray
