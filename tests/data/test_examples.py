@@ -116,6 +116,17 @@ def test_any_other_table_of_labels_is_named(tmp_path, name):
     assert read(tmp_path, exclude=name)[0] == ("part0", "part1")
 
 
+@pytest.mark.parametrize("header", ["note", "?", "#"])
+def test_a_hubs_column_that_nobody_asked_for_does_not_replace_the_folders(tmp_path, header):
+    files = sorted(classes(tmp_path).rglob("*.png"))
+    records = [
+        {"file_name": file.relative_to(tmp_path), header: "ab"[number % 2]}
+        for number, file in enumerate(files)
+    ]
+    write_table(tmp_path / "metadata.csv", records)
+    refused(tmp_path, "data.labels=metadata.csv", "data.exclude=metadata.csv")
+
+
 @pytest.mark.parametrize("name", ["metadata.csv", "truth.csv"])
 def test_a_table_that_agrees_with_the_folders_changes_nothing(tmp_path, clean, name):
     files = sorted(classes(tmp_path).rglob("*.png"))

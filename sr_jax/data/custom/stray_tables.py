@@ -53,7 +53,7 @@ def _names_a_column(options: Options, rows: _Rows) -> bool:
     """Whether the user has asked for a column of the table."""
     if options.file_column or options.label_column:
         return True
-    return bool(columns.matching(rows.others, options.groups or "?"))
+    return bool(options.groups and columns.matching(rows.others, options.groups))
 
 
 def _says_more_than_folders(rows: _Rows) -> bool:
