@@ -1,5 +1,6 @@
-"""Efficient-CapsNet on smallNORB's stereo pairs (Mazzia, Salvetti and Chiaberge, 2021), without its
-decoder.
+"""Efficient-CapsNet (Mazzia, Salvetti and Chiaberge, 2021) on smallNORB's stereo pairs.
+
+It has no decoder here.
 """
 
 from sr_jax.config import Config, default

@@ -1,6 +1,4 @@
-"""The pretrained SR-1, fine-tuned on a few hundred SVHN images, beside the same network trained on
-them alone.
-"""
+"""SR-1 on a few hundred SVHN images: fine-tuned from the pretrained model, and from scratch."""
 
 from sr_jax.sweep import Runs
 

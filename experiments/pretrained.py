@@ -1,5 +1,6 @@
-"""The figures of docs/pretrained.md: every CIFAR-10 model on the whole test set, and the robust
-ones under attack.
+"""The figures of docs/pretrained.md.
+
+Every CIFAR-10 model is scored on the whole test set, and the robust ones are attacked.
 """
 
 import dataclasses
@@ -20,8 +21,9 @@ EPS = 8 / 255
 
 @dataclasses.dataclass(frozen=True)
 class Pgd20:
-    """Accuracy on the first `limit` test images under the attack that Madry et al. (2018) report:
-    20 steps of 2/255.
+    """Accuracy on the first `limit` test images under 20 steps of PGD, each of 2/255.
+
+    This is the attack that Madry et al. (2018) report.
     """
 
     limit: int

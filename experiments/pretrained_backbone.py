@@ -19,9 +19,7 @@ SHARED = {
     "train.epochs": 3,
     "model.implementation": "fast",
 }
-"""Nothing is held out and nothing is chosen: each model has the default recipe, and its last epoch
-is tested.
-"""
+"""Nothing is chosen: each model has the default recipe, and its last epoch is tested."""
 FROZEN = {**SHARED, "model.backbone": "timm:resnet18.a1_in1k", "train.freeze": "backbone"}
 
 

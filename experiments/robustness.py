@@ -1,6 +1,4 @@
-"""The study of docs/findings.md: how robust each head is on CIFAR-10, at a size that two CPU cores
-allow.
-"""
+"""How robust each head is on CIFAR-10, at a size that two CPU cores allow."""
 
 from sr_jax.sweep import Attacks, Audit, Pretrained, Runs, study
 

@@ -1,6 +1,4 @@
-"""All six routings and the uniform control under one backbone, on the digits: accuracy, cost and
-the audit.
-"""
+"""The accuracy, cost and audit of all six routings and the uniform control, on the digits."""
 
 from sr_jax import routing
 from sr_jax.sweep import Audit, Runs

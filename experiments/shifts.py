@@ -1,6 +1,4 @@
-"""Every head on MNIST, trained with translations alone on a canvas of 40×40, and tested under every
-shift.
-"""
+"""Every head on MNIST, trained with translations alone and tested under every shift."""
 
 from sr_jax.sweep import Runs, Shifts, study
 

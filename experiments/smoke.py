@@ -1,6 +1,4 @@
-"""Every head on the digits, attacked, audited and shifted: the whole machinery in a few minutes,
-with no download.
-"""
+"""Every head on the digits, attacked, audited and shifted, in minutes and with no download."""
 
 from sr_jax.sweep import Attacks, Audit, Runs, Shifts, study
 

@@ -1,5 +1,4 @@
-"""The paper's errors on familiar and novel views of smallNORB, with its five seeds and its search
-of learning rates.
+"""The paper's errors on smallNORB's novel views, with five seeds and a search of learning rates.
 
 The search needs validation data, so one training object of each class is held out.
 `viewpoints_smallnorb` has no search, and trains on all of them.

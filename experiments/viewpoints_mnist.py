@@ -7,9 +7,7 @@ SHARED = {"data.canvas": 40, "data.pad": 6, "model.channels": 8}
 """A digit of 28×28 lies anywhere on a canvas of 40×40, and nothing else varies."""
 FULL = {"train.epochs": 2}
 SHORT = {"train.epochs": 1, "data.limit": 12_000}
-"""Gives each head a lower accuracy on familiar images too, so that heads can be compared at the
-same one.
-"""
+"""Gives each head a lower accuracy too, so that heads can be compared at the same one."""
 
 
 def get_sweep() -> list[Runs]:

@@ -1,7 +1,7 @@
-"""A MkDocs hook that brings in what the manual links to outside docs/: the README, cards, notebooks
-and source files.
+"""A MkDocs hook that brings in what the manual links to outside docs/.
 
-So a link is written once, and works both in the repository and on the site.
+That is the README, cards, notebooks and source files. So a link is written once, and works both in
+the repository and on the site.
 """
 
 import posixpath

@@ -24,8 +24,7 @@ from sr_jax.runtime import console, phrases
 from sr_jax.types import PyTree
 
 Path = tuple[str, ...]
-"""Of an array, such as (params, backbone, stem, kernel), or of a layer, such as (backbone, stem).
-"""
+"""Of a layer, such as (backbone, stem), or of an array: (params, backbone, stem, kernel)."""
 
 
 class _Source(NamedTuple):

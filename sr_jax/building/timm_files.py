@@ -33,8 +33,9 @@ _HARMLESS_ARGUMENTS = (
     "zero_init_last",
     "in_chans",
 )
-"""The `model_args` that concern only timm's classifier or its training, or that the tensors' shapes
-show anyway.
+"""The `model_args` that need no check.
+
+They concern only timm's classifier or its training, or the tensors' shapes show them anyway.
 """
 
 

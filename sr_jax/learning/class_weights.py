@@ -8,8 +8,9 @@ from sr_jax.errors import UserError
 from sr_jax.runtime.phrases import listed
 
 Asked = str | Mapping[str, float] | Sequence[float]
-"""`balanced`, which gives every class the same total weight; weights by name; or one for each
-class.
+"""Weights by name, one weight for each class, or `balanced`.
+
+That word gives every class the same total weight.
 """
 
 

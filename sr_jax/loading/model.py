@@ -23,8 +23,9 @@ from sr_jax.runtime import storage
 from sr_jax.types import Array, PyTree
 
 _SLACK = 0.75
-"""How far outside [0, 1] a pixel may be: more than attacks and noise add, and less than
-standardising does.
+"""How far outside [0, 1] a pixel may be.
+
+It is more than attacks and noise add, and less than standardising does.
 """
 _USUAL_BATCH = 64
 

@@ -21,8 +21,9 @@ from sr_jax.types import Capsules, PyTree
 _PLAIN_ROWS = 32
 """The plain form holds every vote, so it gets this many rows at a time."""
 _ROUNDING_ERRORS = 8
-"""A candidate may differ from the reference by this many times the effect of rounding the inputs
-once.
+"""How far a candidate may differ from the reference.
+
+The unit is the effect of rounding the inputs once.
 """
 _ROUTING_METHODS = ("__call__", "log_activation", "class_pose")
 _MOST_ROUNDS = 15

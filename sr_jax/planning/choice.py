@@ -23,12 +23,14 @@ from sr_jax.runtime.devices import Device, DeviceGroup
 from sr_jax.types import Json
 
 SHORT_RUN_FLOPS = 1e13
-"""A trial takes longer than it would save in a run with fewer FLOPs than this, which is about one
-CIFAR-10 epoch.
+"""In a run with fewer FLOPs, a trial takes longer than it would save.
+
+This is about one epoch of CIFAR-10.
 """
 FLOPS_PER_DEVICE = 5e10
-"""Another accelerator helps only if it gets this many FLOPs of each step, because exchanging
-gradients takes time.
+"""Another accelerator helps only if it gets this many FLOPs of each step.
+
+The reason is that exchanging gradients takes time.
 """
 LEAST_GAIN = 0.03
 """A candidate must save this share of the time, so that noise does not decide."""
@@ -41,8 +43,9 @@ _IN_CUDA_GRAPHS = (
 COMPILER_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpu": ("CUDA graphs for the convolutions", {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS}),
 }
-"""For each platform, the name and the options that are faster on some machines and slower or broken
-on others.
+"""For each platform, a name and the compiler's options that are worth a trial.
+
+They are faster on some machines, and slower or broken on others.
 """
 
 _Attempt = Callable[[str, trial_process.Trial], Verdict]

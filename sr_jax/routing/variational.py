@@ -17,8 +17,9 @@ from sr_jax.routing.voting import CHILD, ENTRY, PARENT, Sum, mean_vote, route_vo
 from sr_jax.types import Array, Capsules
 
 _LEAST_DENSITY = 1e-11
-"""A child that fits all parents worse than this is an outlier, and its coefficients sum to less
-than 1.
+"""A child that fits all parents worse than this is an outlier.
+
+Its coefficients then sum to less than 1.
 """
 
 

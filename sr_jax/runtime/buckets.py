@@ -21,8 +21,9 @@ from sr_jax.errors import RunBusy, UserError
 LEASE_SECONDS = 120.0
 """A lease expires if it is not renewed for this long."""
 LEASE_SETTLE_SECONDS = 2.0
-"""A process that has written a lease waits this long, and then checks that no other process has
-overwritten it.
+"""How long a process waits after it has written a lease.
+
+It then checks that no other process has overwritten it.
 """
 _leases: contextvars.ContextVar[tuple["Lease", ...]] = contextvars.ContextVar("leases", default=())
 

@@ -30,8 +30,9 @@ from sr_jax.training import tensorboard
 from sr_jax.types import Json, PyTree
 
 BUCKET_SECONDS = 60.0
-"""A run in a bucket is stored at most this often, because that takes many requests and an epoch may
-take a second.
+"""A run in a bucket is stored at most this often.
+
+Storing takes many requests, and an epoch may take only a second.
 """
 
 

@@ -22,9 +22,7 @@ from sr_jax.training import routing_health
 from sr_jax.types import Array, Json, PyTree
 
 MOST_ATTACKED = 1024
-"""Robust validation attacks at most this many images, because each costs ten gradients in every
-epoch.
-"""
+"""The most images that robust validation attacks. Each costs ten gradients in every epoch."""
 _IMAGES_FOR_HEALTH = 256
 
 _to_unit = jax.jit(to_unit)

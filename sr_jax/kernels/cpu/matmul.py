@@ -32,8 +32,7 @@ _VECTOR_BYTES = 4 * LANES
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 Matrix = tuple[int, int, int]
-"""The address of a matrix, and the bytes from one row to the next and from one column to the next.
-"""
+"""The address of a matrix, and its strides in bytes: from row to row, and column to column."""
 
 
 def _opaque(builder: Any, address: Any) -> Any:

@@ -152,8 +152,9 @@ def transform_inputs(rows: Vectors, top: int, left: int, strip: Vectors, tiles: 
 
 @inlined
 def transform_outputs(tiles: Vectors, strip: Vectors, rows: Vectors, adds: bool) -> None:
-    """Aᵀ m A, for one strip: [6, 6, tiles, F] -> `rows` [at most 4, W, F], which it writes or
-    `adds` to.
+    """Aᵀ m A, for one strip.
+
+    It takes [6, 6, tiles, F], and writes or `adds` to `rows`, which is [at most 4, W, F].
     """
     for feature in range(rows.shape[2]):
         for i in range(6):
