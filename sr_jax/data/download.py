@@ -42,7 +42,13 @@ def fetch(
           addresses.
     """
     present = [files for files in choices if all((folder / file.name).is_file() for file in files)]
-    candidates = present[:1] or (choices if mirror else choices[:1])
+    if present:
+        candidates: Sequence[Sequence[Download]] = present[:1]
+    elif mirror:
+        candidates = choices
+    else:
+        candidates = choices[:1]
+
     failures = []
     for files in candidates:
         try:
@@ -53,11 +59,10 @@ def fetch(
         except (requests.RequestException, ValueError) as error:
             failures.append(f"Cannot download {url}: {_cause(error)}.\n")
 
-    remedy = (
-        f"check data.mirror={mirror}"
-        if mirror
-        else "set data.mirror to a server that has the files"
-    )
+    if mirror:
+        remedy = f"check data.mirror={mirror}"
+    else:
+        remedy = "set data.mirror to a server that has the files"
     addresses = "".join(f"  {file.url}\n" for file in choices[0])
     raise UserError(
         f"{''.join(failures)}Try again, or {remedy}. Or get these files another way:\n{addresses}"
@@ -93,4 +98,6 @@ def _cause(error: Exception) -> str:
         return "there is no network, or the server does not answer"
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return f"the server answered {error.response.status_code} {error.response.reason}"
-    return "its checksum is not the official one" if type(error) is ValueError else str(error)
+    if type(error) is ValueError:  # This is what pooch raises for a wrong checksum.
+        return "its checksum is not the official one"
+    return str(error)

@@ -22,7 +22,7 @@ class _Format(NamedTuple):
     name: str
     remedy: str
     suffixes: str
-    start: bytes = b"(?!)"
+    start: bytes = b"(?!)"  # This pattern matches nothing.
     holds_images: bool = True
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ _FORMATS = (
         "Download the real file again",
         "html htm",
         rb"(?i)\s*<(!doctype html|html)",
-        False,
+        holds_images=False,
     ),
     _Format(
         "a HEIC image",
@@ -106,17 +106,21 @@ _BY_SUFFIX = {f".{suffix}": known for known in _FORMATS for suffix in known.suff
 def format_by_name(name: str, images_only: bool = False) -> str | None:
     """What a file is and what to do with it, if its name shows a format that is not read."""
     name = name.lower()
-    known = _BY_SUFFIX.get(Path(name.removesuffix(".gz")).suffix) or _BY_SUFFIX.get(
-        Path(name).suffix
-    )
-    return str(known) if known and (known.holds_images or not images_only) else None
+    inner_suffix = Path(name.removesuffix(".gz")).suffix
+    known = _BY_SUFFIX.get(inner_suffix) or _BY_SUFFIX.get(Path(name).suffix)
+    if known is None or (images_only and not known.holds_images):
+        return None
+    return str(known)
 
 
 def format_by_content(start: bytes) -> str | None:
     """What a file is and what to do with it, if its first 512 bytes show an unread format."""
     if not start:
         return "empty. Get it again"
-    return next((str(known) for known in _FORMATS if re.match(known.start, start, re.DOTALL)), None)
+    for known in _FORMATS:
+        if re.match(known.start, start, re.DOTALL):
+            return str(known)
+    return None
 
 
 def other_format(file: Path) -> str | None:
@@ -127,25 +131,26 @@ def other_format(file: Path) -> str | None:
 
 def existing(path: str) -> Path:
     """`data.path` as a path that exists."""
-    found = Path(path).expanduser()
-    if not found.exists():
+    expanded = Path(path).expanduser()
+    if not expanded.exists():
         raise UserError(
             f"data.path={path} does not exist. Set --config.data.path to where the data is now."
         )
-    return found
+    return expanded
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in sorted order, without hidden files and those that archivers and file
-    servers add.
+    """A folder's entries, in sorted order.
+
+    Hidden files are left out, and so are those that archivers and file servers add.
     """
     with parsing(folder):
         entries = sorted(folder.iterdir())
-    return [
-        entry
-        for entry in entries
-        if entry.name[0] != "." and entry.name not in ("__MACOSX", "@eaDir")
-    ]
+    return [entry for entry in entries if not _is_hidden(entry.name)]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
 @contextlib.contextmanager
@@ -157,7 +162,8 @@ def parsing(name: object) -> Iterator[None]:
         raise
     except PermissionError as error:
         raise UserError(f"{name} cannot be read: {error.strerror}.") from error
-    except Exception as error:  # Damaged bytes make third-party parsers raise anything.
+    except Exception as error:
+        # Damaged bytes make third-party parsers raise anything.
         cause = str(error) or type(error).__name__
         raise UserError(
             f"{name} is damaged, cut short or of another kind: {cause}. Get it again."

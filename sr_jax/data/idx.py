@@ -15,11 +15,12 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 def header(file: Path) -> limits.ArrayHeader:
     """The array's shape and type, if they are within the limits."""
     with parsing(file), limits.unpacked(file) as stream:
-        found = _header(stream)
+        array = _header(stream)
+        stored = file.stat().st_size
         limits.require_plausible(
-            file, found.nbytes, file.stat().st_size, found.shape[0], found.row_bytes
+            file, array.nbytes, stored, examples=array.shape[0], held=array.row_bytes
         )
-        return found
+        return array
 
 
 def read(file: Path) -> np.ndarray:
@@ -35,8 +36,10 @@ def blocks(file: Path) -> Iterator[np.ndarray]:
 
 
 def _header(stream: IO[bytes]) -> limits.ArrayHeader:
+    """Reads two zero bytes, the type's code, the number of axes, and the size of each axis."""
     start = stream.read(4)
     if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in _TYPES or not start[3]:
         raise ValueError("it does not start as an IDX file does")
-    shape = np.frombuffer(stream.read(4 * start[3]), ">u4", start[3])
-    return limits.ArrayHeader(tuple(shape.tolist()), np.dtype(_TYPES[start[2]]))
+    type_code, axes = start[2:]
+    shape = np.frombuffer(stream.read(4 * axes), ">u4", axes)
+    return limits.ArrayHeader(tuple(shape.tolist()), np.dtype(_TYPES[type_code]))

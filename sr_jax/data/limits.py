@@ -42,7 +42,12 @@ def require_plausible(
 ) -> None:
     """Refuses a file whose header declares too many bytes or examples.
 
-    `held` is how much is in memory at once.
+    Args:
+      name: of the file, for messages.
+      promised: the bytes that the header declares.
+      stored: the bytes that the file takes on the disk.
+      examples: the rows that the header declares.
+      held: the bytes that are in memory at once. By default, all that are promised.
     """
     if examples > MOST_EXAMPLES:
         raise UserError(
@@ -55,8 +60,10 @@ def require_plausible(
             f"{MOST_EXPANSION} times a file's size. If the file is damaged, get it again; if it "
             "is right, save it uncompressed."
         )
+    if held is None:
+        held = promised
     free = memory.on_host()
-    if (promised if held is None else held) > free:
+    if held > free:
         raise UserError(
             f"{name} promises {console.size(promised)}, and the limit is the free memory, "
             f"{console.size(free)}. Save fewer or smaller images."
@@ -96,7 +103,8 @@ def read_blocks(
     stream: IO[bytes], header: ArrayHeader, block_bytes: int = 16 << 20
 ) -> Iterator[np.ndarray]:
     """`read_array` in blocks of rows, for an array that need not fit in memory."""
-    count, row_bytes = header.shape[0], header.row_bytes
+    count = header.shape[0]
+    row_bytes = header.row_bytes
     promise = f"its header promises {math.prod(header.shape):,} values"
     rows_at_once = max(1, block_bytes // row_bytes if row_bytes else count)
     for start in range(0, max(1, count), rows_at_once):

@@ -94,6 +94,5 @@ def checked(
 
 def records_of(columns: Columns) -> Iterator[Record]:
     """The records in `columns`, one at a time."""
-    return (
-        dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)
-    )
+    for values in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, values, strict=True))

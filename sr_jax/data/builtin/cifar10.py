@@ -16,7 +16,8 @@ from sr_jax.errors import UserError
 from sr_jax.runtime import pickles
 
 BATCHES = (*(f"data_batch_{index}" for index in range(1, 6)), "test_batch")
-_RECORD = 1 + 3 * 32 * 32
+_RECORD_BYTES = 1 + 3 * 32 * 32
+"""A binary record is a label and three planes of pixels."""
 
 
 def parse(files: Sequence[Path]) -> dict[str, Columns]:
@@ -29,7 +30,7 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     missing = [name for name in BATCHES if name not in batches]
     if missing:
         raise UserError(f"{files[0]} has no {', '.join(missing)}, so it is not CIFAR-10.")
-    *train, test = (batches[name] for name in BATCHES)
+    *train, test = [batches[name] for name in BATCHES]
     joined = {key: np.concatenate([batch[key] for batch in train]) for key in test}
     return {"train": joined, "test": test}
 
@@ -56,20 +57,21 @@ def _batches_in_archive(file: Path) -> Iterator[tuple[str, str, bytes]]:
 
 
 def _from_binary(data: bytes) -> Columns:
-    if not data or len(data) % _RECORD:
+    if not data or len(data) % _RECORD_BYTES:
         raise ValueError(
-            f"its {len(data):,} bytes are not a whole number of {_RECORD:,}-byte records"
+            f"its {len(data):,} bytes are not a whole number of {_RECORD_BYTES:,}-byte records"
         )
-    records = np.frombuffer(data, np.uint8).reshape(-1, _RECORD)
+    records = np.frombuffer(data, np.uint8).reshape(-1, _RECORD_BYTES)
     return _columns(records[:, 1:], records[:, 0])
 
 
 def _from_pickle(data: bytes) -> Columns:
     batch = pickles.Reader(io.BytesIO(data)).load()
-    # Python 2 wrote the official files, so their keys are bytes.
-    values = {
-        key.decode() if isinstance(key, bytes) else key: value for key, value in batch.items()
-    }
+    values = {}
+    for key, value in batch.items():
+        # Python 2 wrote the official files, so their keys are bytes.
+        name = key.decode() if isinstance(key, bytes) else key
+        values[name] = value
     return _columns(_as_array(values["data"]), _as_array(values["labels"]))
 
 

@@ -18,8 +18,8 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     labels = digits.target.astype(np.int32)
     is_test = np.arange(len(labels)) % 5 == 0
     return {
-        split: {"image": pixels[rows], "label": labels[rows]}
-        for split, rows in (("train", ~is_test), ("test", is_test))
+        "train": {"image": pixels[~is_test], "label": labels[~is_test]},
+        "test": {"image": pixels[is_test], "label": labels[is_test]},
     }
 
 

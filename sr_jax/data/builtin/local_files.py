@@ -1,6 +1,4 @@
-"""Finds the files of a built-in set on the user's disk, and tells whether they are the official
-ones.
-"""
+"""Finds a built-in set's files on the user's disk, and tells whether they are the official ones."""
 
 import hashlib
 import math
@@ -18,7 +16,8 @@ _SEARCH_DEPTH = 3  # Enough for PARENT/smallnorb/raw and PARENT/cifar10/cifar-10
 def find(name: str, data_set: BuiltIn, path: str) -> list[Path]:
     """The files of the set `name` at or under `path`, in the order that its parser takes."""
     root = existing(path)
-    forms = data_set.forms or (tuple(file.name.removesuffix(".gz") for file in data_set.downloads),)
+    as_downloaded = tuple(file.name.removesuffix(".gz") for file in data_set.downloads)
+    forms = data_set.forms or (as_downloaded,)
     comes_as_archive = any(len(form) == 1 for form in forms)
     is_one_of_several = any(root.name in form for form in forms if len(form) > 1)
     if root.is_file() and comes_as_archive and not is_one_of_several:
@@ -44,8 +43,10 @@ def find(name: str, data_set: BuiltIn, path: str) -> list[Path]:
 
 
 def _start(name: str, root: Path) -> Path:
-    """The set's own folder comes first, because FashionMNIST/, beside MNIST/, has files of the same
-    names.
+    """The folder in which the search starts.
+
+    That is the set's own folder if there is one, because FashionMNIST/, beside MNIST/, has files of
+    the same names.
     """
     if not root.is_dir():
         return root.parent
@@ -65,9 +66,9 @@ def _folders_under(root: Path) -> Iterator[Path]:
 
 
 def variant(data_set: BuiltIn, files: Sequence[Path]) -> str:
-    """`official` for the published files.
+    """The name under which these files are prepared.
 
-    For any others, a name that changes with any byte of them.
+    It is `official` for the published files. For any others, it changes with any byte of them.
     """
     published = {file.name: file.sha256 for file in data_set.downloads}
     digests = []
@@ -76,10 +77,10 @@ def variant(data_set: BuiltIn, files: Sequence[Path]) -> str:
         with parsing(file), file.open("rb") as stream:
             digest = hashlib.file_digest(stream, "sha256").hexdigest()
             # A set that comes as one archive is recognised under any name.
-            is_published = digest == published.get(file.name) or [digest] == list(
-                published.values()
-            )
-            is_official = is_official and (is_published or _has_official_md5(data_set, file))
+            is_the_archive = len(published) == 1 and digest in published.values()
+            is_published = is_the_archive or digest == published.get(file.name)
+            if is_official and not is_published:
+                is_official = _has_official_md5(data_set, file)
         digests.append(digest)
     if is_official:
         return "official"
@@ -94,7 +95,8 @@ def _has_official_md5(data_set: BuiltIn, file: Path) -> bool:
     digest = hashlib.md5(usedforsecurity=False)
     # A gzip bomb stops here.
     room = 2 * sum(data_set.info.examples.values()) * math.prod(data_set.image_shape)
-    with file.open("rb") if file.name in data_set.md5 else limits.unpacked(file) as stream:
+    is_listed_as_it_is = file.name in data_set.md5
+    with file.open("rb") if is_listed_as_it_is else limits.unpacked(file) as stream:
         for block in limits.chunks(stream, most_bytes=room):
             digest.update(block)
     return digest.hexdigest() == expected

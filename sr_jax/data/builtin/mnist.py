@@ -32,8 +32,9 @@ _FILES = {  # The size and SHA-256 of each download, and the MD5 of what it unpa
         "27ae3e4e09519cfbb04c329615203637",
     ),
 }
-# As Windows unpacks them, and Kaggle has them.
-_DOTTED = {name.replace("-idx", ".idx"): name for name in _FILES}
+_MD5 = {name: md5 for name, (_, _, md5) in _FILES.items()}
+# Windows unpacks the files under these names, and Kaggle has them so.
+_DOTTED_MD5 = {name.replace("-idx", ".idx"): md5 for name, md5 in _MD5.items()}
 
 
 def parse(files: Sequence[Path]) -> dict[str, Columns]:
@@ -42,10 +43,10 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     for split, (pixels, labels) in (("train", files[:2]), ("test", files[2:])):
         with parsing(f"{pixels}, with its labels,"):
             shape = idx.header(pixels).shape
-            if shape != (*idx.header(labels).shape, 28, 28):
+            labels_shape = idx.header(labels).shape
+            if shape != (*labels_shape, 28, 28):
                 raise ValueError(
-                    f"it has images {shape} for labels {idx.header(labels).shape}, and MNIST's "
-                    "are 28×28"
+                    f"it has images {shape} for labels {labels_shape}, and MNIST's are 28×28"
                 )
             splits[split] = checked(idx.read(pixels)[..., None], idx.read(labels), (28, 28, 1), 10)
     return splits
@@ -64,7 +65,7 @@ SET = BuiltIn(
     downloads=tuple(
         Download(f"{_HOME}{name}.gz", size, sha256) for name, (size, sha256, _) in _FILES.items()
     ),
-    forms=(tuple(_FILES), tuple(_DOTTED)),
-    md5={name: _FILES[_DOTTED.get(name, name)][2] for name in (*_FILES, *_DOTTED)},
+    forms=(tuple(_MD5), tuple(_DOTTED_MD5)),
+    md5=_MD5 | _DOTTED_MD5,
     stock_name="mnist",
 )

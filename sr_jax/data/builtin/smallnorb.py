@@ -16,10 +16,8 @@ from sr_jax.data.files import parsing
 from sr_jax.data.identity import image_key
 from sr_jax.data.types import DataInfo, Table
 
-TRAIN, TEST = (
-    "smallnorb-5x46789x9x18x6x2x96x96-training",
-    "smallnorb-5x01235x9x18x6x2x96x96-testing",
-)
+TRAIN = "smallnorb-5x46789x9x18x6x2x96x96-training"
+TEST = "smallnorb-5x01235x9x18x6x2x96x96-testing"
 _HOME = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
 _TYPES = {0x1E3D4C55: "u1", 0x1E3D4C54: "<i4"}
 _CONDITIONS = ("instance", "elevation", "azimuth", "lighting")
@@ -35,7 +33,9 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
     """
     splits = {}
     for split, (dat, cat, info) in (("train", files[:3]), ("test", files[3:])):
-        pairs, labels, conditions = _matrix(dat), _matrix(cat), _matrix(info)
+        pairs = _matrix(dat)
+        labels = _matrix(cat)
+        conditions = _matrix(info)
         with parsing(f"{dat}, with its -cat and -info files,"):
             if conditions.shape != (len(pairs), 4):
                 raise ValueError(
@@ -51,13 +51,18 @@ def _matrix(file: Path) -> np.ndarray:
         magic, rank = np.frombuffer(stream.read(8), "<i4", 2).tolist()
         if magic not in _TYPES or not 1 <= rank <= 4:
             raise ValueError("it does not start as a smallNORB matrix does")
-        shape = tuple(np.frombuffer(stream.read(4 * max(3, rank)), "<u4", rank).tolist())
-        return limits.read_array(file, stream, limits.ArrayHeader(shape, np.dtype(_TYPES[magic])))
+        sizes = stream.read(4 * max(3, rank))  # The header has room for at least three.
+        shape = tuple(np.frombuffer(sizes, "<u4", rank).tolist())
+        header = limits.ArrayHeader(shape, np.dtype(_TYPES[magic]))
+        return limits.read_array(file, stream, header)
 
 
 def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
-    pictures = [io.BytesIO(record[camera]) for camera in ("image", "image2")]
-    pair = [picture_files.read_published(picture, (*shape[1:], 1))[..., 0] for picture in pictures]
+    _, height, width = shape
+    pair = []
+    for camera in ("image", "image2"):
+        pixels = picture_files.read_published(io.BytesIO(record[camera]), (height, width, 1))
+        pair.append(pixels[..., 0])
     return {
         "image": np.stack(pair),
         "label": record["label_category"],
@@ -69,11 +74,11 @@ def _from_stock(record: Record, shape: tuple[int, ...]) -> Record:
 
 def _resize(record: Record, size: tuple[int, ...] = _SIZE) -> Record:
     """Shrinks both images of a pair from 96×96 to `size`."""
-    small = [
-        Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.BILINEAR)
-        for image in record["image"]
-    ]
-    keys = np.array([image_key(image[..., None]) for image in record["image"]], np.uint64)
+    height, width = size[:2]
+    pair = record["image"]
+    pictures = [Image.fromarray(image) for image in pair]
+    small = [picture.resize((width, height), Image.Resampling.BILINEAR) for picture in pictures]
+    keys = np.array([image_key(image[..., None]) for image in pair], np.uint64)
     return {**record, "image": np.array(small), "keys": keys}
 
 
@@ -117,9 +122,8 @@ def arranged(stereo: bool, size: tuple[int, ...] | None) -> BuiltIn:
         examples={split: count // cameras for split, count in SET.info.examples.items()},
     )
     resize = functools.partial(_resize, size=stored)
-    return dataclasses.replace(
-        SET, info=info, resize=resize, to_table=_to_stereo_table if stereo else _to_table
-    )
+    to_table = _to_stereo_table if stereo else _to_table
+    return dataclasses.replace(SET, info=info, resize=resize, to_table=to_table)
 
 
 SET = BuiltIn(

@@ -1,9 +1,8 @@
-"""Reads a built-in set: from the user's files, from a copy that TFDS has prepared, or from a
-download.
-"""
+"""Reads a built-in set from the user's files, a copy that TFDS has prepared, or a download."""
 
 import collections
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -21,17 +20,24 @@ def read_table(
 ) -> Table:
     """The built-in set `name`, which is first prepared if need be.
 
-    The last three are the `data.` fields.
+    `path`, `cache` and `mirror` are the `data.` fields of those names.
     """
     if not data_set.downloads:
         splits = data_set.parse(())
         counts = {split: len(splits[split]["label"]) for split in _SPLITS}
-        return _table(
-            data_set, counts, (record for split in _SPLITS for record in records_of(splits[split]))
-        )
+        records = (record for split in _SPLITS for record in records_of(splits[split]))
+        return _table(data_set, counts, records)
 
     files = local_files.find(name, data_set, path) if path else []
     variant = local_files.variant(data_set, files)
+
+    def get_files(download_folder: Path) -> list[Path]:
+        if files:
+            return files
+        choices = [data_set.downloads]
+        if data_set.other_downloads:
+            choices.append(data_set.other_downloads)
+        return download.fetch(choices, download_folder, mirror)
 
     from sr_jax.data.tfds import prepared, stock  # noqa: PLC0415  TFDS takes seconds to import.
 
@@ -42,26 +48,19 @@ def read_table(
     if stock_copy:
         console.say(f"Using {stock_copy}, which TFDS prepared")
     else:
-        choices = [some for some in (data_set.downloads, data_set.other_downloads) if some]
-        prepared.prepare(
-            name,
-            variant,
-            root,
-            data_set,
-            lambda into: files or download.fetch(choices, into, mirror),
-        )
+        prepared.prepare(name, variant, root, data_set, get_files)
 
     records_in = stock.builtin_records if stock_copy else prepared.own_records
     with prepared.reading(stock_copy or folder) as builder:
         counts = {split: builder.info.splits[split].num_examples for split in _SPLITS}
         records = (record for split in _SPLITS for record in records_in(builder, split, data_set))
         table = _table(data_set, counts, records)
-    # TFDS verified the checksums, so only a wrong count can show that the files were replaced.
     if stock_copy:
-        return table._replace(
-            official=collections.Counter(table.splits.tolist()) == data_set.info.examples
-        )
-    return table._replace(official=variant == "official")
+        # TFDS verified the checksums, so only a wrong count can show that the files were replaced.
+        is_official = collections.Counter(table.splits.tolist()) == data_set.info.examples
+    else:
+        is_official = variant == "official"
+    return table._replace(official=is_official)
 
 
 def _table(data_set: BuiltIn, counts: Mapping[str, int], records: Iterable[Record]) -> Table:

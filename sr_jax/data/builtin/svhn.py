@@ -23,8 +23,10 @@ def parse(files: Sequence[Path]) -> dict[str, Columns]:
         with parsing(file):
             content = scipy.io.loadmat(io.BytesIO(read_bytes(file)), variable_names=("X", "y"))
             labels = content["y"].ravel()
-            images = np.moveaxis(content["X"].reshape(*content["X"].shape[:3], -1), -1, 0)
-            splits[split] = checked(images, np.where(labels == 10, 0, labels), (32, 32, 3), 10)
+            labels = np.where(labels == 10, 0, labels)
+            pixels = content["X"]
+            pixels = pixels.reshape(*pixels.shape[:3], -1)  # [H, W, C, N]
+            splits[split] = checked(np.moveaxis(pixels, -1, 0), labels, (32, 32, 3), 10)
     return splits
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow Datasets.
+"""All that touches TensorFlow Datasets.
 
 `prepared` writes and reads the built-in sets, and `stock` reads what stock TFDS prepares.
 """

@@ -26,6 +26,7 @@ from sr_jax.runtime import console, locks, storage
 T = TypeVar("T")
 
 _VERSION = "1.0.0"
+_RECORDS_AT_ONCE = 1024
 GetFiles = Callable[[Path], Sequence[Path]]
 """Takes the folder for downloads, and returns a data set's original files."""
 
@@ -36,11 +37,8 @@ def data_dir(cache: str | None) -> Path:
         raise UserError(
             f"data.cache={cache} must be a folder on a disk. Only run folders may be in a bucket."
         )
-    return (
-        Path(cache or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
-        .expanduser()
-        .absolute()
-    )
+    folder = cache or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return Path(folder).expanduser().absolute()
 
 
 def one_at_a_time(root: Path, name: str, work: Callable[[], T]) -> T:
@@ -88,7 +86,8 @@ def prepare(name: str, variant: str, root: Path, data_set: BuiltIn, get_files: G
                 builder = builder_class(data_dir=root, config=config, file_format=file_format)
                 offline = tfds.download.DownloadConfig(try_download_gcs=False)
                 builder.download_and_prepare(download_config=offline)
-        except RuntimeError as error:  # This is how ArrayRecord reports a full disk.
+        except RuntimeError as error:
+            # This is how ArrayRecord reports a full disk.
             raise OSError(str(error).splitlines()[0]) from error
 
     if not folder.exists():
@@ -160,7 +159,8 @@ def reading(folder: Path) -> Iterator[Any]:
         yield tfds.builder_from_directory(folder)
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # Each file format raises its own kinds.
+    except Exception as error:
+        # Each file format raises its own kinds of error.
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise UserError(
             f"The prepared data in {folder} cannot be read ({cause}). Delete that folder."
@@ -178,7 +178,8 @@ def records(builder: Any, split: str) -> Iterator[Record]:
 
 
 def _value_of(feature: Any) -> Any:
-    values = getattr(feature, feature.WhichOneof("kind") or "bytes_list").value
+    kind = feature.WhichOneof("kind") or "bytes_list"
+    values = getattr(feature, kind).value
     return values[0] if len(values) == 1 else list(values)
 
 
@@ -190,17 +191,18 @@ def _raw_records(builder: Any, split: str) -> Iterator[bytes]:
     source = builder.as_data_source(
         split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
     )
-    for start in range(0, len(source), 1024):
-        yield from source.__getitems__(list(range(start, min(start + 1024, len(source)))))
+    for start in range(0, len(source), _RECORDS_AT_ONCE):
+        stop = min(start + _RECORDS_AT_ONCE, len(source))
+        yield from source.__getitems__(list(range(start, stop)))
 
 
 def _tfrecords(path: storage.PathLike) -> Iterator[bytes]:
-    """TFDS reads this format only through TensorFlow.
+    """The records of a TFRecord file, which TFDS reads only through TensorFlow.
 
-    A record is its length, its bytes, and a checksum of each.
+    Each is stored as its length and its bytes, with a checksum after each of the two.
     """
     with open(path, "rb") as file:
-        for header in iter(lambda: file.read(12), b""):
+        while header := file.read(12):
             (length,) = struct.unpack("<Q4x", header)
             (record,) = struct.unpack(f"{length}s4x", file.read(length + 4))
             yield record
@@ -209,7 +211,5 @@ def _tfrecords(path: storage.PathLike) -> Iterator[bytes]:
 def own_records(builder: Any, split: str, data_set: BuiltIn) -> Iterator[Record]:
     """The records of a split that `prepare` stored."""
     for record in records(builder, split):
-        yield {
-            **record,
-            "image": np.frombuffer(record["image"], np.uint8).reshape(data_set.image_shape),
-        }
+        image = np.frombuffer(record["image"], np.uint8).reshape(data_set.image_shape)
+        yield {**record, "image": image}
