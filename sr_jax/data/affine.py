@@ -41,19 +41,21 @@ def affine_matrix(
       [[2, 0, 0], [0, 2, 3]]
     """
     scales = scale if isinstance(scale, tuple) else (scale, scale)
-    values = (jnp.asarray(value, jnp.float32) for value in (rotate, shear, *scales, *translate))
+    values = [jnp.asarray(value, jnp.float32) for value in (rotate, shear, *scales, *translate)]
     angle, lean, tall, wide, down, right = jnp.broadcast_arrays(*values)
-    # π is not a float, so the sines of right angles are rounded to the whole numbers that they are.
-    cos, sin = (
-        jnp.where(angle % 90 == 0, jnp.round(x), x)
-        for x in (f(jnp.radians(angle)) for f in (jnp.cos, jnp.sin))
-    )
+    cos = _exact_at_right_angles(jnp.cos(jnp.radians(angle)), angle)
+    sin = _exact_at_right_angles(jnp.sin(jnp.radians(angle)), angle)
     tan = jnp.tan(jnp.radians(lean))
     rows = (
         [(cos + sin * tan) * tall, -sin * wide, down],
         [(sin - cos * tan) * tall, cos * wide, right],
     )
     return jnp.stack([jnp.stack(row, axis=-1) for row in rows], axis=-2)
+
+
+def _exact_at_right_angles(sine_or_cosine: Array, degrees: Array) -> Array:
+    """π is not a float, so these values are rounded to the whole numbers that they are."""
+    return jnp.where(degrees % 90 == 0, jnp.round(sine_or_cosine), sine_or_cosine)
 
 
 def warp(images: ArrayLike, matrix: ArrayLike) -> Array:
@@ -75,27 +77,31 @@ def warp(images: ArrayLike, matrix: ArrayLike) -> Array:
       >>> warp(image, affine_matrix(rotate=90))[..., 0].tolist()
       [[2.0, 4.0], [1.0, 3.0]]
     """
-    pixels = jnp.asarray(images, jnp.float32)
-    return jnp.vectorize(_warp_one, signature="(h,w,c),(i,j)->(h,w,c)")(
-        pixels, jnp.asarray(matrix, jnp.float32)
-    )
+    warp_each = jnp.vectorize(_warp_one, signature="(h,w,c),(i,j)->(h,w,c)")
+    return warp_each(jnp.asarray(images, jnp.float32), jnp.asarray(matrix, jnp.float32))
 
 
 def _warp_one(image: Array, matrix: Array) -> Array:
     (a, b, down), (c, d, right) = matrix
-    middle_row, middle_column = (image.shape[0] - 1) / 2, (image.shape[1] - 1) / 2
-    rows = jnp.arange(image.shape[0], dtype=jnp.float32)[:, None] - middle_row - down
-    columns = jnp.arange(image.shape[1], dtype=jnp.float32) - middle_column - right
+    height, width, _ = image.shape
+    middle_row = (height - 1) / 2
+    middle_column = (width - 1) / 2
+    rows = jnp.arange(height, dtype=jnp.float32)[:, None] - middle_row - down
+    columns = jnp.arange(width, dtype=jnp.float32) - middle_column - right
     # The inverse is written out, because an accelerator's matrix product may round to 10 bits.
     determinant = a * d - b * c
     origins = [
         (d * rows - b * columns) / determinant + middle_row,
         (a * columns - c * rows) / determinant + middle_column,
     ]
-    if platforms.platform() == "tpu" and max(image.shape[:2]) <= _LARGEST_PRODUCT_SIDE:
-        # One row of the output at a time.
+    if platforms.platform() == "tpu" and max(height, width) <= _LARGEST_PRODUCT_SIDE:
+        # This makes one row of the output at a time.
         return lax.map(lambda origin: _sample_by_products(image, *origin), origins)
-    return jax.vmap(lambda plane: ndimage.map_coordinates(plane, origins, order=1), 2, 2)(image)
+
+    def sample(plane: Array) -> Array:
+        return ndimage.map_coordinates(plane, origins, order=1)
+
+    return jax.vmap(sample, in_axes=2, out_axes=2)(image)
 
 
 def _sample_by_products(image: Array, rows: Array, columns: Array) -> Array:
@@ -106,10 +112,10 @@ def _sample_by_products(image: Array, rows: Array, columns: Array) -> Array:
 
     def weights(places: Array, size: int) -> Array:
         below = jnp.floor(places)[:, None]
-        share, pixels = places[:, None] - below, jnp.arange(size, dtype=jnp.float32)
+        share = places[:, None] - below
+        pixels = jnp.arange(size, dtype=jnp.float32)
         return jnp.where(pixels == below, 1 - share, 0) + jnp.where(pixels == below + 1, share, 0)
 
-    mixed_rows = jnp.einsum(
-        "nh,hwc->nwc", weights(rows, image.shape[0]), image, precision="highest"
-    )
-    return (weights(columns, image.shape[1])[..., None] * mixed_rows).sum(axis=1)
+    height, width, _ = image.shape
+    mixed_rows = jnp.einsum("nh,hwc->nwc", weights(rows, height), image, precision="highest")
+    return (weights(columns, width)[..., None] * mixed_rows).sum(axis=1)

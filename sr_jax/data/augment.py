@@ -14,8 +14,9 @@ from sr_jax.types import Array
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """Pads an image, warps it, crops it at random, flips it, and changes its brightness and
-    contrast.
+    """Random changes to a training image.
+
+    It pads the image, warps it, crops it, flips it, and changes its brightness and contrast.
 
     Attributes:
       size: (H, W) of the result. A smaller image is first centred on a black canvas of this size.
@@ -56,12 +57,7 @@ class Augmentation:
         border = [(self.pad, self.pad), (self.pad, self.pad), (0, 0)]
         image = jnp.pad(image, border, "reflect" if self.reflect else "constant")
         if self.rotate or self.scale or self.shear:
-            # These have their own key, so that the other draws are the same with and without a
-            # warp.
-            warp_key = jax.random.fold_in(key, 1 << 16)
-            turn, zoom, lean = jax.random.uniform(warp_key, (3,), jnp.float32, -1, 1)
-            matrix = affine_matrix(self.rotate * turn, 1 + self.scale * zoom, self.shear * lean)
-            image = jnp.minimum(warp(image, matrix), 255)
+            image = self._warped(key, image)
         for axis, draw in enumerate((row, column)):
             start = (draw * (image.shape[axis] - self.size[axis] + 1)).astype(jnp.int32)
             image = _crop(image, start, self.size[axis], axis)
@@ -72,14 +68,21 @@ class Augmentation:
             return x
 
         def brighten(x: Array) -> Array:
-            return jnp.clip(x * (1 + self.brightness * (2 * bright - 1)), 0, 1)
+            brightened = x * (1 + self.brightness * (2 * bright - 1))
+            return jnp.clip(brightened, 0, 1)
 
         def stretch(x: Array) -> Array:
-            return jnp.clip(
-                x.mean() + (x - x.mean()) * (1 + self.contrast * (2 * contrast - 1)), 0, 1
-            )
+            stretched = x.mean() + (x - x.mean()) * (1 + self.contrast * (2 * contrast - 1))
+            return jnp.clip(stretched, 0, 1)
 
         return jnp.where(order < 0.5, stretch(brighten(x)), brighten(stretch(x)))
+
+    def _warped(self, key: Array, image: Array) -> Array:
+        # The warp has its own key, so that the other draws are the same with and without it.
+        warp_key = jax.random.fold_in(key, 1 << 16)
+        turn, zoom, lean = jax.random.uniform(warp_key, (3,), jnp.float32, -1, 1)
+        matrix = affine_matrix(self.rotate * turn, 1 + self.scale * zoom, self.shear * lean)
+        return jnp.minimum(warp(image, matrix), 255)
 
 
 def _crop(image: Array, start: Array, size: int, axis: int) -> Array:
@@ -91,8 +94,6 @@ def _crop(image: Array, start: Array, size: int, axis: int) -> Array:
     # Over a batch, that slice becomes a gather, which is slow on a TPU. A product with zeros and
     # ones is exact too.
     positions = jnp.minimum(start, image.shape[axis] - size) + jnp.arange(size)
-    chosen = jax.nn.one_hot(positions, image.shape[axis])
-    formula = ("sh,hwc->swc", "sw,hwc->hsc")[axis]
-    return jnp.einsum(
-        formula, chosen.astype(jnp.float32), image.astype(jnp.float32), precision="highest"
-    )
+    chosen = jax.nn.one_hot(positions, image.shape[axis]).astype(jnp.float32)
+    formula = "sh,hwc->swc" if axis == 0 else "sw,hwc->hsc"
+    return jnp.einsum(formula, chosen, image.astype(jnp.float32), precision="highest")

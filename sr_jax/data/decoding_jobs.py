@@ -43,29 +43,28 @@ class Origins(NamedTuple):
     @classmethod
     def of_files(cls, paths: Sequence[Path]) -> "Origins":
         """For files that each hold one image."""
-        places, states, file_bytes = [], [], 0
+        places = []
+        states = []
+        file_bytes = 0
         for path in paths:
             with parsing(path):
-                state = path.stat()
+                stat = path.stat()
             place = os.path.abspath(path)
             places.append(text_key(place))
             # The system sets `ctime` even if a program restores `mtime`.
-            states.append(
-                text_key(place, state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino)
-            )
-            file_bytes += state.st_size + _BYTES_TO_OPEN_A_FILE
+            state = text_key(place, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+            states.append(state)
+            file_bytes += stat.st_size + _BYTES_TO_OPEN_A_FILE
         return cls(np.array(places, np.uint64), np.array(states, np.uint64), file_bytes)
 
     @classmethod
     def of_rows(cls, paths: Sequence[Path], name: str, rows: np.ndarray) -> "Origins":
         """For `rows` of the array or column `name`, which lies in these files."""
         of_files = cls.of_files(paths)
-        place, state = (
-            np.uint64(text_key(name, keys.tolist())) for keys in (of_files.places, of_files.states)
-        )
-        return cls(
-            place ^ rows.astype(np.uint64), state ^ rows.astype(np.uint64), of_files.file_bytes
-        )
+        place = np.uint64(text_key(name, of_files.places.tolist()))
+        state = np.uint64(text_key(name, of_files.states.tolist()))
+        rows = rows.astype(np.uint64)
+        return cls(place ^ rows, state ^ rows, of_files.file_bytes)
 
     @classmethod
     def joined(cls, parts: Sequence["Origins"]) -> "Origins":
@@ -114,12 +113,10 @@ class Job:
         """
         wanted = itertools.compress(enumerate(self.items()), is_wanted)
         bytes_each = 1 + self.cost // max(1, len(self))
-        chunks = iter(
-            lambda: list(itertools.islice(wanted, 1 + _BYTES_FOR_A_THREAD // bytes_each)), []
-        )
-        threads = (
-            min(_MOST_THREADS, os.cpu_count() or 1) if bytes_each > _LEAST_BYTES_FOR_THREADS else 1
-        )
+        chunks = _in_chunks(wanted, size=1 + _BYTES_FOR_A_THREAD // bytes_each)
+        threads = 1
+        if bytes_each > _LEAST_BYTES_FOR_THREADS:
+            threads = min(_MOST_THREADS, os.cpu_count() or 1)
 
         def decode_chunk(chunk: list[tuple[int, Any]]) -> list[tuple[int, Row | str]]:
             return [(index, self.decode(item)) for index, item in chunk]
@@ -133,6 +130,11 @@ class Job:
             for chunk in results:
                 yield from chunk
                 bar.update(len(chunk))
+
+
+def _in_chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
 
 
 class Decoded(NamedTuple):
@@ -189,4 +191,6 @@ def joined(results: Sequence[Decoded]) -> tuple[np.ndarray, np.ndarray]:
         return read(every_row), facts
     # The facts have each image's key, so they tell these images from any others of the same entry.
     notes = Path(f"{cached[0]}-{text_key(shape, facts.tobytes()):x}")
-    return disk_images.select(disk_images.DiskImages(read, every_row, notes), slice(None)), facts
+    on_disk = disk_images.DiskImages(read, every_row, notes)
+    # Selecting all the rows reads them into memory, if they are few.
+    return disk_images.select(on_disk, slice(None)), facts

@@ -17,17 +17,14 @@ from sr_jax.runtime import batches, console, storage
 
 MOST_IN_MEMORY = 128 << 20
 """Images of up to so many bytes are a plain array."""
-
-
 _BLOCK_BYTES = 4 << 20
 
 
 class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
     """Read-only images, uint8 [N, H, W, C].
 
-    Indexing reads only the rows asked for, and gives an array.
-
-    Anything else that an array can do, such as `astype` or `np.asarray`, first reads all the rows.
+    Indexing reads only the rows asked for, and gives an array. Anything else that an array can do,
+    such as `astype` or `np.asarray`, first reads all the rows.
 
     Args:
       read: row numbers [n] -> those images.
@@ -35,7 +32,8 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
       notes: the prefix of the files that `remembered` stores. Each `read` has its own.
     """
 
-    dtype, ndim = np.dtype(np.uint8), 4
+    dtype = np.dtype(np.uint8)
+    ndim = 4
 
     def __init__(
         self, read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, notes: Path
@@ -57,14 +55,15 @@ class DiskImages(np.lib.mixins.NDArrayOperatorsMixin):
         if first is None or first is Ellipsis:
             return np.asarray(self)[index]
         rows = self.rows[first]
+        images = self.read(rows.ravel())
         if not rest:
-            return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
-        # NumPy places the axes of a slice and of an array of indices differently, so the kind is
-        # kept.
-        places = (
-            slice(None) if isinstance(first, slice) else np.arange(rows.size).reshape(rows.shape)
-        )
-        return self.read(rows.ravel())[(places, *rest)]
+            return images.reshape(*rows.shape, *self.shape[1:])
+        # NumPy places the axes of a slice and of an array of indices differently, so the kind of
+        # the first index is kept.
+        if isinstance(first, slice):
+            return images[(slice(None), *rest)]
+        places = np.arange(rows.size).reshape(rows.shape)
+        return images[(places, *rest)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(self.rows), dtype)
@@ -97,12 +96,14 @@ def select(images: Any, rows: Any) -> Any:
 
 
 def blocks(images: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
-    """The images at `rows`, by default all, in blocks of about 4 MB, so that they are never all
-    copied at once.
+    """The images at `rows`, by default all, in blocks of about 4 MB.
+
+    So they are never all copied at once.
     """
     rows = np.arange(len(images)) if rows is None else rows
     total_bytes = len(rows) * math.prod(images.shape[1:])
-    parts = np.array_split(rows, max(1, min(len(rows), total_bytes // _BLOCK_BYTES)))
+    block_count = max(1, min(len(rows), total_bytes // _BLOCK_BYTES))
+    parts = np.array_split(rows, block_count)
     with console.progress(len(rows), "checking images", "image") as bar:
         for block in batches.prefetched(lambda part: images[part], parts, threads=1):
             yield block

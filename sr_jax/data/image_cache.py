@@ -32,8 +32,9 @@ _MISSING = -1
 
 
 def decoded(job: Job, settings: object, cache: str | None) -> Decoded:
-    """A job's images. They are cached if they are many, or if `cache`, the config's `data.cache`,
-    is set.
+    """A job's images.
+
+    They are cached if they are many, or if `cache`, the config's `data.cache`, is set.
 
     Args:
       job: the images.
@@ -49,8 +50,8 @@ def decoded(job: Job, settings: object, cache: str | None) -> Decoded:
 
     root = Path(storage.locate(cache), "sr_jax_images") if cache else storage.cache_folder("images")
     try:
-        # The images may be private.
-        root.mkdir(0o777 if cache else 0o700, parents=True, exist_ok=True)
+        mode = 0o777 if cache else 0o700  # The images may be private.
+        root.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         message = (
             f"the cache {root} cannot be made: {error.strerror}. Set data.cache to another folder."
@@ -95,32 +96,34 @@ class _Entry:
 
     def _load(self, checks_pixels: bool = False) -> None:
         """Maps the files, and finds the latest undamaged row of each of the job's images."""
+        records, pixels = self._whole_rows()
+        is_undamaged = _checksums_of(records) == records["crc"]
+        if checks_pixels:
+            is_undamaged &= _checksums(pixels) == records["pixels_crc"]
+        undamaged = np.flatnonzero(is_undamaged)
+        row_of = dict(zip(records["state"][undamaged].tolist(), undamaged.tolist(), strict=True))
+        rows = [row_of.get(state, _MISSING) for state in self._job.origins.states.tolist()]
+        self._records = records
+        self._pixels = pixels
+        self._rows = np.array(rows, int)
+
+    def _whole_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The records and the pixels of the rows that both files have in full."""
         job = self._job
         count = _size(self._records_file) // self._record.itemsize
         if job.image_bytes:
             count = min(count, _size(self._pixels_file) // job.image_bytes)
-        records = (
-            np.fromfile(self._records_file, self._record, count)
-            if count
-            else np.zeros(0, self._record)
-        )
-        if count * job.image_bytes:
-            pixels = np.asarray(
-                np.memmap(self._pixels_file, np.uint8, "r", shape=(count, *job.shape))
-            )
+        if count:
+            records = np.fromfile(self._records_file, self._record, count)
         else:
-            pixels = np.zeros((count, *job.shape), np.uint8)
+            records = np.zeros(0, self._record)
 
-        is_whole = _checksums_of(records) == records["crc"]
-        if checks_pixels:
-            is_whole &= _checksums(pixels) == records["pixels_crc"]
-        row_of = dict(
-            zip(records["state"][is_whole].tolist(), np.flatnonzero(is_whole).tolist(), strict=True)
-        )
-        self._records, self._pixels = records, pixels
-        self._rows = np.array(
-            [row_of.get(state, _MISSING) for state in job.origins.states.tolist()], int
-        )
+        shape = (count, *job.shape)
+        if count and job.image_bytes:
+            pixels = np.asarray(np.memmap(self._pixels_file, np.uint8, "r", shape=shape))
+        else:
+            pixels = np.zeros(shape, np.uint8)
+        return records, pixels
 
     def _read(self, indices: np.ndarray) -> np.ndarray:
         """The job's images at `indices`.
@@ -128,7 +131,9 @@ class _Entry:
         Each is checked as it is read, since checking all would delay every start.
         """
         with self._lock:
-            rows, pixels, records = self._rows[indices], self._pixels, self._records
+            rows = self._rows[indices]
+            pixels = self._pixels
+            records = self._records
         images = pixels[rows]
         if (_checksums(images) == records["pixels_crc"][rows]).all():
             return images
@@ -163,9 +168,9 @@ class _Entry:
     def _start_again_if_outdated(self) -> None:
         """Empties the entry if most of its rows are of files that have changed since."""
         origins = self._job.origins
-        is_outdated = np.isin(self._records["place"], origins.places) & ~np.isin(
-            self._records["state"], origins.states
-        )
+        has_same_place = np.isin(self._records["place"], origins.places)
+        has_same_state = np.isin(self._records["state"], origins.states)
+        is_outdated = has_same_place & ~has_same_state
         if 2 * is_outdated.sum() > len(self._records):
             for file in self._folder.glob("[!.]*"):  # All but the lock.
                 file.unlink()
@@ -186,7 +191,7 @@ class _Entry:
             console.say(f"Decoding {missing:,} images ({console.size(needed)}) into {self._folder}")
 
     def _append(self) -> dict[int, str]:
-        origins, broken = self._job.origins, {}
+        broken = {}
         with (
             self._pixels_file.open("ab") as pixels_file,
             self._records_file.open("ab") as records_file,
@@ -198,19 +203,28 @@ class _Entry:
                 if isinstance(row, str):
                     broken[index] = row
                     continue
-                pixels = np.ascontiguousarray(row[0]).tobytes()
-                record = np.array(
-                    [(origins.places[index], origins.states[index], row[1], zlib.crc32(pixels), 0)],
-                    self._record,
-                )
-                record["crc"] = _checksums_of(record)
+                image, facts = row
+                pixels = np.ascontiguousarray(image).tobytes()
+                record = self._new_record(index, pixels, facts)
                 pixels_file.write(pixels)
-                records_file.write(record.tobytes())
+                records_file.write(record)
         return broken
+
+    def _new_record(self, index: int, pixels: bytes, facts: tuple[object, ...]) -> bytes:
+        """The record of the job's image `index`, as it is stored."""
+        origins = self._job.origins
+        fields = (origins.places[index], origins.states[index], facts, zlib.crc32(pixels), 0)
+        record = np.array([fields], self._record)
+        record["crc"] = _checksums_of(record)
+        return record.tobytes()
 
 
 def _size(file: Path) -> int:
     return file.stat().st_size if file.exists() else 0
+
+
+def _folder_size(folder: Path) -> int:
+    return sum(_size(file) for file in folder.rglob("*") if file.is_file())
 
 
 def _checksums(rows: np.ndarray) -> np.ndarray:
@@ -224,17 +238,14 @@ def _checksums_of(records: np.ndarray) -> np.ndarray:
 
 
 def _evict(kept: Path, needed: int) -> None:
-    """Deletes other entries, least recently used first, until `needed` more bytes are within the
-    cache's bound.
+    """Deletes entries other than `kept` until `needed` more bytes are within the cache's bound.
+
+    The least recently used go first.
     """
     with contextlib.suppress(OSError):  # Another process may be deleting the same entries.
-        entries = sorted(
-            (entry for entry in kept.parent.iterdir() if entry.is_dir()), key=os.path.getmtime
-        )
-        sizes = {
-            entry: sum(_size(file) for file in entry.rglob("*") if file.is_file())
-            for entry in entries
-        }
+        entries = [entry for entry in kept.parent.iterdir() if entry.is_dir()]
+        entries.sort(key=os.path.getmtime)
+        sizes = {entry: _folder_size(entry) for entry in entries}
         excess = sum(sizes.values()) + needed - MOST_BYTES
         for entry in entries:
             # A process that is reading a deleted entry keeps its mapping of the files.

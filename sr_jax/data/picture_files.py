@@ -98,7 +98,8 @@ def header(picture: Picture) -> Header:
     """Reads a picture's header only."""
     with _opened(picture) as image:
         # A PNG's EXIF may follow its pixels, and looking for it there would decode them.
-        exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}
+        is_exif_at_hand = image.format != "PNG" or "exif" in image.info
+        exif = image.getexif() if is_exif_at_hand else {}
         width, height = image.size
         # Pillow gives a TIFF's size after turning it.
         if image.format != "TIFF" and exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
@@ -116,8 +117,9 @@ def read_published(picture: Picture, shape: Sequence[int], resize: str = "stretc
 
 
 def decode(picture: Picture, reading: Reading) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """A picture as uint8 `reading.shape`, upright and on white where it is transparent, and its
-    `FACTS`.
+    """A picture as uint8 `reading.shape`, and its `FACTS`.
+
+    The picture is upright, and on white where it is transparent.
     """
     with _opened(picture) as opened:
         tags = getattr(opened, "tag_v2", {}) if reading.follows_tags else {}
@@ -132,9 +134,11 @@ def decode(picture: Picture, reading: Reading) -> tuple[np.ndarray, tuple[Any, .
 
         plain = image.convert(mode)
         if bits == 8 and reading.white and reading.white < 255:
-            white, peak = reading.white, np.asarray(plain).max()
+            white = reading.white
+            peak = np.asarray(plain).max()
             if peak <= white:
-                image = plain = plain.point(lambda level: min(255, round(level * 255 / white)))
+                plain = plain.point(lambda level: min(255, round(level * 255 / white)))
+                image = plain
 
         # These come before the profile is applied, so that a copy that has lost its profile has the
         # same ones.
@@ -148,16 +152,9 @@ def decode(picture: Picture, reading: Reading) -> tuple[np.ndarray, tuple[Any, .
             plain = transform.apply(image.convert(profile_mode))
         pixels = resizing.fitted(plain, reading.shape, reading.resize)
         is_blank = is_transparent and pixels.min() == 255
-        facts = (
-            key,
-            signature,
-            bits,
-            peak,
-            is_blank,
-            _has_more_frames(opened),
-            identity.is_grey(pixels),
-            is_like_a_mask,
-        )
+        has_more_frames = _has_more_frames(opened)
+        is_grey = identity.is_grey(pixels)
+        facts = (key, signature, bits, peak, is_blank, has_more_frames, is_grey, is_like_a_mask)
         return pixels, facts
 
 
@@ -179,7 +176,8 @@ def _is_like_a_mask(image: Image.Image) -> bool:
     if image.getcolors(_MOST_COLOURS_OF_A_MASK):
         return True
     levels = image.histogram() if image.mode == "L" else image.convert("L").histogram()
-    return sum(levels[:24]) + sum(levels[-24:]) >= 0.98 * sum(levels)
+    black_or_white = sum(levels[:24]) + sum(levels[-24:])
+    return black_or_white >= 0.98 * sum(levels)
 
 
 def _on_white(image: Image.Image, tags: Mapping[int, Any]) -> tuple[Image.Image, bool]:
@@ -188,10 +186,8 @@ def _on_white(image: Image.Image, tags: Mapping[int, Any]) -> tuple[Image.Image,
         return image, False
     image = image.convert("RGBA")
     is_transparent = bool(np.asarray(image)[..., 3].min() < 255)
-    has_unmarked_band = (
-        tags.get(ExifTags.Base.SamplesPerPixel) == 4 and ExifTags.Base.ExtraSamples not in tags
-    )
-    if is_transparent and has_unmarked_band:
+    has_four_bands = tags.get(ExifTags.Base.SamplesPerPixel) == 4
+    if is_transparent and has_four_bands and ExifTags.Base.ExtraSamples not in tags:
         raise ValueError(
             "its fourth band is not marked as transparency. Save all its bands in an .npz"
         )
@@ -201,9 +197,9 @@ def _on_white(image: Image.Image, tags: Mapping[int, Any]) -> tuple[Image.Image,
 def _eight_bit(opened: Image.Image, reading: Reading) -> tuple[Image.Image, int, float]:
     """The upright image with 8 bits a value, and the bits and the peak that it had.
 
-    Pillow's conversion would clip.
+    Pillow's own conversion to 8 bits would clip the values.
     """
-    # How the file is stored. Pillow forgets it after decoding.
+    # The tile says how the file is stored. Pillow forgets it after decoding.
     tile = next(iter(getattr(opened, "tile", ())), None)
     image = ImageOps.exif_transpose(opened)
     is_16_bit_colour = tile and re.search(r"(RGB.?|LA);16[BLN]", str(tile.args))
@@ -230,13 +226,15 @@ def _eight_bit(opened: Image.Image, reading: Reading) -> tuple[Image.Image, int,
         )
     scaled = np.rint(pixels * (255 / white)).astype(np.uint8)
     if reading.follows_tags:
-        if getattr(opened, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        tags = getattr(opened, "tag_v2", {})
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
             # In this TIFF zero is white. Pillow inverts only those of up to 8 bits.
             scaled = 255 - scaled
         if "transparency" in image.info:
             alpha = (pixels != image.info["transparency"]) * np.uint8(255)
             scaled = np.dstack([scaled, alpha])
-    return Image.fromarray(scaled), 32 if is_float else 16, pixels.max()
+    bits = 32 if is_float else 16
+    return Image.fromarray(scaled), bits, pixels.max()
 
 
 @functools.lru_cache(maxsize=32)
@@ -272,7 +270,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
             formats = [name for name in _FORMATS if name in Image.OPEN]
             with Image.open(picture, formats=formats) as image:
                 yield image
-    except Exception as error:  # Pillow's decoders raise many kinds of error.
+    except Exception as error:
+        # Pillow's decoders raise many kinds of error.
         name = picture if isinstance(picture, Path) else "A stored picture"
         reason = _reason(picture, error)
         unreadable = Unreadable(
@@ -284,9 +283,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 
 def _reason(picture: Path | IO[bytes], error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
-        return (
-            f"its header promises more pixels than the limit, {2 * (Image.MAX_IMAGE_PIXELS or 0):,}"
-        )
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        return f"its header promises more pixels than the limit, {limit:,}"
     if not isinstance(error, Image.UnidentifiedImageError):
         return str(error).rstrip(".") or type(error).__name__
     if isinstance(picture, Path):

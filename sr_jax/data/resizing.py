@@ -17,14 +17,19 @@ _FILTER = Image.Resampling.BILINEAR
 
 
 def default_size(sizes: Sequence[tuple[int, int]], rules: Rules) -> tuple[int, int]:
-    """The (H, W) to train at, for images of these sizes: their usual one, scaled down so that no
-    side is over 64.
+    """The (H, W) to train at, for images of these sizes.
+
+    It is their usual size, scaled down so that no side is over 64.
     """
+
+    def by_area(size: tuple[int, int]) -> tuple[int, ...]:
+        return (size[0] * size[1], *size)
+
     counts = collections.Counter(sizes)
-    height, width = min(counts, key=lambda size: (-counts[size], size[0] * size[1], size))
-    if rules.takes_typical_size and 2 * counts[height, width] < len(sizes):
-        by_area = sorted(sizes, key=lambda size: (size[0] * size[1], size))
-        height, width = by_area[len(by_area) // 2]
+    height, width = min(counts, key=lambda size: (-counts[size], by_area(size)))
+    is_common = 2 * counts[height, width] >= len(sizes)
+    if rules.takes_typical_size and not is_common:
+        height, width = sorted(sizes, key=by_area)[len(sizes) // 2]
 
     scale = min(1.0, LARGEST_DEFAULT_SIDE / max(height, width))
     height, width = max(1, round(height * scale)), max(1, round(width * scale))
@@ -61,8 +66,9 @@ def _padded(image: Image.Image, width: int, height: int) -> Image.Image:
     # ImageOps.pad would round the short side of a very thin image down to nothing.
     scale = min(width / image.width, height / image.height)
     size = (max(1, round(scale * image.width)), max(1, round(scale * image.height)))
+    corner = ((width - size[0]) // 2, (height - size[1]) // 2)
     canvas = Image.new(image.mode, (width, height))
-    canvas.paste(image.resize(size, _FILTER), ((width - size[0]) // 2, (height - size[1]) // 2))
+    canvas.paste(image.resize(size, _FILTER), corner)
     return canvas
 
 
@@ -80,8 +86,6 @@ def centre_crop(images: Any, size: Sequence[int]) -> Any:
 
 
 def margins(picture: Sequence[int], canvas: Sequence[int]) -> list[tuple[int, int]]:
-    """How many rows and columns to add before and after a picture, so that it is centred on a
-    canvas.
-    """
+    """The rows and the columns to add before and after a picture, to centre it on a canvas."""
     spare = [max(0, canvas[axis] - picture[axis]) for axis in (0, 1)]
     return [(total // 2, total - total // 2) for total in spare]
