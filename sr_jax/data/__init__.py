@@ -34,9 +34,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`load` and `open_source` take a config, which this package knows nothing of.
+    """Gives `load` and `open_source`, because users look for them here.
 
-    Users look for them here.
+    They are defined elsewhere, since they take a config, which this package knows nothing of.
     """
     if name not in ("load", "open_source"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,11 +1,11 @@
-"""What makes two images the same for the purpose of testing: copies, variants, and images of one
-group.
+"""What makes two images the same in a test: being copies, variants, or of one group.
 
 All of it is kept as hashes, so that a record of a run's images shows neither their pixels nor their
 names.
 """
 
 import hashlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -41,12 +41,14 @@ _CHANGE = (
     r"aug|augment(?:ed|ation)?|flip(?:ped)?|[hv]flip|flip[hv]|mirror(?:ed)?|rot(?:ate|ated)?|copy"
 )
 _VARIANT_NAMES = (
-    # Roboflow
+    # Roboflow's names, such as cat7_jpg.rf.0a1b2c3d4e5f
     re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|tiff?|webp))?\.rf\.[0-9a-z]{8,}", re.IGNORECASE),
-    re.compile(r".*?_original_(.+)\.\w+_[0-9a-f-]{36}", re.IGNORECASE),  # Augmentor
+    # Augmentor's names
+    re.compile(r".*?_original_(.+)\.\w+_[0-9a-f-]{36}", re.IGNORECASE),
     # cat7_flip_rot90, cat7 - Copy (2)
     re.compile(rf"(.+?)(?:[ _-]+(?:{_CHANGE})[ _(-]*\d*\)?)+", re.IGNORECASE),
-    re.compile(rf"(?:copy of |(?:{_CHANGE})(?:[_-]?\d+)?[_-])(.+)", re.IGNORECASE),  # aug_3_cat7
+    # aug_3_cat7, Copy of cat7
+    re.compile(rf"(?:copy of |(?:{_CHANGE})(?:[_-]?\d+)?[_-])(.+)", re.IGNORECASE),
 )
 """In each pattern, the first group is the name of the picture that the file was made from."""
 
@@ -109,29 +111,28 @@ def identities_of(table: Table, classes: Sequence[str]) -> np.ndarray:
     images = table.images
 
     def stored_keys() -> np.ndarray:
-        return np.fromiter(
-            (image_key(image) for block in blocks(images) for image in block), np.uint64
-        )
+        every_image = itertools.chain.from_iterable(blocks(images))
+        return np.fromiter(map(image_key, every_image), np.uint64)
 
-    found = np.zeros(len(images), IDENTITY)
-    found["stored"] = remembered(images, "keys", stored_keys)
-    found["original"] = found["stored"] if table.keys is None else table.keys
+    identities = np.zeros(len(images), IDENTITY)
+    identities["stored"] = remembered(images, "keys", stored_keys)
+    identities["original"] = identities["stored"] if table.keys is None else table.keys
     if table.signatures is None:
-        found["signature"] = np.concatenate(
-            [near_copies.signatures(block) for block in blocks(images)]
-        )
+        signatures = [near_copies.signatures(block) for block in blocks(images)]
+        identities["signature"] = np.concatenate(signatures)
     else:
-        found["signature"] = table.signatures
+        identities["signature"] = table.signatures
     if table.groups is not None:
         groups, numbers = np.unique(table.groups, return_inverse=True)
-        found["group"] = np.array([group_key(group) for group in groups], np.uint64)[numbers]
+        group_keys = np.array([group_key(group) for group in groups], np.uint64)
+        identities["group"] = group_keys[numbers]
     if table.places is not None and table.places.dtype == object:  # The images are files.
         for row, (path, label) in enumerate(zip(table.places, table.labels, strict=True)):
             stem = PurePosixPath(path).stem
             original = original_name(stem)
-            found["origin"][row] = text_key("file", classes[label], original or stem)
-            found["is_variant"][row] = original is not None
-    return found
+            identities["origin"][row] = text_key("file", classes[label], original or stem)
+            identities["is_variant"][row] = original is not None
+    return identities
 
 
 def clusters_of(identities: np.ndarray, table: Table, rules: Rules) -> np.ndarray:
@@ -143,25 +144,25 @@ def clusters_of(identities: np.ndarray, table: Table, rules: Rules) -> np.ndarra
     pixel_keys = np.concatenate([identities["stored"], identities["original"]])
     links = [_sharing(pixel_keys, np.tile(rows, 2))]
     if table.groups is not None:
-        links.append(
-            _sharing(identities["group"] if rules.keeps_variants_together else table.groups, rows)
-        )
+        groups = identities["group"] if rules.keeps_variants_together else table.groups
+        links.append(_sharing(groups, rows))
     if rules.keeps_variants_together:
         # Files in different folders often share a name, which means nothing unless one is marked as
         # a variant.
         origins = identities["origin"]
         has_variants = np.isin(origins, origins[identities["is_variant"]])
         links.append(_sharing(origins[has_variants], rows[has_variants]))
+        near = near_copies.pairs(identities["signature"])
         # In a set of parts with and without a small defect, images of two classes may be nearly the
         # same.
-        near = near_copies.pairs(identities["signature"])
-        links.append(near[table.labels[near[:, 0]] == table.labels[near[:, 1]]])
+        is_of_one_class = table.labels[near[:, 0]] == table.labels[near[:, 1]]
+        links.append(near[is_of_one_class])
 
     starts, ends = np.concatenate(links).T
-    graph = scipy.sparse.coo_array(
-        (np.ones(len(starts), bool), (starts, ends)), shape=(len(rows), len(rows))
-    )
-    return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    edges = np.ones(len(starts), bool)
+    graph = scipy.sparse.coo_array((edges, (starts, ends)), shape=(len(rows), len(rows)))
+    _, clusters = scipy.sparse.csgraph.connected_components(graph, directed=False)
+    return clusters
 
 
 def _sharing(values: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 
 class Rules(NamedTuple):
-    """Each rule is on for a new run. A stored run keeps those that it began with, and so its images
-    and splits.
+    """Which rules are on. For a new run, all are.
+
+    A stored run keeps the rules that it began with, and so its images and splits.
 
     Attributes:
       version: is recorded as `DataInfo.split_rule`.

@@ -1,6 +1,4 @@
-"""Chooses rows of a table: a share to hold out, a sample, or an order in which the first rows are a
-fair sample.
-"""
+"""Chooses rows of a table: a share to hold out, a fold, a sample, or an order."""
 
 import collections
 import math
@@ -37,8 +35,9 @@ def epoch_order(examples: int, batch_size: int, seed: int, epoch: int) -> np.nda
 def hold_out(
     labels: np.ndarray, clusters: np.ndarray, wanted: np.ndarray, spare: np.ndarray
 ) -> np.ndarray:
-    """Holds out whole clusters, so that each class gives about the wanted number of images, and at
-    least one.
+    """Holds out whole clusters, so that each class gives about the wanted number of images.
+
+    Where the `spare` clusters allow it, each class gives at least one image.
 
     scikit-learn's `StratifiedGroupKFold` takes only shares of 1/k, and may draw another split in a
     later version.
@@ -66,9 +65,7 @@ def hold_out(
                 clusters_left[label] -= 1
 
     def change_of_error(label: int, count: int) -> float:
-        """How much further from its target a class is with `count` more images, relative to that
-        target.
-        """
+        """How much `count` more images add to a class's error, as a share of its target."""
         error = held[label] - targets[label]
         return (abs(error + count) - abs(error)) / targets[label]
 
@@ -84,13 +81,14 @@ def hold_out(
 
 
 def folds_of(labels: np.ndarray, clusters: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """Each image's fold, [N], from 0 to `count` − 1. A cluster stays whole, and each class is
-    spread evenly.
+    """Each image's fold, [N], from 0 to `count` − 1.
 
-    The cluster with the largest shares of its classes goes first, to the fold that has least of
-    those classes. The images' `keys` [N] break ties, so the folds depend neither on a seed nor on
-    the order of the files. Those of scikit-learn's `StratifiedGroupKFold` depend on the order, and
-    may change with its version.
+    A cluster stays whole, and each class is spread evenly. The cluster with the largest shares of
+    its classes goes first, to the fold that has least of those classes.
+
+    The images' `keys` [N] break ties, so the folds depend neither on a seed nor on the order of the
+    files. Those of scikit-learn's `StratifiedGroupKFold` depend on the order, and may change with
+    its version.
     """
     order = np.argsort(keys, kind="stable")
     contents = _contents(labels[order], clusters[order])
@@ -98,18 +96,21 @@ def folds_of(labels: np.ndarray, clusters: np.ndarray, keys: np.ndarray, count: 
 
     def overlap(counts: _Counts, others: _Counts) -> float:
         """Σ over the classes of the product of the two shares of that class."""
-        return math.fsum(n * others[label] / class_sizes[label] ** 2 for label, n in counts.items())
+        return math.fsum(
+            images * others[label] / class_sizes[label] ** 2 for label, images in counts.items()
+        )
+
+    def size_of(cluster: int) -> float:
+        return overlap(contents[cluster], contents[cluster])
 
     in_fold: list[_Counts] = [collections.Counter() for _ in range(count)]
     fold_sizes = [0] * count
     fold_of_cluster = np.zeros(clusters.max() + 1, int)
-    for cluster in sorted(
-        contents, key=lambda cluster: -overlap(contents[cluster], contents[cluster])
-    ):
+    for cluster in sorted(contents, key=size_of, reverse=True):
         counts = contents[cluster]
-        _, _, fold = min(
-            (overlap(counts, in_fold[fold]), fold_sizes[fold], fold) for fold in range(count)
-        )
+        overlaps = [overlap(counts, others) for others in in_fold]
+        # A tie goes to the smallest fold, and then to the first.
+        _, _, fold = min(zip(overlaps, fold_sizes, range(count), strict=True))
         fold_of_cluster[cluster] = fold
         in_fold[fold].update(counts)
         fold_sizes[fold] += counts.total()
@@ -128,11 +129,10 @@ def _contents(labels: np.ndarray, clusters: np.ndarray) -> dict[int, _Counts]:
 
 
 def fair_order(labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """An order of the rows in which the first N, for every N, are a random sample in the classes'
-    proportions.
+    """An order of the rows in which the first N, for every N, are a fair sample.
 
-    The images' `keys` [N] shuffle each class, so the order depends neither on the seed nor on the
-    order of the files.
+    That is a random sample in the classes' proportions. The images' `keys` [N] shuffle each class,
+    so the order depends neither on the seed nor on the order of the files.
     """
     by_class = np.lexsort((keys, labels))
     _, sizes = np.unique(labels, return_counts=True)
@@ -164,8 +164,9 @@ def choose_rows(
     if sample is not None and sample < len(labels):
         return _stratified(labels, sample, seed)
     rows = np.arange(len(labels))[:limit]
-    kept, classes = len(np.unique(labels[rows])), len(np.unique(labels))
-    # Only splits that keep the order of their files can be.
+    kept = len(np.unique(labels[rows]))
+    classes = len(np.unique(labels))
+    # Only a split that keeps the order of its files can be sorted by class.
     is_sorted = (np.diff(labels) >= 0).all()
     if is_sorted and kept < min(classes, len(rows)):
         console.warn(
@@ -177,8 +178,10 @@ def choose_rows(
 
 
 def _stratified(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each class gets the whole part of its share, and the classes with the largest remainders get
-    one row more.
+    """`count` random rows in the classes' proportions, in ascending order.
+
+    Each class gets the whole part of its share, and the classes with the largest remainders get one
+    row more.
     """
     random = np.random.RandomState((seed, SAMPLE))
     shuffled = random.permutation(len(labels))

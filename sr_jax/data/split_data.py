@@ -57,7 +57,8 @@ def split_source(source: Source, splitter: Splitter, earlier: TrainedImages) -> 
 
     No held-out split has an image that is in `earlier.inherited`.
     """
-    table, info = source.read(), source.info
+    table = source.read()
+    info = source.info
     identities = identity.identities_of(table, info.classes)
     division = splitter.split(table, identities, earlier.inherited)
     for name, count in division.left_out.items():
@@ -66,14 +67,16 @@ def split_source(source: Source, splitter: Splitter, earlier: TrainedImages) -> 
             "seen them."
         )
 
-    of_table = Details(identities, table.names(is_pooled=bool(splitter.folds)), division.clusters)
-    examples, details = {}, {}
+    names = table.names(is_pooled=bool(splitter.folds))
+    all_details = Details(identities, names, division.clusters)
+    examples = {}
+    details = {}
     for name, rows in division.rows.items():
         images = select(table.images, rows)
         if name != "train":  # Augmentation crops the training images.
             images = centre_crop(images, info.shape)
         examples[name] = Examples(images, table.labels[rows])
-        details[name] = of_table.take(rows)
+        details[name] = all_details.take(rows)
 
     if not info.mean:  # Only a built-in set can come with its statistics.
         levels = remembered(table.images, "levels", lambda: _levels(table.images))
@@ -90,7 +93,7 @@ def split_source(source: Source, splitter: Splitter, earlier: TrainedImages) -> 
         split_rule=splitter.rules.version,
         seen=dict(division.left_out),
         examples={name: len(rows) for name, rows in division.rows.items()},
-        fingerprints={name: fingerprint(*some) for name, some in examples.items()},
+        fingerprints={name: fingerprint(*split) for name, split in examples.items()},
     )
     trained = earlier._replace(own=Known.of(details["train"].identities))
     return SplitData(info, examples, details, trained)
@@ -99,7 +102,8 @@ def split_source(source: Source, splitter: Splitter, earlier: TrainedImages) -> 
 def as_test_set(table: Table, name: str, info: DataInfo, trained: TrainedImages) -> SplitData:
     """A whole table as the only split, `name`, for a model whose data had `info`."""
     identities = identity.identities_of(table, info.classes)
-    details = Details(identities, table.names(), identity.clusters_of(identities, table, CURRENT))
+    clusters = identity.clusters_of(identities, table, CURRENT)
+    details = Details(identities, table.names(), clusters)
     order = sampling.fair_order(table.labels, identities["original"])
     examples = Examples(table.images, table.labels).take(order)
     info = dataclasses.replace(
@@ -116,23 +120,26 @@ def without_trained(
     data: SplitData, trained: TrainedImages, published: Collection[str] = ()
 ) -> SplitData:
     """`data`, where no split but `train` has an image that the weights have `trained` on.
-    `info.seen` counts those.
 
-    The `published` splits of a built-in set keep any copies of their own training images, as
-    published figures do.
+    `info.seen` counts the images that are left out. The `published` splits of a built-in set keep
+    any copies of their own training images, as published figures do.
     """
-    splits, details, counts = dict(data.splits), dict(data.details), dict(data.info.seen)
+    splits = dict(data.splits)
+    details = dict(data.details)
+    counts = dict(data.info.seen)
     for name in splits.keys() - {"train"}:
         identities, _, clusters = details[name]
         if name in published:
             is_seen = trained.inherited.has_copy_of(identities)
         else:
-            is_seen = np.isin(clusters, clusters[trained.everything.has_relative_of(identities)])
+            has_relative = trained.everything.has_relative_of(identities)
+            is_seen = np.isin(clusters, clusters[has_relative])
         if is_seen.any():
             splits[name] = splits[name].take(~is_seen)
             details[name] = details[name].take(~is_seen)
         count = (counts.get(name) or 0) + int(is_seen.sum())
-        counts[name] = count if count or trained.is_complete else None
+        is_unknown = count == 0 and not trained.is_complete
+        counts[name] = None if is_unknown else count
     return SplitData(dataclasses.replace(data.info, seen=counts), splits, details, data.trained)
 
 
@@ -164,18 +171,17 @@ _SUM, _SUM_OF_SQUARES, _HIGHEST = range(3)
 
 
 def _levels(images: np.ndarray) -> np.ndarray:
-    """int64 [N, 3, C]: for each channel of each image, the sum, the sum of squares and the highest
-    of its values.
-    """
+    """int64 [N, 3, C]: the sum, sum of squares and highest value of each image's channels."""
 
     def total(values: np.ndarray) -> np.ndarray:
-        # Reducing over the rows first is many times faster. A side of 1,024 cannot overflow 32
-        # bits.
+        # Reducing over the rows first is many times faster, and a sum over 1,024 rows cannot
+        # overflow 32 bits.
         return values.sum(axis=1, dtype=np.uint32).sum(axis=1, dtype=np.int64)
 
     def of_block(block: np.ndarray) -> np.ndarray:
         squares = np.square(block, dtype=np.uint16)
-        return np.stack([total(block), total(squares), block.max(axis=1).max(axis=1)], axis=1)
+        highest = block.max(axis=1).max(axis=1)
+        return np.stack([total(block), total(squares), highest], axis=1)
 
     return np.concatenate([of_block(block) for block in blocks(images)])
 

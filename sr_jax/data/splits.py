@@ -1,5 +1,6 @@
-"""Decides which rows of a table a run trains on, and which it holds out. docs/data.md gives the
-rule.
+"""Decides which rows of a table a run trains on, and which it holds out.
+
+docs/data.md gives the rule.
 """
 
 import dataclasses
@@ -60,8 +61,9 @@ class _Columns(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """The settings for splitting. Each attribute is the `data.` field of its name, except these
-    three.
+    """The settings for splitting.
+
+    Each attribute is the `data.` field of its name, except for the three below.
 
     Attributes:
       seed: the run's.
@@ -87,9 +89,7 @@ class Splitter:
         return ("test",) if self.viewpoints == "all" else ("test_familiar", "test_novel")
 
     def training_examples(self, info: DataInfo) -> int:
-        """About how many examples will be left for training, from a source that has not been read
-        yet.
-        """
+        """About how many examples will be left for training, before the source is read."""
         given = info.examples
         if self.folds:
             count: float = round(sum(given.values()) * (1 - 1 / self.folds))
@@ -97,7 +97,9 @@ class Splitter:
             count = given["train"]
         else:
             count = given["train"] * (1 - self.test_fraction)
-        count = min(count, self.limit or self.sample or count)
+        limit = self.limit or self.sample
+        if limit:
+            count = min(count, limit)
         if self.viewpoints != "all":
             count /= 3
         if self.folds or "validation" not in given:
@@ -110,7 +112,9 @@ class Splitter:
         No image that is `inherited` is held out.
         """
         if not self.rules.keeps_copies_together:
-            table, inherited = table._replace(groups=None), Known()
+            table = table._replace(groups=None)
+            inherited = Known()
+        has_groups = table.groups is not None
         is_fair = bool(self.folds) or (self.rules.keeps_copies_together and not self.is_published)
         columns = self._columns(table, identities, inherited, is_fair)
 
@@ -126,31 +130,30 @@ class Splitter:
 
         before_validation = rows["train"]
         if draws_validation:
-            rows |= self._validation(
-                rows["train"], columns, is_stratified=is_fair or table.groups is not None
-            )
-        rows = self._without_empty_splits(
-            rows, columns, draws_validation, has_groups=table.groups is not None
-        )
+            rows |= self._validation(rows["train"], columns, is_stratified=is_fair or has_groups)
+        rows = self._without_empty_splits(rows, columns, draws_validation, has_groups)
         return Division(rows, before_validation, left_out, columns.clusters)
 
     def _columns(
         self, table: Table, identities: np.ndarray, inherited: Known, is_fair: bool
     ) -> _Columns:
-        # Published figures count an image that resembles a training image, so ours do too.
-        rules = (
-            self.rules._replace(keeps_variants_together=False) if self.is_published else self.rules
-        )
+        rules = self.rules
+        if self.is_published:
+            # Published figures count an image that resembles a training image, so ours do too.
+            rules = rules._replace(keeps_variants_together=False)
+
         if is_fair:
             clusters = identity.clusters_of(identities, table, rules)
         elif table.groups is not None:
             clusters = table.groups
         else:
             clusters = np.arange(len(identities))
-        is_known = (
-            inherited.has_relative_of if rules.keeps_variants_together else inherited.has_copy_of
-        )
-        is_free = ~np.isin(clusters, clusters[is_known(identities)])
+
+        if rules.keeps_variants_together:
+            is_known = inherited.has_relative_of(identities)
+        else:
+            is_known = inherited.has_copy_of(identities)
+        is_free = ~np.isin(clusters, clusters[is_known])
         return _Columns(table.labels, clusters, identities["original"], is_free)
 
     def _by_fold(self, table: Table, columns: _Columns, folds: int) -> np.ndarray:
@@ -174,9 +177,9 @@ class Splitter:
         """Splits that share no cluster, in an order whose first rows are a fair sample."""
         rows = _without_overlap(rows, columns.clusters)
         if "test" not in rows:
-            later_share = (
-                self.validation_fraction * (1 - self.test_fraction) if draws_validation else 0
-            )
+            later_share = 0.0
+            if draws_validation:
+                later_share = self.validation_fraction * (1 - self.test_fraction)
             rows |= self._test_split(rows["train"], columns, later_share)
         for name in rows:
             if name != "train" or self.limit:  # Each epoch shuffles the training images anyway.
@@ -190,19 +193,20 @@ class Splitter:
         return self._limited(rows, columns.labels)
 
     def _test_split(self, train: np.ndarray, columns: _Columns, later_share: float) -> Rows:
-        is_held = self._stratified(
-            columns.take(train), sampling.TEST, self.test_fraction, later_share
-        )
+        """Divides the rows `train` into a training and a test split."""
+        candidates = columns.take(train)
+        is_held = self._stratified(candidates, sampling.TEST, self.test_fraction, later_share)
         return {"train": train[~is_held], "test": train[is_held]}
 
     def _validation(self, train: np.ndarray, columns: _Columns, is_stratified: bool) -> Rows:
+        """Divides the rows `train` into a training and a validation split."""
         if is_stratified:
-            is_held = self._stratified(
-                columns.take(train), sampling.VALIDATION, self.validation_fraction
-            )
+            candidates = columns.take(train)
+            is_held = self._stratified(candidates, sampling.VALIDATION, self.validation_fraction)
             return {"train": train[~is_held], "validation": _in_fair_order(train[is_held], columns)}
         order = sampling.permutation(len(train), self.seed, sampling.VALIDATION)
-        free = order[columns.is_free[train][order]]
+        is_free = columns.is_free[train]
+        free = order[is_free[order]]
         count = max(1, round(self.validation_fraction * len(train)))
         is_held = np.isin(np.arange(len(train)), free[:count])
         return {"train": train[~is_held], "validation": train[is_held]}
@@ -212,48 +216,42 @@ class Splitter:
     ) -> np.ndarray:
         """bool [N]: `share` of each class, from the free images.
 
-        It leaves some for training and for a later split.
+        It leaves some for training, and for a later split that is to take `later_share`.
         """
         classes = int(columns.labels.max(initial=0)) + 1
         free = columns.take(columns.is_free)
 
         # Where few images are free, this split and the later one divide them.
         wanted = np.rint(share * np.bincount(columns.labels, minlength=classes))
-        affordable = np.rint(
-            np.bincount(free.labels, minlength=classes) * share / (share + later_share)
-        )
+        free_images = np.bincount(free.labels, minlength=classes)
+        affordable = np.rint(free_images * share / (share + later_share))
         wanted = np.minimum(wanted, affordable).clip(1)
 
         # Training keeps a cluster of each class, and so does the later split, if the class has
         # enough.
-        spare = np.minimum(
-            _clusters_per_class(free, classes), _clusters_per_class(columns, classes) - 1
-        )
+        free_clusters = _clusters_per_class(free, classes)
+        all_clusters = _clusters_per_class(columns, classes)
+        spare = np.minimum(free_clusters, all_clusters - 1)
         if later_share:
-            spare -= spare > 1
+            spare[spare > 1] -= 1
 
         order = sampling.permutation(len(columns.labels), self.seed, stream)
         order = order[columns.is_free[order]]
         is_held = np.zeros(len(columns.labels), bool)
-        is_held[order] = sampling.hold_out(
-            columns.labels[order], columns.clusters[order], wanted, spare
-        )
+        shuffled = columns.take(order)
+        is_held[order] = sampling.hold_out(shuffled.labels, shuffled.clusters, wanted, spare)
         return is_held
 
     def _limited(self, rows: Rows, labels: np.ndarray) -> Rows:
         """What `limit` or `sample` leaves of each split."""
         limited = {}
-        for name, some in rows.items():
+        for name, split in rows.items():
             seed = self.seed if name == "train" else 0  # Every seed is tested on the same sample.
+            what = f"the {name} split"
             chosen = sampling.choose_rows(
-                labels[some],
-                self.limit,
-                self.sample,
-                seed,
-                prefix="data.",
-                what=f"the {name} split",
+                labels[split], self.limit, self.sample, seed, prefix="data.", what=what
             )
-            limited[name] = some[chosen]
+            limited[name] = split[chosen]
         return limited
 
     def _without_empty_splits(
@@ -278,28 +276,28 @@ class Splitter:
                 f"The {empty[0]} split has no examples. {cause} {self._advice(draws_validation)}"
             )
         console.warn(f"there is no validation split, so the last epoch is reported. {cause}")
-        return {name: some for name, some in rows.items() if name != "validation"}
+        return {name: split for name, split in rows.items() if name != "validation"}
 
     def _advice(self, draws_validation: bool) -> str:
-        is_set = {
-            "limit": self.limit,
-            "sample": self.sample,
-            "viewpoints": self.viewpoints != "all",
-        }
-        remedies = [
-            "Give more data",
-            *(f"change data.{field}" for field in is_set if is_set[field]),
-        ]
+        remedies = ["Give more data"]
+        if self.limit:
+            remedies.append("change data.limit")
+        if self.sample:
+            remedies.append("change data.sample")
+        if self.viewpoints != "all":
+            remedies.append("change data.viewpoints")
         if draws_validation:
             remedies.append("set data.validation_fraction=0")
         return ", or ".join(remedies) + "."
 
 
 def _given_splits(splits: np.ndarray, is_free: np.ndarray) -> tuple[Rows, dict[str, int]]:
-    """The rows of the table's own splits, and the number that each held-out one loses because they
-    are not free.
+    """The rows of the table's own splits, and the number that each one loses.
+
+    A held-out split loses the rows that are not free.
     """
-    rows, left_out = {}, {}
+    rows = {}
+    left_out = {}
     for name in SPLITS:
         given = np.flatnonzero(splits == name)
         if not len(given):
@@ -311,7 +309,8 @@ def _given_splits(splits: np.ndarray, is_free: np.ndarray) -> tuple[Rows, dict[s
 
 
 def _clusters_per_class(columns: _Columns, classes: int) -> np.ndarray:
-    labels, _ = np.unique(np.stack([columns.labels, columns.clusters]), axis=1)
+    pairs = np.stack([columns.labels, columns.clusters])
+    labels, _ = np.unique(pairs, axis=1)
     return np.bincount(labels, minlength=classes)
 
 
@@ -320,8 +319,9 @@ def _in_fair_order(rows: np.ndarray, columns: _Columns) -> np.ndarray:
 
 
 def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
-    """The user's splits, where a cluster that is in several stays only in the test set, or else in
-    validation.
+    """The user's splits, where each cluster is in only one.
+
+    A cluster that is in several stays in the test split, or else in the validation split.
     """
     rows = dict(rows)
     for keeper, loser in (("test", "train"), ("test", "validation"), ("validation", "train")):
@@ -338,6 +338,7 @@ def _without_overlap(rows: Rows, clusters: np.ndarray) -> Rows:
 
 
 def _by_viewpoint(rows: Rows, views: np.ndarray, experiment: str) -> Rows:
+    """Keeps only the familiar views for training, and divides the test split by its views."""
     column = list(FAMILIAR).index(experiment)
     is_familiar = np.isin(views[:, column], FAMILIAR[experiment])
     train, test = rows["train"], rows["test"]

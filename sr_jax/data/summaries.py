@@ -16,8 +16,9 @@ _DARKEST_WHITE = 32
 
 
 def summary(dataset: Dataset) -> str:
-    """A table of the images in each class and split. Of many classes, it shows the rarest and the
-    commonest.
+    """A table of the number of images in each class and split.
+
+    If the classes are many, it shows the rarest and the commonest.
 
     Example:
       >>> from sr_jax import config, data
@@ -55,8 +56,9 @@ def summary(dataset: Dataset) -> str:
 def warn_of_training_images(
     train: Examples, keys: np.ndarray, brightest: int, classes: tuple[str, ...]
 ) -> None:
-    """Warns of signs that the training images, whose `keys` are [N], are not what the user meant to
-    give.
+    """Warns of signs that the training images are not what the user meant to give.
+
+    `keys` [N] are those of the images' pixels, and `brightest` is their highest value.
     """
     if len(keys) > 1 and len(np.unique(keys)) == 1:
         console.warn(

@@ -32,8 +32,11 @@ class Known(NamedTuple):
             [identities["stored"], identities["original"], identities["origin"], as_variants]
         )
         no_key = np.array([NO_KEY], np.uint64)
-        groups = np.setdiff1d(identities["group"], no_key)
-        return cls(np.setdiff1d(keys, no_key), groups, np.unique(identities["signature"], axis=0))
+        return cls(
+            keys=np.setdiff1d(keys, no_key),
+            groups=np.setdiff1d(identities["group"], no_key),
+            signatures=np.unique(identities["signature"], axis=0),
+        )
 
     @property
     def has_only_keys(self) -> bool:
@@ -42,9 +45,10 @@ class Known(NamedTuple):
 
     def union(self, other: "Known") -> "Known":
         """The images that are in either set."""
-        signatures = np.unique(np.concatenate([self.signatures, other.signatures]), axis=0)
         return Known(
-            np.union1d(self.keys, other.keys), np.union1d(self.groups, other.groups), signatures
+            keys=np.union1d(self.keys, other.keys),
+            groups=np.union1d(self.groups, other.groups),
+            signatures=np.unique(np.concatenate([self.signatures, other.signatures]), axis=0),
         )
 
     def has_copy_of(self, identities: np.ndarray) -> np.ndarray:
@@ -52,9 +56,7 @@ class Known(NamedTuple):
         return np.isin(identities["stored"], self.keys) | np.isin(identities["original"], self.keys)
 
     def has_relative_of(self, identities: np.ndarray) -> np.ndarray:
-        """bool [N]: whether the set has a copy, a near copy, a variant, or another image of the
-        same group.
-        """
+        """bool [N]: whether the set has a copy, near copy or variant, or an image of its group."""
         origins = np.where(identities["is_variant"], identities["origin"], ~identities["origin"])
         return (
             self.has_copy_of(identities)

@@ -68,10 +68,10 @@ class DataInfo:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "DataInfo":
         """Undoes `dataclasses.asdict` and JSON."""
-        fields: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in values.items()
-        }
+        fields = dict(values)
+        for name, value in values.items():
+            if isinstance(value, list):
+                fields[name] = tuple(value)
         return cls(**fields)
 
     @property
@@ -82,8 +82,9 @@ class DataInfo:
 
 
 class Table(NamedTuple):
-    """What every reader gives: one row for each image. Within a split, the rows are in the order of
-    the files.
+    """What every reader gives: one row for each image.
+
+    Within a split, the rows are in the order of the files.
 
     Attributes:
       images: uint8 [N, H, W, C].
@@ -117,7 +118,7 @@ class Table(NamedTuple):
     def names(self, is_pooled: bool = False) -> np.ndarray:
         """[N]: each image's place, or else its index in its split.
 
-        If the splits are pooled, its index in the table.
+        If the splits are pooled, the index is that in the whole table.
         """
         if self.places is not None:
             return self.places
