@@ -1,4 +1,6 @@
-"""Other frameworks: a model as a PyTorch module, ONNX, safetensors or StableHLO, and the authors'
+"""Works with other frameworks.
+
+It turns a model into a PyTorch module, ONNX, safetensors or StableHLO, and reads the authors'
 PyTorch checkpoints.
 """
 

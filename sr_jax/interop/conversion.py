@@ -65,14 +65,10 @@ def to_safetensors(model: Model) -> bytes:
       >>> arrays["params/backbone/stem/kernel"].shape
       (3, 3, 3, 16)
     """
-    arrays = {
-        name: np.array(x, order="C") for name, x in flatten_dict(model.variables, sep="/").items()
-    }
-    fields = [
-        field.name
-        for field in dataclasses.fields(model.network)
-        if field.name not in ("parent", "name")
-    ]
+    variables = flatten_dict(model.variables, sep="/")
+    arrays = {name: np.array(value, order="C") for name, value in variables.items()}
+    all_fields = dataclasses.fields(model.network)
+    fields = [field.name for field in all_fields if field.name not in ("parent", "name")]
     described = {
         "network": {name: getattr(model.network, name) for name in fields},
         "image_shape": model.image_shape,
@@ -87,8 +83,9 @@ def _as_json(value: Any) -> Any:
 
 
 def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
-    """The model with its weights as a serialised `jax.export.Exported`, which runs without this
-    package.
+    """The model with its weights as a serialised `jax.export.Exported`.
+
+    It runs without this package.
 
     Args:
       model: from `sr_jax.load`.
@@ -109,12 +106,10 @@ def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
         raise UserError(
             f"StableHLO's platforms are among {', '.join(_PLATFORMS)}, not {list(platforms)}."
         )
-    # Pallas kernels are outside StableHLO's promise of compatibility.
-    network = (
-        model.network
-        if model.network.implementation == "plain"
-        else model.network.clone(implementation="fast")
-    )
+    network = model.network
+    if network.implementation != "plain":
+        # Pallas kernels are outside StableHLO's promise of compatibility.
+        network = network.clone(implementation="fast")
     variables = jax.device_get(model.variables)
 
     def arranged_for(platform: str, variables: PyTree, images: Array) -> Any:
@@ -122,18 +117,17 @@ def to_stablehlo(model: Model, platforms: Sequence[str] = _PLATFORMS) -> bytes:
             return network.apply(variables, images)
 
     def log_probabilities(images: Array) -> Array:
-        on_cpu, on_accelerator = (
-            functools.partial(arranged_for, platform) for platform in ("cpu", "gpu")
-        )
+        on_cpu = functools.partial(arranged_for, "cpu")
+        on_accelerator = functools.partial(arranged_for, "gpu")
         return lax.platform_dependent(variables, images, cpu=on_cpu, default=on_accelerator)
 
     def one_at_a_time(images: Array) -> Array:
         return lax.map(lambda image: log_probabilities(image[None])[0], images)
 
-    images = jax.ShapeDtypeStruct(
-        (*jax.export.symbolic_shape("batch"), *model.image_shape), jnp.float32
-    )
-    export = functools.partial(jax.export.export, platforms=tuple(dict.fromkeys(platforms)))
+    (batch,) = jax.export.symbolic_shape("batch")
+    images = jax.ShapeDtypeStruct((batch, *model.image_shape), jnp.float32)
+    distinct_platforms = tuple(dict.fromkeys(platforms))
+    export = functools.partial(jax.export.export, platforms=distinct_platforms)
     with _without_source_paths():
         try:
             exported = export(jax.jit(log_probabilities))(images)
@@ -204,5 +198,10 @@ def convert(
     model = loading.open_model(run, changes or {})
     content = _FORMATS[to](model, **options)
     storage.write(target, content)
-    described = {"image_shape": list(model.image_shape), "classes": list(model.classes)}
-    return {"file": str(target), "format": to, "bytes": len(content), **described}
+    return {
+        "file": str(target),
+        "format": to,
+        "bytes": len(content),
+        "image_shape": list(model.image_shape),
+        "classes": list(model.classes),
+    }

@@ -29,25 +29,11 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
 
     For the paper's data sets, it needs no data.
     """
-    config, run = resolve(config), Run(workdir)
+    config = resolve(config)
+    run = Run(workdir)
     unused_fields.check(config)
-    if parts.is_timm(config.model.backbone):
-        raise UserError(
-            "`import` reads checkpoints of the authors' code, and that has none of timm's "
-            "backbones."
-        )
-    if config.model.layers:
-        raise UserError(
-            "`import` reads the authors' ResNets and their 7-layer CNN, which need no model.layers."
-        )
-    state = {
-        name: value.astype(np.float32) for name, value in torch_file.read_state(Path(file)).items()
-    }
-    broken = [name for name, value in state.items() if not np.isfinite(value).all()]
-    if broken:
-        raise UserError(
-            f"{file} has values that are not finite in {broken[0]}: that training had diverged."
-        )
+    _require_authors_network(config)
+    state = _finite_state(file)
 
     info = dataset.with_given_statistics(config, _data_info(config))
     stride = weights.first_stride(state, network_of(config, info), info.shape)
@@ -67,9 +53,7 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     parameters, multiply_adds = cost.size(network_of(config, info), info.shape)
     size = {"parameters": parameters, "flops_per_image": 2 * multiply_adds}
     with run.lock():
-        if run.exists() and (
-            run.status()["state"] != "imported" or checkpoints.epochs(run.checkpoints)
-        ):
+        if _holds_a_run(run):
             require_same_config(run, config)
             if run.status().get("weights") != fingerprint:
                 raise UserError(f"{run.path} already holds another run. Choose another --workdir.")
@@ -80,8 +64,42 @@ def import_checkpoint(file: storage.PathLike, config: Config, workdir: storage.P
     return {"workdir": str(run.path), "parameters": parameters}
 
 
+def _require_authors_network(config: Config) -> None:
+    if parts.is_timm(config.model.backbone):
+        raise UserError(
+            "`import` reads checkpoints of the authors' code, and that has none of timm's "
+            "backbones."
+        )
+    if config.model.layers:
+        raise UserError(
+            "`import` reads the authors' ResNets and their 7-layer CNN, which need no model.layers."
+        )
+
+
+def _finite_state(file: storage.PathLike) -> weights.State:
+    """A checkpoint's arrays as float32. It refuses any that are not finite."""
+    stored = torch_file.read_state(Path(file))
+    state = {name: value.astype(np.float32) for name, value in stored.items()}
+    for name, value in state.items():
+        if not np.isfinite(value).all():
+            raise UserError(
+                f"{file} has values that are not finite in {name}: that training had diverged."
+            )
+    return state
+
+
+def _holds_a_run(run: Run) -> bool:
+    """Whether the folder has a run, other than an import that stopped before saving its weights."""
+    if not run.exists():
+        return False
+    return run.status()["state"] != "imported" or bool(checkpoints.epochs(run.checkpoints))
+
+
 def _data_info(config: Config) -> DataInfo:
-    """The paper's data sets come with their statistics, so they need not be read."""
+    """What the run records of its data.
+
+    The paper's data sets come with their statistics, so they need not be read.
+    """
     if config.data.name in SETS and SETS[config.data.name].info.mean:
         return dataset.open_source(config).info
     return dataset.load(config).info

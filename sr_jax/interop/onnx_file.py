@@ -49,12 +49,12 @@ def to_onnx(model: Model) -> bytes:
     network = model.network.clone(implementation="plain", dtype="float32", precision="default")
     variables = jax.device_get(model.variables)
 
-    full = jnp.full
+    original_full = jnp.full
 
     def log_probabilities(images: Array) -> Any:
         # While it traces, jax2onnx replaces jnp.full by a function that refuses a symbolic batch.
         with (
-            mock.patch.object(jnp, "full", full),
+            mock.patch.object(jnp, "full", original_full),
             mock.patch.object(kernels, "max_pool", _max_pool),
         ):
             return network.apply(variables, images)
@@ -71,7 +71,8 @@ def to_onnx(model: Model) -> bytes:
         onnx.helper.set_model_props(converted, _metadata(model))
         content = bytes(converted.SerializeToString())
         _require_same_scores(content, log_probabilities, model.image_shape)
-    except Exception as error:  # The user's own parts may use anything.
+    except Exception as error:
+        # The user's own parts may use anything.
         reason = phrases.first_line(error).rstrip(".")
         raise UserError(
             f"This model cannot be written as ONNX: {reason}. Try --to=stablehlo."
@@ -112,5 +113,5 @@ def _require_same_scores(
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     (actual,) = session.run(None, {"images": images})
     difference = np.abs(np.exp(actual) - np.exp(expected)).max()
-    if not difference <= _TOLERANCE:
+    if not difference <= _TOLERANCE:  # Written so, it refuses a NaN too.
         raise ValueError(f"ONNX Runtime's probabilities differ from JAX's by {difference:.2g}.")

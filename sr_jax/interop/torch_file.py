@@ -1,5 +1,6 @@
-"""Reads what `torch.save` writes, in either format, without PyTorch and without running code from
-the file.
+"""Reads what `torch.save` writes, in either format.
+
+It needs no PyTorch, and runs no code from the file.
 """
 
 import dataclasses
@@ -47,34 +48,36 @@ class _Tensor:
 
     def array(self) -> np.ndarray:
         values = np.frombuffer(self.storage.data, self.storage.dtype)
-        last = self.offset + sum(
-            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
-        )
-        if min(self.offset, *self.shape, *self.strides, 0) < 0 or max(
-            last + 1, math.prod(self.shape)
-        ) > len(values):
+        axes = zip(self.shape, self.strides, strict=True)
+        last = self.offset + sum((size - 1) * stride for size, stride in axes)
+        has_negative = any(number < 0 for number in (self.offset, *self.shape, *self.strides))
+        if has_negative or max(last + 1, math.prod(self.shape)) > len(values):
             raise ValueError("a tensor reaches outside its storage")
         strides = [stride * values.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(values[self.offset :], self.shape, strides).copy()
 
 
+def _rebuild_tensor(
+    storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
+) -> _Tensor:
+    return _Tensor(storage, offset, shape, strides)
+
+
 _ALLOWED = {
     **pickles.PLAIN_DATA,
     **{f"torch.{name}Storage": np.dtype(dtype).name for name, dtype in _STORAGE_TYPES.items()},
-    "torch._utils._rebuild_tensor_v2": lambda storage, offset, shape, strides, *_: _Tensor(
-        storage, offset, shape, strides
-    ),
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     # These occur beside the weights: a scheduler's milestones, and an accuracy that is a NumPy
     # number.
     "collections.Counter": pickles.Inert,
     "collections.defaultdict": pickles.Inert,
-    **{
-        f"{module}.{name}": pickles.Inert
-        for module in ("builtins", "__builtin__")
-        for name in ("dict", "set")
-    },
-    **{f"numpy.{core}.multiarray.scalar": pickles.Inert for core in ("core", "_core")},
+    "builtins.dict": pickles.Inert,
+    "builtins.set": pickles.Inert,
+    "__builtin__.dict": pickles.Inert,
+    "__builtin__.set": pickles.Inert,
+    "numpy.core.multiarray.scalar": pickles.Inert,
+    "numpy._core.multiarray.scalar": pickles.Inert,
 }
 
 
@@ -99,11 +102,11 @@ def read_state(path: Path) -> dict[str, np.ndarray]:
         content = _read_zip(data) if data[:2] == b"PK" else _read_legacy(io.BytesIO(data))
         state = content.get("model_state", content)
         if not state or not all(isinstance(value, _Tensor) for value in state.values()):
-            raise ValueError(
-                f"it has no model_state of tensors, only {', '.join(map(str, list(content)[:8]))}"
-            )
+            first_keys = ", ".join(str(key) for key in list(content)[:8])
+            raise ValueError(f"it has no model_state of tensors, only {first_keys}")
         return {name.removeprefix("module."): tensor.array() for name, tensor in state.items()}
-    except Exception as error:  # Damaged bytes make an unpickler raise anything.
+    except Exception as error:
+        # Damaged bytes make an unpickler raise anything.
         raise UserError(
             f"{path} cannot be read as a PyTorch checkpoint: {error or type(error).__name__}."
         ) from error
@@ -113,10 +116,8 @@ def _read_zip(data: bytes) -> Any:
     storages: dict[str, _Storage] = {}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         root = archive.namelist()[0].partition("/")[0]
-        if (
-            f"{root}/byteorder" in archive.namelist()
-            and archive.read(f"{root}/byteorder") != b"little"
-        ):
+        byte_order = f"{root}/byteorder"
+        if byte_order in archive.namelist() and archive.read(byte_order) != b"little":
             raise ValueError("it was written on a big-endian machine")
         content = _Reader(io.BytesIO(archive.read(f"{root}/data.pkl")), storages).load()
         for key, storage in storages.items():
@@ -125,16 +126,26 @@ def _read_zip(data: bytes) -> Any:
 
 
 def _read_legacy(file: IO[bytes]) -> Any:
-    """Five pickles (magic, protocol, system, content, storage keys), then each storage after its
-    length.
+    """Reads the older format: five pickles, and then each storage after its length.
+
+    The pickles hold a magic number, the protocol, the system, the content and the storages' keys.
     """
     storages: dict[str, _Storage] = {}
-    if _Reader(file, storages).load() != _LEGACY_MAGIC:
+
+    def next_pickle() -> Any:
+        return _Reader(file, storages).load()
+
+    if next_pickle() != _LEGACY_MAGIC:
         raise ValueError("it does not start as one")
-    _, _, content, keys = (_Reader(file, storages).load() for _ in range(4))
+    _protocol = next_pickle()
+    _system = next_pickle()
+    content = next_pickle()
+    keys = next_pickle()
     for key in keys:
-        size = struct.unpack("<q", file.read(8))[0] * storages[key].dtype.itemsize
-        storages[key].data = file.read(size)
-        if len(storages[key].data) != size:
+        (length,) = struct.unpack("<q", file.read(8))
+        storage = storages[key]
+        size = length * storage.dtype.itemsize
+        storage.data = file.read(size)
+        if len(storage.data) != size:
             raise ValueError("it is cut short")
     return content

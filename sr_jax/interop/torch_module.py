@@ -1,5 +1,6 @@
 """A JAX function inside PyTorch's autograd."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,21 +26,23 @@ class JaxModule(torch.nn.Module):
         return repr(self.model)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        self._check(images)
+        pixels = images.permute(0, 2, 3, 1)
+        if pixels.requires_grad and torch.is_grad_enabled():
+            return _Differentiable.apply(pixels, self.model)
+        scores = _scores(self.model, _to_numpy(pixels))
+        return _to_torch(scores, like=pixels)
+
+    def _check(self, images: torch.Tensor) -> None:
         shape = getattr(self.model, "image_shape", None)
         wanted = (shape[2], *shape[:2]) if shape else ("C", "H", "W")
         if images.ndim != 4 or (shape and tuple(images.shape[1:]) != wanted):
-            raise UserError(
-                f"The module takes images [B, {', '.join(map(str, wanted))}], not "
-                f"{list(images.shape)}."
-            )
+            axes = ", ".join(map(str, wanted))
+            raise UserError(f"The module takes images [B, {axes}], not {list(images.shape)}.")
         if not images.is_floating_point():
             raise UserError(
                 f"The module takes float pixels in [0, 1], not {images.dtype}. Divide by 255."
             )
-        pixels = images.permute(0, 2, 3, 1)
-        if pixels.requires_grad and torch.is_grad_enabled():
-            return _Differentiable.apply(pixels, self.model)
-        return _to_torch(_scores(self.model, _to_numpy(pixels)), like=pixels)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -51,7 +54,8 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _to_torch(_pull(context.pullback, _to_numpy(cotangent)), like=cotangent), None
+        gradient = _pull(context.pullback, _to_numpy(cotangent))
+        return _to_torch(gradient, like=cotangent), None
 
 
 @jax.jit
@@ -72,17 +76,22 @@ def _pull(pullback: Any, cotangent: Array) -> Array:
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A copy, with zero rows added: attacks drop images as they succeed, and each new batch size
-    would be compiled.
+    """A copy of a tensor, with rows of zeros added.
+
+    Attacks drop images as they succeed, and each new batch size would be compiled.
     """
-    rows = len(tensor)
-    padded = (
-        1 << max(rows - 1, 0).bit_length()
-        if rows <= 16
-        else rows + -rows % (16 if rows <= 128 else 64)
-    )
-    values = tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
-    return np.pad(values, [(0, padded - rows)] + [(0, 0)] * (values.ndim - 1))
+    at_least_float32 = torch.promote_types(tensor.dtype, torch.float32)
+    values = tensor.detach().to("cpu", at_least_float32).numpy()
+    added_rows = _padded_size(len(values)) - len(values)
+    return np.pad(values, [(0, added_rows)] + [(0, 0)] * (values.ndim - 1))
+
+
+def _padded_size(rows: int) -> int:
+    """`rows`, rounded up to one of a few batch sizes."""
+    if rows <= 16:
+        return 1 << max(rows - 1, 0).bit_length()
+    multiple = 16 if rows <= 128 else 64
+    return multiple * math.ceil(rows / multiple)
 
 
 def _to_torch(array: Array, like: torch.Tensor) -> torch.Tensor:

@@ -21,15 +21,27 @@ _CONV_NAMES = {
     "head/primary/activation": ("conv_a", "bn_a"),
     "head/conv": ("conv_", "bn_"),
 }
+_HEAD_OF_ARRAY = {
+    "fc.W2": "self",
+    "fc.beta_u": "em",
+    "fc.W": "dynamic",
+    "conv_.weight": "conv",
+    "fc.weight": "avgpool",
+}
+"""The first of these arrays that a checkpoint has shows its head."""
 
 
 def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]) -> PyTree:
-    """Flax variables for `network`, in the state's own float type, or a `UserError` that says what
-    does not fit.
+    """Flax variables for `network`, in the state's own float type.
+
+    Raises a `UserError` that says what does not fit.
     """
-    variables, problems, used = {}, [], set()
+    variables = {}
+    problems = []
+    used = set()
     for path, wanted in flatten_dict(variable_shapes(network, image_shape), sep="/").items():
-        name = _their_name(path.partition("/")[2])
+        _collection, _, path_in_collection = path.partition("/")
+        name = _their_name(path_in_collection)
         used.add(name)
         shape = _their_shape(name, wanted.shape, str(network.head))
         if name not in state:
@@ -40,30 +52,35 @@ def to_variables(state: State, network: Classifier, image_shape: tuple[int, ...]
             )
         else:
             variables[path] = _convert(name, state[name], wanted.shape, network)
-    # The authors' code gives DR's ConvCaps a BN that it never applies.
-    unused = r".*num_batches_tracked" + (r"|norm_layers\..*" if network.head == "dynamic" else "")
-    problems += [
-        f"{name} has no place in the model"
-        for name in state
-        if name not in used and not re.fullmatch(unused, name)
-    ]
+    for name in state:
+        if name not in used and not _may_be_ignored(name, network):
+            problems.append(f"{name} has no place in the model")
     if problems:
-        given = {
-            field: value
-            for field, value in guess_fields(state).items()
-            if getattr(network, field) != value
-        }
-        flags = " ".join(f"--config.model.{field}={value}" for field, value in given.items())
-        raise UserError(
-            f"The checkpoint does not fit the config, in {len(problems)} array(s):\n  "
-            + "\n  ".join(problems[:4])
-            + (
-                f"\nIt looks like another model. Try: {flags}"
-                if flags
-                else "\nWas it trained on another data set?"
-            )
-        )
+        raise _misfit(problems, state, network)
     return unflatten_dict(variables, sep="/")
+
+
+def _may_be_ignored(name: str, network: Classifier) -> bool:
+    if re.fullmatch(r".*num_batches_tracked", name):
+        return True
+    # The authors' code gives DR's ConvCaps a BN that it never applies.
+    return network.head == "dynamic" and bool(re.fullmatch(r"norm_layers\..*", name))
+
+
+def _misfit(problems: list[str], state: State, network: Classifier) -> UserError:
+    """The error that lists the first problems, and the flags that may mend them."""
+    flags = []
+    for field, value in guess_fields(state).items():
+        if getattr(network, field) != value:
+            flags.append(f"--config.model.{field}={value}")
+    if flags:
+        advice = f"It looks like another model. Try: {' '.join(flags)}"
+    else:
+        advice = "Was it trained on another data set?"
+    listed = "".join(f"  {problem}\n" for problem in problems[:4])
+    return UserError(
+        f"The checkpoint does not fit the config, in {len(problems)} array(s):\n{listed}{advice}"
+    )
 
 
 def guess_fields(state: State) -> dict[str, str | int]:
@@ -82,27 +99,20 @@ def guess_fields(state: State) -> dict[str, str | int]:
     ):
         if name in state and state[name].ndim:
             fields[field] = len(state[name]) // unit
-    marks = {
-        "fc.W2": "self",
-        "fc.beta_u": "em",
-        "fc.W": "dynamic",
-        "conv_.weight": "conv",
-        "fc.weight": "avgpool",
-    }
-    heads = [head for name, head in marks.items() if name in state]
+    heads = [head for name, head in _HEAD_OF_ARRAY.items() if name in state]
     if heads:
         fields["head"] = heads[0]
     if "conv_pose.weight" in state:
-        fields["depth"] = 1 + len(
-            {name.split(".")[1] for name in state if name.startswith("conv_layers.")}
-        )
+        conv_caps = {name.split(".")[1] for name in state if name.startswith("conv_layers.")}
+        fields["depth"] = 1 + len(conv_caps)
     return fields
 
 
 def first_stride(state: State, network: Classifier, image_shape: tuple[int, ...]) -> int:
-    """The authors' `convnet` has stride 1 in its first ConvCaps.
+    """The stride of the checkpoint's first ConvCaps.
 
-    The class layer's children show which it is.
+    The authors' `convnet` has stride 1 there. The number of the class layer's children shows which
+    stride a checkpoint has.
     """
     weights = state.get("fc.W2", state.get("fc.W"))
     for stride in (network.first_stride, 1, 2):
@@ -113,54 +123,60 @@ def first_stride(state: State, network: Classifier, image_shape: tuple[int, ...]
 
 
 def _their_name(path: str) -> str:
+    """The authors' name for the array at `path`, such as `backbone/stem/kernel`."""
     module, _, leaf = path.rpartition("/")
     if module.startswith("head/classes"):
-        return "fc." + {"kernel": "weight"}.get(leaf, leaf)
+        return "fc.weight" if leaf == "kernel" else f"fc.{leaf}"
     in_conv_caps = re.fullmatch(r"head/conv_caps(\d+)/(routing|norm)", module)
     if in_conv_caps:
         layer, part = in_conv_caps.groups()
-        return (
-            f"conv_layers.{layer}.{leaf}"
-            if part == "routing"
-            else f"norm_layers.{layer}.{_BN_NAMES.get(leaf)}"
-        )
-
-    unit = module.removesuffix("/norm")
-    in_resnet = re.fullmatch(r"backbone/stage(\d)_block(\d+)/conv(\d)", unit)
-    in_convnet = re.fullmatch(r"backbone/conv(\d)", unit)
-    if in_resnet:
-        stage, block, number = in_resnet.groups()
-        conv, norm = f"layer{stage}.{block}.conv{number}", f"layer{stage}.{block}.bn{number}"
-    # Their network is one list, with a convolution, a BN and a ReLU for each of ours.
-    elif in_convnet:
-        place = 3 * int(in_convnet[1])
-        conv, norm = f"layers.{place}", f"layers.{place + 1}"
-    else:
-        conv, norm = _CONV_NAMES.get(unit, (unit, unit))
+        if part == "routing":
+            return f"conv_layers.{layer}.{leaf}"
+        return f"norm_layers.{layer}.{_BN_NAMES.get(leaf)}"
+    conv, norm = _their_conv_and_norm(module.removesuffix("/norm"))
     return f"{conv}.weight" if leaf == "kernel" else f"{norm}.{_BN_NAMES.get(leaf)}"
 
 
+def _their_conv_and_norm(module: str) -> tuple[str, str]:
+    """The authors' names for one of our convolutions and for its BN."""
+    in_resnet = re.fullmatch(r"backbone/stage(\d)_block(\d+)/conv(\d)", module)
+    if in_resnet:
+        stage, block, number = in_resnet.groups()
+        return f"layer{stage}.{block}.conv{number}", f"layer{stage}.{block}.bn{number}"
+    in_convnet = re.fullmatch(r"backbone/conv(\d)", module)
+    if in_convnet:
+        # Their network is one list, with a convolution, a BN and a ReLU for each of ours.
+        place = 3 * int(in_convnet[1])
+        return f"layers.{place}", f"layers.{place + 1}"
+    return _CONV_NAMES.get(module, (module, module))
+
+
 def _their_shape(name: str, shape: tuple[int, ...], head: str) -> tuple[int, ...]:
+    """The shape of the authors' array `name`, if ours has `shape`."""
     leaf = name.rpartition(".")[2]
+    if leaf == "weight" and len(shape) == 4:
+        height, width, inputs, outputs = shape
+        return (outputs, inputs, height, width)
     if leaf == "weight":
-        return (shape[3], shape[2], *shape[:2]) if len(shape) == 4 else shape[::-1]
+        return shape[::-1]
     if leaf == "W1" or (leaf == "W" and head != "em"):
         return (shape[0], shape[1] * shape[2], shape[3])
-    return {"b2": (1, 1, *shape), "beta_a": (1, 1, *shape), "beta_u": (1, 1, *shape, 1)}.get(
-        leaf, shape
-    )
+    if leaf in ("b2", "beta_a"):
+        return (1, 1, *shape)
+    if leaf == "beta_u":
+        return (1, 1, *shape, 1)
+    return shape
 
 
 def _convert(
     name: str, value: np.ndarray, shape: tuple[int, ...], network: Classifier
 ) -> np.ndarray:
-    # Their input is (channel, row, column); ours has channels last.
+    """The authors' array `name` in our layout, which has `shape`."""
     if name == "fc.weight" and network.head == "conv":
-        value = (
-            value.reshape(len(value), network.capsules * POSE_SIZE, -1)
-            .swapaxes(1, 2)
-            .reshape(value.shape)
-        )
+        # Their input is (channel, row, column); ours has channels last.
+        channels = network.capsules * POSE_SIZE
+        channels_first = value.reshape(len(value), channels, -1)
+        value = channels_first.swapaxes(1, 2).reshape(value.shape)
     if name.endswith(".weight"):
         return value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
     return value.reshape(shape)
