@@ -52,22 +52,22 @@ VIEWS = list(itertools.product(range(9), range(0, 36, 2)))
 """Every (elevation, azimuth) of smallNORB."""
 
 
-def write_smallnorb(folder, suffix=""):
-    """One pair for each view, of 25 objects in each split.
+def write_smallnorb(folder, suffix="", views=VIEWS):
+    """One pair for each of `views`. The 25 objects of a split take turns.
 
     An image's grey level is the index of its view.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    numbers = np.arange(len(VIEWS))
+    numbers = np.arange(len(views))
     arrays = {
         "dat": np.broadcast_to(
-            numbers.astype(np.uint8)[:, None, None, None], (len(VIEWS), 2, 96, 96)
+            numbers.astype(np.uint8)[:, None, None, None], (len(views), 2, 96, 96)
         ),
         "cat": (numbers % 5).astype("<i4"),
     }
     for stem, instances in ((smallnorb.TRAIN, (4, 6, 7, 8, 9)), (smallnorb.TEST, (0, 1, 2, 3, 5))):
         arrays["info"] = np.array(
-            [(instances[i // 5 % 5], *view, 1) for i, view in enumerate(VIEWS)], "<i4"
+            [(instances[i // 5 % 5], *view, 1) for i, view in enumerate(views)], "<i4"
         )
         for kind, array in arrays.items():
             header = [

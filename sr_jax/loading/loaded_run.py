@@ -17,7 +17,8 @@ from sr_jax.data.custom.own_images import read_test_set
 from sr_jax.data.split_data import SplitData, as_test_set, without_trained
 from sr_jax.errors import UserError
 from sr_jax.loading.model import Model
-from sr_jax.runs import ResultFiles, Run, result_files
+from sr_jax.models.classifier import variables_of
+from sr_jax.runs import ResultFiles, Run, checkpoints, result_files
 from sr_jax.runtime import console, storage
 from sr_jax.types import Json
 
@@ -47,6 +48,11 @@ class LoadedRun(NamedTuple):
                 "score the run's training images, use --split=train."
             )
         return Examples(resizing.centre_crop(pixels, self.model.image_shape), labels)
+
+    def model_at(self, epoch: int) -> Model:
+        """The model with the weights of an epoch that `train.keep_every` has kept."""
+        state = checkpoints.restore(self.run.checkpoints, epoch)
+        return dataclasses.replace(self.model, variables=jax.device_put(variables_of(state)))
 
     def names(self, split: str) -> np.ndarray:
         """For each image of a split, its file below the data's folder, or else its index. [N]."""
@@ -165,10 +171,8 @@ class LoadedRun(NamedTuple):
     def with_full_precision(self) -> "LoadedRun":
         """The run, made to multiply in full float32 on an accelerator too, for attacks.
 
-        This changes only a float32 model whose precision is `default`.
-
-        That is what `default` means on a CPU, so results keep their names and are shared with those
-        made on one.
+        This changes only a float32 model whose precision is `default`. On a CPU, `default` already
+        means full float32, so results keep their names and are shared with those made on one.
         """
         network = self.model.network
         has_defaults = network.dtype == "float32" and network.precision == "default"

@@ -193,6 +193,7 @@ def test_the_papers_figures_are_the_reference_ones(shared):
         ("attacks", 266),
         ("smoke", 14),
         ("robustness_full", 49),
+        ("headline", 4),
         ("shifts", 35),
         ("fine_tuning", 6),
     ],
