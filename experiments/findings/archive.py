@@ -20,10 +20,8 @@ def pack(folder: Path, archive: Path = ARCHIVE) -> int:
 
     Returns their number.
     """
-    names = sorted(
-        file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
-    )
-    names = [name for name in names if not name.startswith("report/") and "/." not in f"/{name}"]
+    files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+    names = sorted(file.as_posix() for file in files if _is_result(file))
     if not any(name.endswith("config.json") for name in names):
         sys.exit(f"There are no runs in {folder}.")
     buffer = io.BytesIO()
@@ -35,6 +33,11 @@ def pack(folder: Path, archive: Path = ARCHIVE) -> int:
             tar.addfile(member, io.BytesIO(content))
     archive.write_bytes(buffer.getvalue())
     return len(names)
+
+
+def _is_result(file: Path) -> bool:
+    is_hidden = any(part.startswith(".") for part in file.parts)
+    return not is_hidden and file.parts[0] != "report"
 
 
 def unpack(folder: Path, archive: Path = ARCHIVE) -> int:
@@ -55,4 +58,5 @@ if __name__ == "__main__":
     parser.add_argument("action", choices=actions)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    print(f"{arguments.action.capitalize()}ed {actions[arguments.action](arguments.folder)} files.")
+    count = actions[arguments.action](arguments.folder)
+    print(f"{arguments.action.capitalize()}ed {count} files.")

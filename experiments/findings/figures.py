@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from markdown_table import table
@@ -36,9 +37,11 @@ class Study:
         self.attacks = [row for row in tables.attacks(self.variants).rows if "label" in row]
         self.audits = tables.of_summary(Audit.summary, self.variants).rows
         labels = list(self.by_label)
+        attacked = [
+            row for row in pairs.pairs(self.variants).rows if row["attack"] != pairs.NO_ATTACK
+        ]
         self.pairs = sorted(
-            (row for row in pairs.pairs(self.variants).rows if row["attack"] != pairs.NO_ATTACK),
-            key=lambda row: (labels.index(row["model"]), labels.index(row["against"])),
+            attacked, key=lambda row: (labels.index(row["model"]), labels.index(row["against"]))
         )
 
     def quotable(self) -> dict[str, dict[str, str]]:
@@ -48,95 +51,84 @@ class Study:
             return f"{self.by_label[label].model}/{self.by_label[label].config.train.epochs}"
 
         def setting(row: Json) -> str:
-            what = (
-                ("attack", "eps")
-                if row["attack"] == "audit"
-                else ("attack", "aim", "protocol", "eps")
-            )
-            return " ".join(str(row[part]) for part in what)
+            if row["attack"] == "audit":
+                return f"audit {row['eps']}"
+            return "{attack} {aim} {protocol} {eps}".format(**row)
 
-        return {
-            "clean": {
-                key(label): f"{self._result(variant)['accuracy']:.1%}"
-                for label, variant in self.by_label.items()
-            },
-            "success": {
-                f"{key(r['label'])} {setting(r)}": f"{r['success_percent'].mean:.0f}%"
-                for r in self.attacks
-            },
-            "robust": {
-                f"{key(r['label'])} {r['eps']}": f"{r['robust_percent'].mean:.1f}%"
-                for r in self.audits
-            },
-            "gap": {
-                f"{key(r['model'])} {key(r['against'])} {setting(r)}": _gap(r) for r in self.pairs
-            },
+        clean = {
+            key(label): f"{self._result(variant)['accuracy']:.1%}"
+            for label, variant in self.by_label.items()
         }
+        success = {
+            f"{key(row['label'])} {setting(row)}": f"{row['success_percent'].mean:.0f}%"
+            for row in self.attacks
+        }
+        robust = {
+            f"{key(row['label'])} {row['eps']}": f"{row['robust_percent'].mean:.1f}%"
+            for row in self.audits
+        }
+        gap = {
+            f"{key(row['model'])} {key(row['against'])} {setting(row)}": _gap(row)
+            for row in self.pairs
+        }
+        return {"clean": clean, "success": success, "robust": robust, "gap": gap}
 
     def models_table(self) -> str:
         """Accuracy, and the search that chose each learning rate."""
         rows = []
         for variant in self.variants:
             result = self._result(variant)
-            start = variant.entries[0].name.partition("_lr")[0]
-            error = 100 * math.sqrt(
-                result["accuracy"] * (1 - result["accuracy"]) / result["examples"]
-            )
-            trials = [
-                t
-                for name, s in self.searches.items()
-                if name.startswith(f"{start}_")
-                for t in s["trials"]
+            accuracy = result["accuracy"]
+            standard_error = math.sqrt(accuracy * (1 - accuracy) / result["examples"])
+            row = [
+                variant.model,
+                str(variant.config.train.epochs),
+                str(variant.optimiser),
+                f"{result['validation_accuracy']:.1%}",
+                f"{accuracy:.1%} ± {100 * standard_error:.1f}",
+                self._rates_tried(variant) or "none",
             ]
-            tried = ", ".join(
-                f"{t['learning_rate']:g}: "
-                + (f"{t['validation_accuracy']:.1%}" if t["validation_accuracy"] else "diverged")
-                for t in sorted(trials, key=lambda t: t["learning_rate"])
-            )
-            rows.append(
-                [
-                    variant.model,
-                    str(variant.config.train.epochs),
-                    str(variant.optimiser),
-                    f"{result['validation_accuracy']:.1%}",
-                    f"{result['accuracy']:.1%} ± {error:.1f}",
-                    tried or "none",
-                ]
-            )
-        return table(
-            [
-                "model",
-                "epochs",
-                "optimiser",
-                "validation",
-                "test ± standard error",
-                "learning rates tried",
-            ],
-            rows,
-        )
+            rows.append(row)
+        columns = [
+            "model",
+            "epochs",
+            "optimiser",
+            "validation",
+            "test ± standard error",
+            "learning rates tried",
+        ]
+        return table(columns, rows)
+
+    def _rates_tried(self, variant: Variant) -> str:
+        """Each learning rate of a model's search, with its validation accuracy."""
+        model_part_of_name = variant.entries[0].name.partition("_lr")[0]
+        trials = []
+        for name, search in self.searches.items():
+            if name.startswith(f"{model_part_of_name}_"):
+                trials += search["trials"]
+        texts = []
+        for trial in sorted(trials, key=lambda trial: trial["learning_rate"]):
+            accuracy = trial["validation_accuracy"]
+            outcome = f"{accuracy:.1%}" if accuracy else "diverged"
+            texts.append(f"{trial['learning_rate']:g}: {outcome}")
+        return ", ".join(texts)
 
     def pairs_table(self, aim: str) -> str:
         """Differences in success at the paper's smallest ε and, if untargeted, in the audit."""
-        columns = {
-            f"{attack.upper()}, {protocol}": {
-                "attack": attack,
-                "protocol": protocol,
-                "aim": aim,
-                "eps": EPS,
-            }
-            for protocol in PROTOCOLS
-            for attack in ATTACKS
-        }
+        columns = {}
+        for protocol, attack in itertools.product(PROTOCOLS, ATTACKS):
+            setting = {"attack": attack, "protocol": protocol, "aim": aim, "eps": EPS}
+            columns[f"{attack.upper()}, {protocol}"] = setting
         if aim == "untargeted":
             columns["audit, 2/255"] = {"attack": "audit", "eps": "2/255"}
         rows = []
-        for (ours, theirs), found in tables.sections(self.pairs, ["model", "against"]).items():
-            cells = [
-                " ".join(_gap(row, bold=True) for row in _where(found, **c))
-                for c in columns.values()
-            ]
-            names = [self._caption(self.by_label[label]) for label in (ours, theirs)]
-            rows.append([str(self.by_label[ours].config.train.epochs), *names, *cells])
+        for labels, of_pair in tables.sections(self.pairs, ["model", "against"]).items():
+            variants = [self.by_label[label] for label in labels]
+            cells = [str(variants[0].config.train.epochs), *map(self._caption, variants)]
+            for setting in columns.values():
+                gaps = [_gap(row, bold=True) for row in _where(of_pair, **setting)]
+                cells.append(" ".join(gaps))
+            rows.append(cells)
         return table(["epochs", "model", "against", *columns], rows)
 
     def audits_table(self) -> str:
@@ -144,13 +136,9 @@ class Study:
         rows = []
         for row in self.audits:
             variant = self.by_label[row["label"]]
-            (result,) = _where(
-                variant.entries[0].results("audit").values(), eps=row["eps_levels"] / 255
-            )
-            left = [
-                result["clean_accuracy"],
-                *(result["attacks"][name] for name in ("fgsm", "pgd")),
-            ]
+            audits = variant.entries[0].results("audit").values()
+            (result,) = _where(audits, eps=row["eps_levels"] / 255)
+            left = [result["clean_accuracy"], result["attacks"]["fgsm"], result["attacks"]["pgd"]]
             rows.append(
                 [
                     str(variant.config.train.epochs),
@@ -170,32 +158,10 @@ class Study:
         """Success against ε, as a PNG, with a row for each protocol."""
         figure = Figure((11, 6.4), layout="constrained")
         grid = figure.subplots(2, 4, sharex=True, sharey=True)
-        models = list(dict.fromkeys(variant.model for variant in self.variants))
         for row, protocol in zip(grid, PROTOCOLS, strict=True):
             row[0].set_ylabel(f"{protocol} protocol\nsuccess, %")
             for axes, (aim, attack) in zip(row, itertools.product(AIMS, ATTACKS), strict=True):
-                for label, variant in self.by_label.items():
-                    found = _where(
-                        self.attacks, label=label, attack=attack, aim=aim, protocol=protocol
-                    )
-                    style = models.index(variant.model)
-                    epochs = variant.config.train.epochs
-                    is_long = epochs > self.variants[0].config.train.epochs
-                    axes.plot(
-                        [r["eps"] for r in found],
-                        [r["success_percent"].mean for r in found],
-                        "--" if is_long else "-",
-                        color=pictures.COLOURS[style],
-                        marker=pictures.MARKERS[style],
-                        mfc="white" if is_long else None,
-                        ms=5,
-                        lw=1.3,
-                        label=f"{self._caption(variant)}, {epochs} epochs",
-                    )
-                axes.set(
-                    title=f"{attack.upper()}, {aim}", xticks=(0, 0.1, 0.2, 0.3), ylim=(-3, 103)
-                )
-                axes.grid(alpha=0.25)
+                self._draw(axes, attack, aim, protocol)
         for axes in grid[-1]:
             axes.set_xlabel("ε, standardised")
         figure.legend(
@@ -205,6 +171,28 @@ class Study:
             frameon=False,
         )
         return pictures.render(figure)
+
+    def _draw(self, axes: Axes, attack: str, aim: str, protocol: str) -> None:
+        """A line for each model. It is dashed for those that trained longer."""
+        heads = list(dict.fromkeys(variant.model for variant in self.variants))
+        for label, variant in self.by_label.items():
+            rows = _where(self.attacks, label=label, attack=attack, aim=aim, protocol=protocol)
+            style = heads.index(variant.model)
+            epochs = variant.config.train.epochs
+            is_long = epochs > self.variants[0].config.train.epochs
+            axes.plot(
+                [row["eps"] for row in rows],
+                [row["success_percent"].mean for row in rows],
+                "--" if is_long else "-",
+                color=pictures.COLOURS[style],
+                marker=pictures.MARKERS[style],
+                mfc="white" if is_long else None,
+                ms=5,
+                lw=1.3,
+                label=f"{self._caption(variant)}, {epochs} epochs",
+            )
+        axes.set(title=f"{attack.upper()}, {aim}", xticks=(0, 0.1, 0.2, 0.3), ylim=(-3, 103))
+        axes.grid(alpha=0.25)
 
     def _result(self, variant: Variant) -> Json:
         first = variant.entries[0]

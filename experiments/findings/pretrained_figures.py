@@ -31,26 +31,20 @@ class PretrainedModels:
         """What each model is, and its accuracy."""
         rows = []
         for name, run in self.runs.items():
-            config, score = run.config(), self.scores[name]
+            config = run.config()
+            link = f"[`{name}`](../sr_jax/runs/pretrained/{name}/README.md)"
             training = f"{config.train.epochs} epochs of `{config.train.recipe}`"
-            training += (
-                f", adversarial, from `{config.train.init_from}`" if config.adversary.eps else ""
-            )
-            rows.append(
-                [
-                    f"[`{name}`](../sr_jax/runs/pretrained/{name}/README.md)",
-                    model_name(config.model),
-                    training,
-                    _with_interval(score["accuracy"], score["examples"], decimals=2),
-                ]
-            )
+            if config.adversary.eps:
+                training += f", adversarial, from `{config.train.init_from}`"
+            score = self.scores[name]
+            accuracy = _with_interval(score["accuracy"], score["examples"], decimals=2)
+            rows.append([link, model_name(config.model), training, accuracy])
         return table(["name", "head", "training", "accuracy (95% interval)"], rows)
 
     def attacked(self, name: str) -> dict[str, tuple[float, int]]:
-        """A robust model's accuracy and the number of images, for each attack at 8/255 that applies
-        to its head.
-        """
-        (pgd,), (audit,) = (self.runs[name].results(kind).values() for kind in ("pgd20", "audit"))
+        """A robust model's accuracy and number of images, for each attack at 8/255."""
+        (pgd,) = self.runs[name].results("pgd20").values()
+        (audit,) = self.runs[name].results("audit").values()
         figures = {
             PGD: (pgd["robust_accuracy"], pgd["examples"]),
             "AutoAttack": (audit["autoattack_accuracy"], audit["examples"]),

@@ -1,6 +1,4 @@
-"""The smallNORB tables and plot of docs/findings.md, from the results of the sweep
-`viewpoints_smallnorb`.
-"""
+"""The smallNORB tables and plot of docs/findings.md, from the sweep `viewpoints_smallnorb`."""
 
 import collections
 import itertools
@@ -8,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from markdown_table import table
@@ -51,23 +50,21 @@ class Cell(NamedTuple):
 
         Each run's last epoch is moved to that level along the line that fits its kept epochs best.
         """
-        familiar, novel = (
-            self.errors(views).mean(axis=-1) for views in (self.degrees == 0, self.degrees > 0)
-        )
+        familiar = self.errors(self.degrees == 0).mean(axis=-1)
+        novel = self.errors(self.degrees > 0).mean(axis=-1)
         slopes = np.array([np.polyfit(x, y, 1)[0] for x, y in zip(familiar, novel, strict=True)])
         return self.final(is_novel=True) + slopes[:, None] * (level - self.final(is_novel=False))
 
 
 def degrees_from_familiar(experiment: str, views: np.ndarray) -> np.ndarray:
-    """The files give azimuths in tens of degrees, around a circle, and elevations in steps of five
-    degrees.
+    """The angle from each of `views` to the nearest familiar one.
+
+    The files give azimuths in tens of degrees, around a circle, and elevations in steps of five.
     """
     steps = np.abs(views[:, None] - np.array(FAMILIAR[experiment]))
-    return (
-        10 * np.minimum(steps, 36 - steps).min(axis=1)
-        if experiment == "azimuth"
-        else 5 * steps.min(axis=1)
-    )
+    if experiment == "azimuth":
+        return 10 * np.minimum(steps, 36 - steps).min(axis=1)
+    return 5 * steps.min(axis=1)
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, float]:
@@ -78,11 +75,12 @@ def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, flo
     random = np.random.RandomState(0)
     within = random.randint(OBJECTS_OF_A_CLASS, size=(DRAWS, CLASSES, OBJECTS_OF_A_CLASS))
     objects = (within + OBJECTS_OF_A_CLASS * np.arange(CLASSES)[:, None]).reshape(DRAWS, 1, -1)
-    one, other = (
-        x[random.randint(len(x), size=(DRAWS, len(x), 1)), objects].mean(axis=(1, 2))
-        for x in (first, second)
-    )
-    low, high = np.percentile(one - other, [2.5, 97.5])
+
+    def draw_means(errors: np.ndarray) -> np.ndarray:
+        seeds = random.randint(len(errors), size=(DRAWS, len(errors), 1))
+        return errors[seeds, objects].mean(axis=(1, 2))
+
+    low, high = np.percentile(draw_means(first) - draw_means(second), [2.5, 97.5])
     return float(first.mean() - second.mean()), float(low), float(high)
 
 
@@ -98,21 +96,17 @@ class SmallNorb:
     def __init__(self, folder: Path) -> None:
         self.runs: dict[tuple[str, str], list[Run]] = collections.defaultdict(list)
         self.checks: list[Run] = []
-        for run in sorted(
-            SweepFolder(folder).named_runs().values(), key=lambda run: run.config().seed
-        ):
+        runs = SweepFolder(folder).named_runs().values()
+        for run in sorted(runs, key=lambda run: run.config().seed):
             config = run.config()
             if (config.train.learning_rate, config.train.epochs) == (LEARNING_RATE, EPOCHS):
                 self.runs[config.data.viewpoints, model_name(config.model)].append(run)
             else:
                 self.checks.append(run)
-        self.cells = {}
-        for (experiment, head), runs in self.runs.items():
-            arrays = [run.arrays("errors_by_view") for run in runs]
-            counts = (np.stack([some[name] for some in arrays]) for name in ("wrong", "examples"))
-            self.cells[experiment, head] = Cell(
-                *counts, degrees_from_familiar(experiment, arrays[0]["views"])
-            )
+        self.cells = {
+            (experiment, head): _cell(experiment, seeds)
+            for (experiment, head), seeds in self.runs.items()
+        }
 
     def table(self) -> str:
         """Our errors beside the paper's: each is a mean, with the standard deviation over seeds."""
@@ -138,25 +132,22 @@ class SmallNorb:
         return table(columns, rows)
 
     def gaps(self) -> dict[tuple[str, str], dict[str, str]]:
-        """SR-1's error minus that of each other head, on familiar views, on novel ones, and at
-        matched accuracy.
-        """
-        found = {}
-        for experiment, head in (
-            (experiment, head) for experiment in EXPERIMENTS for head in HEADS if head != "SR-1"
-        ):
+        """SR-1's error minus each other head's: `familiar`, `novel`, and `matched` novel."""
+        gaps = {}
+        for experiment, head in itertools.product(EXPERIMENTS, HEADS):
             pair = [self.cells.get((experiment, name)) for name in ("SR-1", head)]
-            if all(pair):
-                level = max(cell.final(is_novel=False).mean() for cell in pair)
-                errors = {
-                    "familiar": [cell.final(is_novel=False) for cell in pair],
-                    "novel": [cell.final(is_novel=True) for cell in pair],
-                    "matched": [cell.matched(level) for cell in pair],
-                }
-                found[experiment, head] = {
-                    name: _with_interval(*difference(*both)) for name, both in errors.items()
-                }
-        return found
+            if head == "SR-1" or not all(pair):
+                continue
+            level = max(cell.final(is_novel=False).mean() for cell in pair)
+            errors = {
+                "familiar": [cell.final(is_novel=False) for cell in pair],
+                "novel": [cell.final(is_novel=True) for cell in pair],
+                "matched": [cell.matched(level) for cell in pair],
+            }
+            gaps[experiment, head] = {
+                name: _with_interval(*difference(*both)) for name, both in errors.items()
+            }
+        return gaps
 
     def gaps_table(self) -> str:
         """`gaps` as a table."""
@@ -178,9 +169,8 @@ class SmallNorb:
                 picked = run.result("picked_on_novel_views")
                 if picked:
                     errors = [*_last_errors(run), picked["familiar_error"], picked["novel_error"]]
-                    rows.append(
-                        [head, *(f"{100 * error:.2f}" for error in errors), str(picked["epoch"])]
-                    )
+                    percentages = [f"{100 * error:.2f}" for error in errors]
+                    rows.append([head, *percentages, str(picked["epoch"])])
         columns = [
             "head",
             "last: familiar",
@@ -195,15 +185,14 @@ class SmallNorb:
         """Conv's seed 0 on `elevation`, and the same run with one setting changed."""
         rows = []
         for run in (self.runs["elevation", "Conv"][0], *self.checks):
-            train, loss = run.config().train, run.metrics()[-1]["train_loss"]
+            train = run.config().train
+            loss = run.metrics()[-1]["train_loss"]
             errors = (f"{100 * error:.2f}" for error in _last_errors(run))
             rows.append([f"{train.learning_rate:g}", str(train.epochs), f"{loss:.4f}", *errors])
         return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
-        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`, and how ours compare
-        with the paper's.
-        """
+        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`."""
         excess = [
             self.cells[experiment, head].final(views == "novel").mean() - error
             for (experiment, views, head), (error, _) in _published().items()
@@ -220,59 +209,58 @@ class SmallNorb:
 
     def plot(self) -> bytes:
         """The error against the angle from the nearest familiar view, as a PNG."""
-        experiments = [
-            name for name in EXPERIMENTS if any(name == experiment for experiment, _ in self.cells)
-        ]
+        present = {experiment for experiment, _ in self.cells}
+        experiments = [name for name in EXPERIMENTS if name in present]
         figure = Figure((5.5 * len(experiments), 4), layout="constrained")
-        for experiment, axes in zip(
-            experiments, figure.subplots(1, len(experiments), squeeze=False)[0], strict=True
-        ):
-            for index, head in enumerate(HEADS):
-                cell = self.cells.get((experiment, head))
-                if cell:
-                    angles = np.unique(cell.degrees)
-                    curves = np.array(
-                        [cell.errors(cell.degrees == angle)[:, -1].mean(axis=1) for angle in angles]
-                    )
-                    colour = pictures.COLOURS[index]
-                    axes.plot(
-                        angles,
-                        curves.mean(axis=1),
-                        color=colour,
-                        marker=pictures.MARKERS[index],
-                        label=head,
-                    )
-                    axes.fill_between(
-                        angles,
-                        curves.min(axis=1),
-                        curves.max(axis=1),
-                        color=colour,
-                        alpha=0.15,
-                        lw=0,
-                    )
-            axes.set(
-                title=f"smallNORB, new views in {experiment}",
-                ylabel="test error, %",
-                xticks=angles,
-                ylim=0,
-            )
-            axes.set_xlabel("degrees from the nearest familiar view")
-            axes.grid(alpha=0.25)
-            axes.legend(frameon=False)
+        (panels,) = figure.subplots(1, len(experiments), squeeze=False)
+        for experiment, axes in zip(experiments, panels, strict=True):
+            self._draw(axes, experiment)
         return pictures.render(figure)
+
+    def _draw(self, axes: Axes, experiment: str) -> None:
+        """A line for each head's mean, in a band from its best seed to its worst."""
+        for index, head in enumerate(HEADS):
+            cell = self.cells.get((experiment, head))
+            if not cell:
+                continue
+            angles = np.unique(cell.degrees)
+            by_object = [cell.errors(cell.degrees == angle)[:, -1] for angle in angles]
+            by_seed = np.mean(by_object, axis=-1)  # [angles, seeds]
+            colour = pictures.COLOURS[index]
+            marker = pictures.MARKERS[index]
+            axes.plot(angles, by_seed.mean(axis=1), color=colour, marker=marker, label=head)
+            axes.fill_between(
+                angles, by_seed.min(axis=1), by_seed.max(axis=1), color=colour, alpha=0.15, lw=0
+            )
+        axes.set(
+            title=f"smallNORB, new views in {experiment}",
+            xlabel="degrees from the nearest familiar view",
+            ylabel="test error, %",
+            xticks=angles,
+            ylim=0,
+        )
+        axes.grid(alpha=0.25)
+        axes.legend(frameon=False)
+
+
+def _cell(experiment: str, runs: list[Run]) -> Cell:
+    by_seed = [run.arrays("errors_by_view") for run in runs]
+    return Cell(
+        wrong=np.stack([arrays["wrong"] for arrays in by_seed]),
+        images=np.stack([arrays["examples"] for arrays in by_seed]),
+        degrees=degrees_from_familiar(experiment, by_seed[0]["views"]),
+    )
 
 
 def _published() -> dict[tuple[str, str, str], Stat]:
     """The paper's errors, by experiment, views and head."""
-    return {
-        (
-            cell["data"].removeprefix("smallnorb "),
-            cell["split"].removeprefix("test_"),
-            cell["model"],
-        ): figure
-        for cell, figure, _ in paper.errors()
-        if cell["data"].startswith("smallnorb ")
-    }
+    errors = {}
+    for cell, figure, _ in paper.errors():
+        data_set, _, experiment = cell["data"].partition(" ")
+        if data_set == "smallnorb":
+            views = cell["split"].removeprefix("test_")
+            errors[experiment, views, cell["model"]] = figure
+    return errors
 
 
 def _last_errors(run: Run) -> list[float]:
@@ -285,4 +273,6 @@ def _with_interval(mean: float, low: float, high: float) -> str:
 
 
 def _with_deviation(values: np.ndarray) -> str:
-    return f"{values.mean():.2f}" + (f" ± {values.std(ddof=1):.2f}" if len(values) > 1 else "")
+    if len(values) == 1:
+        return f"{values.mean():.2f}"
+    return f"{values.mean():.2f} ± {values.std(ddof=1):.2f}"
