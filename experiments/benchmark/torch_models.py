@@ -172,6 +172,8 @@ class Network(nn.Module):
             features = 4 * channels
             stride = 4
         else:
+            if (head, depth) != ("self", 1):
+                raise ValueError("On the convnet, only SR-1 is the same as the authors' network.")
             self.layers = convnet(colours, channels)
             features = 8 * channels
             stride = 8
@@ -304,10 +306,11 @@ def check(file: Path) -> float:
     labels = torch.tensor(golden["labels"]).long()
     log_probs = network.eval()(images).detach().numpy()
     losses = _training_losses(network, images, labels)
-    return max(
+    errors = [
         _relative_error(log_probs, golden["eval/log_probs"]),
         _relative_error(losses, golden["train/losses"]),
-    )
+    ]
+    return float(np.max(errors))  # Python's `max` could drop a NaN.
 
 
 def _authors_network(golden: Any, meta: dict[str, Any]) -> nn.Module:

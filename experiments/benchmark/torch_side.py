@@ -22,9 +22,12 @@ def require_the_authors_numbers(head: str) -> None:
     """A baseline that computes something else is no baseline."""
     folder = Path(__file__).parents[2] / "tests/golden/networks"
     files = [*folder.glob(f"resnet20_{head}_*.npz"), folder / "convnet_self_1.npz"]
-    error = max(torch_models.check(file) for file in files)
-    if not error < 1e-12:
-        raise SystemExit(f"The PyTorch baseline differs from the authors' numbers by {error:.1e}.")
+    for file in files:
+        error = torch_models.check(file)
+        if not error < 1e-12:  # A NaN fails too.
+            raise SystemExit(
+                f"The PyTorch baseline differs from the authors' numbers by {error:.1e}."
+            )
 
 
 def as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
