@@ -204,13 +204,16 @@ class Shifts:
         )
         asked = {**chosen.description, "seed": self.seed}
         results = []
+        is_stored = True
         for name, (shift, severity) in zip(self.result_names(), self._cases(), strict=True):
             files = opened.result_files(name, self.split)
             result = files.read("seed", *ShiftScores._fields)
             if not (result and result["interval"]):
                 result = files.write(asked | score(shift, severity)._asdict())
             results.append(asked | result)
-        return {"results": results, "folder": str(opened.run.result_file("").parent)}
+            is_stored &= files.is_stored
+        folder = str(opened.run.result_file("").parent) if is_stored else None
+        return {"results": results, "folder": folder}
 
     def _cases(self) -> list[tuple[str, float]]:
         """Each shift's name, with each of its severities."""

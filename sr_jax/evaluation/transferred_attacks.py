@@ -18,6 +18,7 @@ from sr_jax.errors import UserError
 from sr_jax.evaluation.accuracy import log_probs
 from sr_jax.evaluation.attack_pool import Pool
 from sr_jax.evaluation.chosen_images import count_groups
+from sr_jax.evaluation.summary import Arrays
 from sr_jax.loading import LoadedRun, Model, load
 from sr_jax.runs import pretrained
 from sr_jax.runtime import console, digests, storage
@@ -45,7 +46,7 @@ def measure(
 ) -> list[Json]:
     """Attacks each source with PGD, and scores the target on those images.
 
-    Results are stored, and reused.
+    Results are stored, with each image's label and predictions, and reused.
 
     Args:
       target: the run to score, in whose folder the results are stored.
@@ -82,13 +83,17 @@ def measure(
             adversarial, met_nan, is_flat = memo[key]
             _warn_of_bad_gradients(path, met_nan, is_flat)
 
-            was_correct = log_probs(target.model, images, devices).argmax(axis=1) == labels
-            is_correct = log_probs(target.model, adversarial, devices).argmax(axis=1) == labels
+            arrays = {
+                "labels": labels,
+                "clusters": target.clusters("test")[rows],
+                "clean_predictions": _predictions(target.model, images, devices),
+                "adversarial_predictions": _predictions(target.model, adversarial, devices),
+            }
+            files.write_arrays(arrays)
             source_name = PurePath(str(path)).name
             asked = {"eps": eps, "norm": norm, "limit": limit, "transfer_from": source_name}
-            figures = _figures(was_correct, is_correct, target.clusters("test")[rows])
             faults = {"nan_gradients": int(met_nan.sum()), "zero_gradients": int(is_flat.sum())}
-            result = files.write(asked | figures | faults)
+            result = files.write(asked | _figures(arrays) | faults)
         results.append(result)
     return results
 
@@ -104,7 +109,16 @@ def _warn_of_bad_gradients(
             )
 
 
-def _figures(was_correct: np.ndarray, is_correct: np.ndarray, clusters: np.ndarray) -> Json:
+def _predictions(model: Model, images: np.ndarray, devices: Devices) -> np.ndarray:
+    """Each image's class, or −1 if the output has a NaN, which must never count as correct."""
+    outputs = log_probs(model, images, devices)
+    return np.where(np.isnan(outputs).any(axis=1), -1, outputs.argmax(axis=1))
+
+
+def _figures(arrays: Arrays) -> Json:
+    was_correct = arrays["clean_predictions"] == arrays["labels"]
+    is_correct = arrays["adversarial_predictions"] == arrays["labels"]
+    clusters = arrays["clusters"]
     successes = ~is_correct[was_correct]
     success_rate = interval = None
     if len(successes):

@@ -107,9 +107,8 @@ def read_state(path: Path) -> dict[str, np.ndarray]:
         return {name.removeprefix("module."): tensor.array() for name, tensor in state.items()}
     except Exception as error:
         # Damaged bytes make an unpickler raise anything.
-        raise UserError(
-            f"{path} cannot be read as a PyTorch checkpoint: {error or type(error).__name__}."
-        ) from error
+        cause = str(error) or type(error).__name__
+        raise UserError(f"{path} cannot be read as a PyTorch checkpoint: {cause}.") from error
 
 
 def _read_zip(data: bytes) -> Any:

@@ -267,17 +267,19 @@ def image_grids(grids: Mapping[str, Mapping[str, Arrays]], classes: Sequence[str
     parts = figure.subfigures(1, len(grids), squeeze=False)[0]
     for part, (title, grid) in zip(parts, grids.items(), strict=True):
         part.suptitle(title)
-        rows = part.subplots(len(models) + 1, columns, squeeze=False)
-        for row, model in zip(rows, ["clean", *models], strict=True):
+        top_row, *rows = part.subplots(len(models) + 1, columns, squeeze=False)
+        labels = clean["labels"][clean["shown"]]
+        for column, axes in enumerate(top_row):
+            pictures.show(axes, clean["shown_clean"][column], names[labels[column]])
+        top_row[0].set_ylabel("clean", fontsize=8)
+
+        for row, model in zip(rows, models, strict=True):
+            has_images = model in grid and np.array_equal(grid[model]["shown"], clean["shown"])
             for column, axes in enumerate(row):
-                example = clean["shown"][column]
-                label = clean["labels"][example]
-                if model == "clean":
-                    pictures.show(axes, clean["shown_clean"][column], names[label])
-                elif model in grid and np.array_equal(grid[model]["shown"], clean["shown"]):
+                if has_images:
                     image = grid[model]["shown_adversarial"][column]
-                    prediction = grid[model]["adversarial_predictions"][example]
-                    pictures.show(axes, image, names[prediction], prediction != label)
+                    prediction = grid[model]["adversarial_predictions"][clean["shown"][column]]
+                    pictures.show(axes, image, names[prediction], prediction != labels[column])
                 else:
                     axes.set(xticks=[], yticks=[], frame_on=False)
             row[0].set_ylabel(model, fontsize=8, parse_math=False)

@@ -228,3 +228,13 @@ def test_the_command_scores_the_shifted_images_and_goes_on_from_what_is_stored(r
     assert cli_json(*words)["results"] == results
     assert len(measured) == 1
     assert f"{turned['accuracy']:.1%}" in cli(*words).out
+
+
+def test_no_folder_is_named_if_the_results_could_not_be_stored(run, monkeypatch):
+    def refuse(*_):
+        raise UserError("Read-only file system")
+
+    opened = loading.open_run(run)
+    assert Shifts(["rotate:10"], limit=8).run(opened)["folder"] == str(run / "results")
+    monkeypatch.setattr(Run, "write_result", refuse)
+    assert Shifts(["rotate:20"], limit=8).run(opened)["folder"] is None

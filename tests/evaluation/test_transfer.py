@@ -10,6 +10,7 @@ import sr_jax
 from sr_jax import loading
 from sr_jax.data.trained_images import Known, TrainedImages
 from sr_jax.evaluation import transferred_attacks
+from sr_jax.evaluation.accuracy import log_probs
 from sr_jax.runs import Run
 
 
@@ -24,10 +25,10 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
     adversarial = list(memo.values())[1][0]
     assert np.abs(adversarial - images / 255).max() == pytest.approx(eps, abs=1e-6)
     assert foreign["accuracy"] == np.mean(target.model(adversarial).argmax(axis=1) == labels)
-    assert (
-        Run(run).result(transferred_attacks.result_name(eps, "linf", 32, Run(other).weights()))
-        == foreign
-    )
+    name = transferred_attacks.result_name(eps, "linf", 32, Run(other).weights())
+    assert Run(run).result(name) == foreign
+    predictions = Run(run).arrays(name)["adversarial_predictions"]
+    np.testing.assert_array_equal(predictions, target.model(adversarial).argmax(axis=1))
 
     monkeypatch.setattr(transferred_attacks, "Pool", None)
     assert transferred_attacks.measure(target, [run, other], eps, limit=32) == [own, foreign]
@@ -37,6 +38,18 @@ def test_each_source_is_attacked_once_and_the_results_are_reused(run, trained_ru
         ]
         > 0.5
     )
+
+
+def test_an_output_with_a_nan_is_not_correct(run, monkeypatch):
+    def nan_once_attacked(model, images, devices):
+        outputs = log_probs(model, images, devices)
+        return outputs if images.dtype == np.uint8 else np.full_like(outputs, np.nan)
+
+    target = loading.open_run(run)
+    assert 0 in target.split("test").labels[:32]  # That is the argmax of NaNs.
+    monkeypatch.setattr(transferred_attacks, "log_probs", nan_once_attacked)
+    (result,) = transferred_attacks.measure(target, [run], 0.1, limit=32)
+    assert (result["accuracy"], result["success_rate"]) == (0, 1)
 
 
 def test_images_that_the_source_trained_on_are_left_out(run):

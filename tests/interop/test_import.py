@@ -98,6 +98,11 @@ def test_a_truncated_checkpoint(checkpoint):
     assert "cannot be read as a PyTorch checkpoint" in refusal(*checkpoint)
 
 
+def test_an_error_without_a_message_is_named_by_its_kind(checkpoint):
+    checkpoint[1].write_bytes(b"\x80\x04\x8e" + (2**62).to_bytes(8, "little"))
+    assert "checkpoint: MemoryError." in refusal(*checkpoint)
+
+
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_checkpoint_cannot_run_code(checkpoint, tmp_path, is_zip):
     class Payload:

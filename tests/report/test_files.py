@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from sr_jax.report import formats, plots, write_report
+from sr_jax.report import drawing, formats, plots, write_report
 from sr_jax.report.averages import SUMMARIES, Stat
 from sr_jax.report.tables import Table
 from tests.report.folders import attacked, finished, store, table, variants, with_learning_curve
@@ -179,6 +179,19 @@ def test_classes_that_the_font_cannot_draw_are_told_apart(tmp_path, monkeypatch)
     monkeypatch.setattr(plots, "rendered", lambda name, caption, figure: figure)
     (figure,) = plots.confusions(SUMMARIES["errors"], variants(tmp_path))
     assert [text.get_text() for text in figure.axes[0].get_yticklabels()] == ["class 0", "class 1"]
+
+
+def test_a_model_that_is_called_clean_shows_its_attacked_images():
+    arrays = {
+        "labels": np.array([1, 0]),
+        "adversarial_predictions": np.array([1, 1]),
+        "shown": np.array([1]),
+        "shown_clean": np.zeros((1, 2, 2, 3)),
+        "shown_adversarial": np.ones((1, 2, 2, 3)),
+    }
+    figure = drawing.image_grids({"untargeted": {"clean": arrays}}, ["cat", "dog"])
+    drawn = [(axes.get_xlabel(), axes.images[0].get_array().mean()) for axes in figure.axes]
+    assert drawn == [("cat", 0), ("dog", 1)]
 
 
 @pytest.mark.usefixtures("no_plots")
