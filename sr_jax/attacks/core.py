@@ -210,6 +210,12 @@ class Probe(NamedTuple):
     scores: Array
     met_nan: Array
 
+    @property
+    def is_flat(self) -> Array:
+        """bool [B]: whether the gradient is exactly 0, and not because it was NaN."""
+        is_zero = self.gradient == 0
+        return is_zero.reshape(len(is_zero), -1).all(axis=1) & ~self.met_nan
+
 
 def probe(model: LogProbFn, objective: Objective, x: Array, problem: Problem) -> Probe:
     """Each image's objective at `x`, and its gradient."""
@@ -253,23 +259,27 @@ def solve(problem: Problem, searches: Iterable[Search], follows_gradient: bool =
         )
         found = state.found
     images = finished(found)
-    if follows_gradient:
-        require_gradient(problem, images, failed=~found.succeeded)
+    failed = ~found.succeeded
+    # The check costs a gradient, so it is made only where there is a failure to explain.
+    if follows_gradient and not is_traced((images, failed)) and np.any(failed):
+        require_gradient(failed & has_no_gradient(problem, images))
     return images
 
 
-def require_gradient(problem: Problem, x: Array, failed: Array) -> None:
-    """Refuses to count a failure as robustness, where the gradient is 0 at the last point `x`.
+def require_gradient(is_stuck: Array) -> None:
+    """Refuses to count a failure as robustness, where the gradient was 0.
 
-    A few images may lie where a sound model is flat. For those it warns.
+    `is_stuck` is bool [B], and marks those images. A few may lie where a sound model is flat, and
+    for those it warns.
     """
-    if is_traced((x, failed)) or not np.any(failed):
+    if is_traced(is_stuck):
         return
-    count = int(np.sum(failed & has_no_gradient(problem, x)))
+    count = int(np.sum(is_stuck))
+    total = len(is_stuck)
     cause = (
-        f"gradient is exactly 0 for {count} of {len(x)} images, so the attack could not move them."
+        f"gradient is exactly 0 for {count} of {total} images, so the attack could not move them."
     )
-    if 2 * count > len(x):
+    if 2 * count > total:
         raise UserError(
             f"The model's {cause} That does not show that the model is robust. Look for a layer "
             "that blocks gradients, such as a rounding, or use `square` or `transfer`, which "
@@ -283,8 +293,7 @@ def require_gradient(problem: Problem, x: Array, failed: Array) -> None:
 def has_no_gradient(problem: Problem, x: Array) -> Array:
     """bool [B]: whether the gradient that attacks follow is exactly 0 at `x`."""
     model = problem.model if problem.surrogate is None else problem.surrogate
-    seen = probe(model, problem.goal.loss, x, problem)
-    return (seen.gradient == 0).reshape(len(x), -1).all(axis=1) & ~seen.met_nan
+    return probe(model, problem.goal.loss, x, problem).is_flat
 
 
 def repeat(

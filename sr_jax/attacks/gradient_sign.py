@@ -2,8 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from sr_jax.attacks.checks import check_counts, check_step_size
-from sr_jax.attacks.core import Outcome, Problem, Search, finished, probe, repeat, require_gradient
+from sr_jax.attacks.core import (
+    Outcome,
+    Probe,
+    Problem,
+    Search,
+    finished,
+    probe,
+    repeat,
+    require_gradient,
+)
 from sr_jax.attacks.tracing import compiled, predict
 from sr_jax.types import Array, LogProbFn
 
@@ -73,9 +84,9 @@ def bim(
     check_counts(steps=steps)
     check_step_size(step_size)
     problem = Problem.of(model, images, labels, eps, targeted, norm=norm)
-    adversarial = finished(iterate(problem, steps, step_size))
-    has_not_moved = (adversarial == problem.clean).reshape(len(adversarial), -1).all(axis=1)
-    require_gradient(problem, adversarial, failed=has_not_moved)
+    path = _follow(problem, steps, step_size, valid_pixels=True)
+    adversarial = finished(path.found)
+    require_gradient(path.is_stuck)
     return adversarial
 
 
@@ -86,24 +97,40 @@ def iterate(
 
     Without `valid_pixels`, a pixel stays within ε but may leave [0, 1].
     """
+    return _follow(problem, steps, step_size, valid_pixels).found
+
+
+class _Path(NamedTuple):
+    """The point that BIM has reached, and for which images every gradient so far was 0."""
+
+    found: Outcome
+    is_stuck: Array
+
+    def moved_to(self, x: Array, seen: Probe) -> "_Path":
+        found = Outcome(x, self.found.succeeded, self.found.met_nan | seen.met_nan)
+        return _Path(found, self.is_stuck & seen.is_flat)
+
+
+def _follow(problem: Problem, steps: int, step_size: float | None, valid_pixels: bool) -> _Path:
     size = problem.eps / steps if step_size is None else step_size
     step = _step if valid_pixels else _unclipped_step
-    return repeat(step, steps, problem.untouched(), problem, size)
+    start = _Path(problem.untouched(), is_stuck=jnp.ones(len(problem.labels), bool))
+    return repeat(step, steps, start, problem, size)
 
 
 @compiled
-def _step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
-    seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    x = problem.project(found.images + size * seen.direction)
-    return Outcome(x, found.succeeded, found.met_nan | seen.met_nan)
+def _step(_: Array, path: _Path, problem: Problem, size: Array) -> _Path:
+    seen = probe(problem.model, problem.goal.loss, path.found.images, problem)
+    x = problem.project(path.found.images + size * seen.direction)
+    return path.moved_to(x, seen)
 
 
 @compiled
-def _unclipped_step(_: Array, found: Outcome, problem: Problem, size: Array) -> Outcome:
-    seen = probe(problem.model, problem.goal.loss, found.images, problem)
-    x = found.images + size * seen.direction
+def _unclipped_step(_: Array, path: _Path, problem: Problem, size: Array) -> _Path:
+    seen = probe(problem.model, problem.goal.loss, path.found.images, problem)
+    x = path.found.images + size * seen.direction
     x = x.clip(problem.clean - problem.eps, problem.clean + problem.eps)
-    return Outcome(x, found.succeeded, found.met_nan | seen.met_nan)
+    return path.moved_to(x, seen)
 
 
 class _State(NamedTuple):

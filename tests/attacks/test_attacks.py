@@ -342,3 +342,25 @@ def test_schedules():
     suite = square_attack.square_sides(32, 32)[square_attack.halving_schedule(5000, False)]
     assert (np.flatnonzero(np.diff(suite)) + 1).tolist() == [11, 51, 201, 501, 1001, 2001, 4001]
     assert suite[1000] == 7
+
+
+@pytest.mark.parametrize("attack", [attacks.fgsm, attacks.bim])
+def test_an_image_without_a_gradient_does_not_pass_for_robust(attack, capsys):
+    def model(x):
+        """It is flat for images that are darker than a half."""
+        brightness = jnp.maximum(x.mean(axis=(1, 2, 3)), 0.5)
+        return jnp.stack([9 * brightness, -9 * brightness], axis=1)
+
+    def attack_greys(greys, eps):
+        images = np.float32(greys)[:, None, None, None] * np.ones((3, 2, 2, 1), np.float32)
+        return attack(model, images, np.zeros(3, int), eps)
+
+    with pytest.raises(sr_jax.UserError, match="exactly 0 for 2 of 3 images"):
+        attack_greys([0.2, 0.3, 0.9], 0.1)
+    attack_greys([0.2, 0.8, 0.9], 0.1)
+    assert "exactly 0 for 1 of 3 images" in capsys.readouterr().err
+
+    # These have a gradient: the first are not allowed to move, and the others move until it is 0.
+    attack_greys([0.6, 0.7, 0.8], 0.0)
+    attack_greys([0.6, 0.7, 0.8], 0.5)
+    assert not capsys.readouterr().err
