@@ -37,13 +37,18 @@ class Cell(NamedTuple):
     images: np.ndarray
     degrees: np.ndarray
 
-    def errors(self, views: np.ndarray) -> np.ndarray:
-        """Percent wrong among some `views`, a mask: [seeds, epochs, objects]."""
-        return 100 * self.wrong[..., views].sum(axis=-1) / self.images[..., views].sum(axis=-1)
+    def errors(self, views: np.ndarray, epochs: int | slice = slice(None)) -> np.ndarray:
+        """Percent wrong among some `views`, a mask: [seeds, epochs, objects].
+
+        With one index as `epochs`, that axis is left out.
+        """
+        wrong = self.wrong[:, epochs][..., views].sum(axis=-1)
+        images = self.images[:, epochs][..., views].sum(axis=-1)
+        return 100 * wrong / images
 
     def final(self, is_novel: bool) -> np.ndarray:
         """The last epoch's error, [seeds, objects]."""
-        return self.errors((self.degrees > 0) == is_novel)[:, -1]
+        return self.errors((self.degrees > 0) == is_novel, epochs=-1)
 
     def matched(self, level: float) -> np.ndarray:
         """The novel error at a familiar error of `level`, [seeds, objects].
@@ -224,7 +229,7 @@ class SmallNorb:
             if not cell:
                 continue
             angles = np.unique(cell.degrees)
-            by_object = [cell.errors(cell.degrees == angle)[:, -1] for angle in angles]
+            by_object = [cell.errors(cell.degrees == angle, epochs=-1) for angle in angles]
             by_seed = np.mean(by_object, axis=-1)  # [angles, seeds]
             colour = pictures.COLOURS[index]
             marker = pictures.MARKERS[index]
