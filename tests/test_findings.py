@@ -47,11 +47,13 @@ def test_the_robust_models_cards_have_their_stored_figures(unpacked):
 
 
 @pytest.mark.parametrize("sweep", ["zoo", "routings"])
+@pytest.mark.slow
 def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
     planned = {run["name"] for run in cli_json("sweep", sweep, "--dry-run")["runs"]}
     assert planned == {file.parent.name for file in unpacked.glob(f"{sweep}/*/config.json")}
 
 
+@pytest.mark.slow
 def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretrained_model(unpacked):
     from smallnorb_figures import SmallNorb
 

@@ -105,6 +105,7 @@ def test_the_headline_sweep_gives_its_figure_script_all_that_it_needs(
     assert (gap.images, gap.first - gap.second, gap.low, gap.high) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_smallnorb_sweep_trains_a_whole_seed_at_a_time(tmp_path):
     runs = cli_json("sweep", "viewpoints_smallnorb", "--dry-run", f"--workdir={tmp_path}")["runs"]
     seeds = [run["name"].split("_")[-2] for run in runs]

@@ -44,6 +44,7 @@ SHALLOW = {
 }
 
 
+@pytest.mark.slow
 def test_layers_spelled_out_give_the_run_of_the_short_way(trained_runs, tmp_path):
     layers = [
         {"capsules": 4, "pose_size": 16, "kernel": 3, "stride": 1, "padding": 1},
@@ -59,6 +60,7 @@ def test_layers_spelled_out_give_the_run_of_the_short_way(trained_runs, tmp_path
     chex.assert_trees_all_equal(last_state(tmp_path), last_state(trained_runs()))
 
 
+@pytest.mark.slow
 def test_each_layer_has_its_own_sizes_and_routing(tmp_path):
     config = tiny_config({**SHALLOW, "model.layers": json.dumps(MIXED)})
     assert label(resolve(config)) == "digits_IA-DR-2_caps3"
@@ -191,6 +193,7 @@ def test_a_part_may_be_given_as_the_class_or_function_itself():
             tiny_config({"train.loss": nameless})
 
 
+@pytest.mark.slow
 def test_an_own_head_is_planned_resumed_attacked_converted_and_reported(tmp_path):
     config = tiny_config({"model.head_args.width": 24, "model.channels": 8, "train.epochs": 4})
     config.model.head, run = own_parts.PooledHead, tmp_path / "run"

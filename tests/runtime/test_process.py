@@ -127,6 +127,7 @@ def test_determinism_is_refused_once_a_gpu_has_started(monkeypatch):
 @pytest.mark.skipif(
     platform.system() != "Linux", reason="only Linux limits a process's memory mappings"
 )
+@pytest.mark.slow
 def test_compiled_programs_are_freed_before_they_use_up_the_mappings(run, tmp_path):
     script = f"""
 import contextlib, pathlib, jax, sr_jax

@@ -130,6 +130,7 @@ def test_damaged_weights_cost_no_stored_result(whole, tmp_path):
     assert named in refusal("eval", hurt)
 
 
+@pytest.mark.slow
 def test_runs_that_share_a_device_give_what_they_would_alone(whole, tmp_path):
     cli_json(*write_sweep(tmp_path, EVALUATED), "--runs-per-device=2")
     assert figures(tmp_path / "out") == figures(whole)

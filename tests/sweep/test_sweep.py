@@ -123,6 +123,7 @@ def test_sweep_mistakes():
     assert "built-in experiments" in refusal("sweep", "nothing.py")
 
 
+@pytest.mark.slow
 def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
     def names(sweep):
         return [run_name(g.member(0, g.candidates[0])) for g in load_sweep(sweep, SweepFlags())]
@@ -140,6 +141,7 @@ def test_shards_divide_a_sweep_and_sweeps_share_runs(tmp_path, monkeypatch):
     assert set(names("errors")) < set(names("attacks"))
 
 
+@pytest.mark.slow
 def test_the_shipped_sweeps_cover_the_paper():
     errors, attacks = set(), set()
     for sweep in PAPER_SWEEPS:
@@ -198,6 +200,7 @@ def test_the_papers_figures_are_the_reference_ones(shared):
         ("fine_tuning", 6),
     ],
 )
+@pytest.mark.slow
 def test_the_built_in_sweeps_have_the_runs_that_the_manual_says(sweep, runs, tmp_path, monkeypatch):
     # It traces each network.
     monkeypatch.setattr(cost, "size", lambda *_: (1, 1))

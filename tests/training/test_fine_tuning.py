@@ -48,6 +48,7 @@ def test_a_finished_run_is_trained_for_longer(run, tmp_path):
     assert cli("eval", tmp_path / "longer").code == 0
 
 
+@pytest.mark.slow
 def test_frozen_layers_get_the_sources_inputs_also_after_resuming(run, tmp_path):
     digits = load_digits()
     images = np.rint(digits.images[:200] * 4).astype(np.uint8)[..., None]  # Four times darker.

@@ -52,6 +52,7 @@ def test_the_size_is_the_classifiers_without_its_decoder():
         {"model.layers": '[{"capsules":4096,"pose_size":1024},{"capsules":4096,"kernel":64},{}]'},
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_before_any_trial(changes, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "on_host", lambda: 3 << 30)
     monkeypatch.setattr(trial_process, "verdict_of", lambda *_, **__: pytest.fail("it was tried"))
@@ -130,6 +131,7 @@ def test_a_trial_ends_with_its_parent(tmp_path):
     assert not answer.exists() or not answer.read_text()
 
 
+@pytest.mark.slow
 def test_a_broken_tensorflow_does_not_stop_a_built_in_data_set(tmp_path):
     (tmp_path / "tensorflow.py").write_text("raise AttributeError('it does not fit this NumPy')")
     assert "parameters" in finish(start("plan", "--config=mnist_sr", cwd=tmp_path)).out

@@ -55,6 +55,7 @@ def config_with(backbone, changes=None):
     return configs.load("digits_sr", usual | (changes or {}))
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_is_kept_and_its_folder_is_needed_only_to_begin(tmp_path):
     backbone = write_backbone(tmp_path / "tiny net")
     config = config_with(backbone, {"train.freeze": "backbone"})

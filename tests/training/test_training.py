@@ -376,6 +376,7 @@ def test_jitter_stays_within_its_range():
     assert [contrast.min(), contrast.max()] == pytest.approx([0.7, 1.3], abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_profile_flag_writes_a_trace(tmp_path):
     cli_json(*command(tmp_path), "--profile")
     assert any((tmp_path / "profile").rglob("*.xplane.pb"))
