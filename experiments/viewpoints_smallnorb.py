@@ -5,6 +5,8 @@ training objects with a learning rate of 0.1. The last epoch is reported, so no 
 anything.
 """
 
+import dataclasses
+
 import numpy as np
 
 from sr_jax import data
@@ -28,6 +30,7 @@ def _predictions(opened: LoadedRun, epoch: int, images: np.ndarray, devices: Dev
     return accuracy.log_probs(opened.model_at(epoch), images, devices).argmax(axis=1)
 
 
+@dataclasses.dataclass(frozen=True)
 class ErrorsByView:
     """Counts the errors on each test object from each view, at every tenth epoch and the last.
 
@@ -64,6 +67,7 @@ class ErrorsByView:
         files.write({"examples": len(labels)})
 
 
+@dataclasses.dataclass(frozen=True)
 class PickedOnNovelViews:
     """What the authors' code would report: the epoch with the fewest errors on novel test views.
 
