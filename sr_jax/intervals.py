@@ -14,7 +14,7 @@ Interval = tuple[float, float]
 _Z = float(scipy.special.ndtri(0.975))
 
 
-def student(degrees_of_freedom: int) -> float:
+def student(degrees_of_freedom: float) -> float:
     """The number of standard errors on each side of a 95% interval."""
     return float(scipy.special.stdtrit(degrees_of_freedom, 0.975))
 

@@ -9,8 +9,12 @@ from tests.support import ROOT, cli_json
 
 
 @pytest.fixture
-def unpacked(tmp_path, monkeypatch):
+def scripts(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "experiments/findings")
+
+
+@pytest.fixture
+def unpacked(tmp_path, scripts):
     import archive
 
     archive.unpack(tmp_path / "results")
@@ -75,21 +79,40 @@ def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretraine
         assert f"| {error:.2f}% |" in (shipped.path / "README.md").read_text()
 
 
-def test_a_difference_between_heads_resamples_objects_in_pairs_and_seeds_apart(unpacked):
-    from smallnorb_figures import degrees_from_familiar, difference
+def test_a_difference_between_heads_pairs_the_objects_and_keeps_the_seeds_apart(scripts):
+    from smallnorb_figures import difference
 
     by_object = np.arange(25.0)[None] % 5
     assert difference(by_object + 1, by_object) == pytest.approx((1, 1, 1))
-    # ± 1.96 · sqrt(2 / 25)
-    assert difference(by_object, 0 * by_object) == pytest.approx((2, 1.44, 2.56), abs=0.05)
-    assert difference(by_object + np.array([[0], [2]]), by_object) == pytest.approx((1, 0, 2))
-    assert degrees_from_familiar("azimuth", np.array([34, 6, 16, 18, 28])).tolist() == [
-        0,
-        20,
-        120,
-        120,
-        20,
-    ]
+    # ± t(20) · sqrt(2.5 / 25)
+    assert difference(by_object, 0 * by_object) == pytest.approx((2, 1.340, 2.660), abs=1e-3)
+    # ± t(4) · sqrt(2.5 / 5)
+    by_seed = np.arange(5.0)[:, None]
+    assert difference(by_object + by_seed, by_object) == pytest.approx((2, 0.037, 3.963), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("objects", "seeds", "noise"), [(5, 0, 0.1), (0, 1, 0.1), (0, 1, 5), (4, 1, 5)]
+)
+def test_the_interval_of_a_difference_between_heads_covers_the_truth(
+    scripts, objects, seeds, noise
+):
+    from smallnorb_figures import difference
+
+    normal = np.random.default_rng(0).normal
+
+    def errors():
+        return normal(0, objects, 25) + normal(0, seeds, (5, 1)) + normal(0, noise, (5, 25))
+
+    _, low, high = np.transpose([difference(errors(), errors()) for _ in range(2000)])
+    assert 0.935 < np.mean((low < 0) & (high > 0)) < 0.98
+
+
+def test_the_angle_to_a_familiar_view_goes_round_the_circle_only_in_azimuth(scripts):
+    from smallnorb_figures import degrees_from_familiar
+
+    azimuths = np.array([34, 6, 16, 18, 28])
+    assert degrees_from_familiar("azimuth", azimuths).tolist() == [0, 20, 120, 120, 20]
     assert degrees_from_familiar("elevation", np.array([2, 3, 8])).tolist() == [0, 5, 30]
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from markdown_table import table
+from sr_jax import intervals
 from sr_jax.config.model_names import model_name
 from sr_jax.data.splits import FAMILIAR
 from sr_jax.evaluation import pictures
@@ -22,7 +24,6 @@ HEADS = ("AvgPool", "Conv", "DR-1", "EM-1", "SR-1", "Uniform-1")
 EXPERIMENTS = ("azimuth", "elevation")
 CLASSES = OBJECTS_OF_A_CLASS = 5
 LEARNING_RATE, EPOCHS = 0.1, 100
-DRAWS = 10_000
 
 
 class Cell(NamedTuple):
@@ -73,20 +74,36 @@ def degrees_from_familiar(experiment: str, views: np.ndarray) -> np.ndarray:
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float, float]:
-    """The mean of `first` − `second`, each [seeds, objects], and its 95% bootstrap interval.
+    """The mean of `first` − `second`, each [seeds, objects], and its 95% interval.
 
-    A draw resamples each class's objects, the same ones for both heads, and each head's seeds.
+    The interval is Student's, over both the test objects and each head's seeds, with
+    Satterthwaite's degrees of freedom. A bootstrap of so few seeds and objects is too narrow.
     """
-    random = np.random.RandomState(0)
-    within = random.randint(OBJECTS_OF_A_CLASS, size=(DRAWS, CLASSES, OBJECTS_OF_A_CLASS))
-    objects = (within + OBJECTS_OF_A_CLASS * np.arange(CLASSES)[:, None]).reshape(DRAWS, 1, -1)
+    by_object = first.mean(axis=0) - second.mean(axis=0)
+    variance = _variance_over_objects(by_object)
+    # This is Σ v² / df over the variances v that are estimated.
+    uncertainty = variance**2 / (CLASSES * (OBJECTS_OF_A_CLASS - 1))
+    for errors in (first, second):
+        seeds = len(errors)
+        if seeds == 1:
+            continue
+        over_seeds = errors.mean(axis=1).var(ddof=1) / seeds
+        # Both variances hold each seed's noise on each object, and it must count only once.
+        noise = _variance_over_objects(errors - errors.mean(axis=0)) / (seeds - 1)
+        variance += max(over_seeds - noise, 0)
+        uncertainty += over_seeds**2 / (seeds - 1)
 
-    def draw_means(errors: np.ndarray) -> np.ndarray:
-        seeds = random.randint(len(errors), size=(DRAWS, len(errors), 1))
-        return errors[seeds, objects].mean(axis=(1, 2))
+    mean = float(by_object.mean())
+    if not variance:
+        return mean, mean, mean
+    half = intervals.student(variance**2 / uncertainty) * math.sqrt(variance)
+    return mean, mean - half, mean + half
 
-    low, high = np.percentile(draw_means(first) - draw_means(second), [2.5, 97.5])
-    return float(first.mean() - second.mean()), float(low), float(high)
+
+def _variance_over_objects(errors: np.ndarray) -> float:
+    """The variance of a mean over the last axis, had each class other objects: [..., objects]."""
+    by_class = errors.reshape(-1, CLASSES, OBJECTS_OF_A_CLASS)
+    return float(by_class.var(axis=-1, ddof=1).mean()) / (CLASSES * OBJECTS_OF_A_CLASS)
 
 
 class SmallNorb:
