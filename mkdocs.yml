@@ -51,6 +51,8 @@ nav:
           - All models: pretrained.md
           - cifar10_sr1: sr_jax/runs/pretrained/cifar10_sr1/README.md
           - cifar10_avgpool: sr_jax/runs/pretrained/cifar10_avgpool/README.md
+          - cifar10_sr1_paper: sr_jax/runs/pretrained/cifar10_sr1_paper/README.md
+          - cifar10_avgpool_paper: sr_jax/runs/pretrained/cifar10_avgpool_paper/README.md
           - cifar10_sr1_modern: sr_jax/runs/pretrained/cifar10_sr1_modern/README.md
           - cifar10_avgpool_modern: sr_jax/runs/pretrained/cifar10_avgpool_modern/README.md
           - cifar10_sr1_robust: sr_jax/runs/pretrained/cifar10_sr1_robust/README.md

@@ -5,6 +5,8 @@ from typing import Any
 PRETRAINED_MODELS = (
     "cifar10_sr1",
     "cifar10_avgpool",
+    "cifar10_sr1_paper",
+    "cifar10_avgpool_paper",
     "cifar10_sr1_modern",
     "cifar10_avgpool_modern",
     "cifar10_sr1_robust",

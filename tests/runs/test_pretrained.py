@@ -38,12 +38,9 @@ def test_the_card_gives_the_stored_figures(name):
     result, card = run.status()["result"], (FOLDER / name / "README.md").read_text()
     assert model.fingerprint() == result["weights"]
     parameters = sr_jax.models.classifier.count(model.variables["params"])
-    for figure in (
-        f"{result['accuracy']:.1%}",
-        f"{result['validation_accuracy']:.1%}",
-        f"{parameters:,}",
-    ):
-        assert figure in card
+    assert f"{parameters:,}" in card
+    for accuracy in (result["accuracy"], result["validation_accuracy"]):
+        assert f"| {accuracy:.1%} |" in card or f"| {accuracy:.2%} |" in card
 
 
 @pytest.mark.slow
