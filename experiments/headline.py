@@ -1,5 +1,7 @@
 """The paper's headline: SR-1 and AvgPool on CIFAR-10 after 350 epochs, under FGSM and BIM.
 
+This is the CIFAR-10 study of docs/findings.md.
+
 The other evaluations tell what a gap between the two is made of. The audit and the least
 perturbations show how much of it is real robustness. Transfer needs no gradient of the model under
 attack, so masked gradients cannot help against it. The kept epochs show when the gap opens, and the

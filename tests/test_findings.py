@@ -50,7 +50,32 @@ def test_the_robust_models_cards_have_their_stored_figures(unpacked):
             assert f"first {images:,} | {accuracy:.1%}" in card
 
 
-@pytest.mark.parametrize("sweep", ["zoo", "routings"])
+def test_the_headlines_models_are_the_pretrained_ones_and_score_the_same(unpacked):
+    from headline_figures import Headline
+    from pretrained_figures import PretrainedModels
+
+    scores = PretrainedModels(unpacked / "pretrained").scores
+    models = Headline(unpacked / "headline").models
+    assert len(models) == 4
+    for (recipe, head), model in models.items():
+        name = f"cifar10_{head.lower().replace('-', '')}_{recipe}"
+        assert model.run.weights() == pretrained.original(name).weights()
+        assert model.error().startswith(f"{100 * (1 - scores[name]['accuracy']):.2f} ")
+        assert len(model.run.metrics()) == {"paper": 350, "modern": 35}[recipe]
+
+
+def test_the_readme_repeats_the_findings_figures(unpacked):
+    from headline_figures import Headline
+    from smallnorb_figures import SmallNorb
+
+    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    worst_miss = Headline(unpacked / "headline").worst_miss("released")
+    assert f"BIM to within {worst_miss:.1f} points" in readme
+    close = SmallNorb(unpacked / "viewpoints_smallnorb").quotable()["norb_close"]
+    assert f"{close} of its 20 figures" in readme
+
+
+@pytest.mark.parametrize("sweep", ["headline", "zoo", "routings"])
 @pytest.mark.slow
 def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
     planned = {run["name"] for run in cli_json("sweep", sweep, "--dry-run")["runs"]}

@@ -54,7 +54,7 @@ def test_a_gap_is_measured_on_the_images_that_both_models_classify_correctly():
     # The images differ far more than the models, so only a paired interval can be this narrow.
     distances = np.where(image < 300, image + 1.0, 0)
     medians = compare_medians(distances, np.where(image >= 100, image + 3.0, 0))
-    assert medians == (200, 200.5, 202.5, -2, -2)
+    assert medians[:5] == (200, 200.5, 202.5, -2, -2)
 
 
 @pytest.mark.slow
@@ -96,6 +96,9 @@ def test_the_headline_sweep_gives_its_figure_script_all_that_it_needs(
         np.testing.assert_array_equal(by_epoch["correct"][best], stored.correct)
         np.testing.assert_array_equal(by_epoch[f"{attack}_{protocol}"][best], stored.turned)
 
+    at_best = study.comparisons_by_epoch()[best + 1]
+    assert at_best == study.comparisons("paper")["BIM at ε = 0.1, released"]
+
     # The report finds the same gap in its own way.
     variants = [v for v in collect(SweepFolder(folder))[1] if v.config.train.recipe == "paper"]
     wanted = {"attack": "bim", "aim": "untargeted", "protocol": "released", "eps": 0.1}
@@ -136,5 +139,8 @@ def test_the_smallnorb_sweep_gives_its_figure_script_all_that_it_needs(tmp_path,
         assert 1 - wrong / images == pytest.approx([result["accuracy"] for result in results])
     assert study.table().endswith("| 2 |")
     assert list(study.gaps()) == [("elevation", "Conv")]
+    # The paper's errors are 15.91 and 18.78.
+    novel_gap = study.gaps()["elevation", "Conv"]["novel"]
+    assert study.novel_gaps_table().endswith(f"| −2.9 | {novel_gap} |")
     assert study.picking_table().count("\n") == 1 + 4
     assert study.plot()[:4] == b"\x89PNG"

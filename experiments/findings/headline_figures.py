@@ -16,13 +16,14 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from markdown_table import table
+from markdown_table import signed, signed_interval, table
 from sr_jax import intervals
 from sr_jax.config.model_names import model_name
 from sr_jax.evaluation import pictures
 from sr_jax.evaluation.summary import ImageOutcomes
 from sr_jax.report import paper
 from sr_jax.runs import Run, SweepFolder
+from sr_jax.types import Json
 
 HEADS = ("SR-1", "AvgPool")
 RECIPES = ("paper", "modern")
@@ -31,6 +32,9 @@ AIMS = ("untargeted", "targeted")
 PROTOCOLS = ("released", "corrected")
 RADII = (0.1, 0.2, 0.3)
 LEVELS = 255
+AUDITED_LEVELS = (1, 2)
+AUDIT_STEPS = {"fgsm": "after FGSM", "pgd": "after PGD"}
+MEDIAN = "median least perturbation, in 1/255"
 
 
 class Results:
@@ -41,9 +45,10 @@ class Results:
 
     def error(self) -> str:
         """The test error in percent, with its interval."""
-        result = self.run.status()["result"]
-        error = 1 - result["accuracy"]
-        low, high = intervals.wilson(error, result["examples"])
+        # An attack scores all clean images in float32, also if the run scored itself in bfloat16.
+        is_wrong = ~self.attack("fgsm", "untargeted", "corrected", RADII[0]).correct
+        error = is_wrong.mean()
+        low, high = intervals.of_share(is_wrong)
         return f"{100 * error:.2f} ({100 * low:.1f} to {100 * high:.1f})"
 
     def attack(self, attack: str, aim: str, protocol: str, eps: float) -> ImageOutcomes:
@@ -68,6 +73,10 @@ class Results:
         arrays = self._arrays("audit", eps=levels / LEVELS)
         return ImageOutcomes(arrays["correct"], arrays["correct"] & ~arrays["robust"])
 
+    def audit_figures(self, levels: int) -> Json:
+        """The accuracies of the audit at `levels`/255, as its attacks add up."""
+        return self.run.results("audit")[self._name("audit", eps=levels / LEVELS)]
+
     def transfer(self, source: "Results") -> ImageOutcomes:
         """The images that PGD made for `source`."""
         arrays = self._arrays("transfer", transfer_weights=source.run.weights())
@@ -89,12 +98,15 @@ class Results:
         return [warning for result in results.values() for warning in result["warnings"]]
 
     def _arrays(self, kind: str, **wanted: object) -> dict[str, np.ndarray]:
-        """The arrays of the one result of this kind that has the `wanted` values."""
+        return self.run.arrays(self._name(kind, **wanted))
+
+    def _name(self, kind: str, **wanted: object) -> str:
+        """The name of the one result of this kind that has the `wanted` values."""
         results = self.run.results(kind)
         names = [name for name, result in results.items() if wanted.items() <= result.items()]
         if len(names) != 1:
             raise LookupError(f"{self.run.path} has {len(names)} results of {kind} with {wanted}.")
-        return self.run.arrays(names[0])
+        return names[0]
 
 
 class Comparison(NamedTuple):
@@ -105,12 +117,17 @@ class Comparison(NamedTuple):
     second: float
     low: float
     high: float
+    decimals: int = 1
+
+    @property
+    def cells(self) -> list[str]:
+        """Both figures and their gap, for a table."""
+        return [f"{self.first:.{self.decimals}f}", f"{self.second:.{self.decimals}f}", self.gap]
 
     @property
     def gap(self) -> str:
         """The difference and its 95% interval."""
-        text = f"{self.first - self.second:+z.1f} ({self.low:+z.1f} to {self.high:+z.1f})"
-        return text.replace("-", "−")
+        return signed_interval(self.first - self.second, self.low, self.high, self.decimals)
 
 
 def compare_success(first: ImageOutcomes, second: ImageOutcomes) -> Comparison:
@@ -139,7 +156,8 @@ def compare_medians(first: np.ndarray, second: np.ndarray) -> Comparison:
     pair = first[shared], second[shared]
     bootstrap = scipy.stats.bootstrap(pair, difference, paired=True, method="percentile", rng=0)
     low, high = bootstrap.confidence_interval
-    return Comparison(int(shared.sum()), np.median(pair[0]), np.median(pair[1]), low, high)
+    medians = np.median(pair[0]), np.median(pair[1])
+    return Comparison(int(shared.sum()), *medians, low, high, decimals=2)
 
 
 class Headline:
@@ -161,7 +179,8 @@ class Headline:
             mean, deviation = published[head]
             ours = [self.models[recipe, head].error() for recipe in RECIPES]
             rows.append([head, f"{mean:.2f} ± {deviation:.2f}", *ours])
-        return table(["head", "paper", *(f"ours, `{recipe}`" for recipe in RECIPES)], rows)
+        columns = [f"ours, recipe `{recipe}`" for recipe in RECIPES]
+        return table(["head", "in the paper", *columns], rows)
 
     def cells_table(self) -> str:
         """The paper's 24 success rates, each beside ours under both protocols."""
@@ -195,20 +214,69 @@ class Headline:
             source = self.models[other_recipe, head]
             rows[f"transfer from {head}, `{other_recipe}`"] = success(Results.transfer, source)
 
-        for levels in (1, 2):
+        for levels in AUDITED_LEVELS:
             rows[f"audit at {levels}/255"] = success(Results.audit, levels)
-        rows["median least perturbation, in 1/255"] = compare_medians(
-            capsules.least_perturbations(), cnn.least_perturbations()
-        )
+        rows[MEDIAN] = compare_medians(capsules.least_perturbations(), cnn.least_perturbations())
         return rows
+
+    def comparisons_by_epoch(self) -> dict[int, Comparison]:
+        """SR-1 beside AvgPool under BIM with the authors' protocol, at each kept epoch."""
+        both = [self.models["paper", head].by_epoch() for head in HEADS]
+        comparisons = {}
+        for row, epoch in enumerate(both[0]["epochs"].tolist()):
+            pair = [ImageOutcomes(one["correct"][row], one["bim_released"][row]) for one in both]
+            comparisons[epoch] = compare_success(*pair)
+        return comparisons
+
+    def worst_miss(self, protocol: str) -> float:
+        """The largest distance, in points, between one of the paper's 24 success rates and ours."""
+        misses = []
+        for head, attack, aim, eps in itertools.product(HEADS, ATTACKS, AIMS, RADII):
+            ours = _success(self.models["paper", head].attack(attack, aim, protocol, eps))
+            misses.append(abs(ours - _published_success(head, attack, aim, eps)))
+        return max(misses)
+
+    def quotable(self) -> Json:
+        """Figures for the prose, such as `paper["audit at 1/255"].gap`."""
+        return {
+            **{recipe: self.comparisons(recipe) for recipe in RECIPES},
+            "at_epoch": self.comparisons_by_epoch(),
+            "worst_miss": {protocol: self.worst_miss(protocol) for protocol in PROTOCOLS},
+            "warnings": len(self.warnings()),
+        }
 
     def gaps_table(self, recipe: str) -> str:
         """`comparisons` as a table."""
-        rows = [
-            [name, f"{pair.images:,}", f"{pair.first:.1f}", f"{pair.second:.1f}", pair.gap]
-            for name, pair in self.comparisons(recipe).items()
-        ]
+        pairs = self.comparisons(recipe)
+        rows = [[name, f"{pair.images:,}", *pair.cells] for name, pair in pairs.items()]
         return table([f"recipe `{recipe}`", "images", *HEADS, "gap (95% interval)"], rows)
+
+    def summary_table(self) -> str:
+        """The paper's attacks at its smallest ε, beside ours and the audit."""
+        pairs = self.comparisons("paper")
+        rows = []
+        for attack in ATTACKS:
+            capsules, cnn = (_published_success(head, attack, "untargeted", 0.1) for head in HEADS)
+            name = f"{attack.upper()} at ε = 0.1"
+            published = [f"{capsules:.1f}", f"{cnn:.1f}", signed(capsules - cnn)]
+            rows.append([f"{name}, in the paper", *published])
+            for protocol in PROTOCOLS:
+                rows.append([f"{name}, {protocol}", *pairs[f"{name}, {protocol}"].cells])
+        strong = [*(f"audit at {levels}/255" for levels in AUDITED_LEVELS), MEDIAN]
+        rows += [[name, *pairs[name].cells] for name in strong]
+        return table(["untargeted attack", *HEADS, "gap (95% interval)"], rows)
+
+    def audits_table(self) -> str:
+        """Each model's accuracy in percent, as the audit's attacks add up."""
+        rows = []
+        for levels, recipe, head in itertools.product(AUDITED_LEVELS, RECIPES, HEADS):
+            figures = self.models[recipe, head].audit_figures(levels)
+            steps = [figures["attacks"][attack] for attack in AUDIT_STEPS]
+            cells = [f"{100 * share:.1f}" for share in (figures["clean_accuracy"], *steps)]
+            low, high = figures["interval"]
+            last = f"{100 * figures['robust_accuracy']:.1f} ({100 * low:.1f} to {100 * high:.1f})"
+            rows.append([f"{levels}/255", f"{head}, `{recipe}`", *cells, last])
+        return table(["ε", "model", "clean", *AUDIT_STEPS.values(), "after all"], rows)
 
     def transfer_table(self) -> str:
         """How often PGD's images for each row's model fool each column's model, in percent.
@@ -292,8 +360,9 @@ def main() -> None:
 
     study = Headline(folder)
     gaps = [study.gaps_table(recipe) for recipe in RECIPES]
-    tables = [study.errors_table(), study.cells_table(), *gaps, study.transfer_table()]
-    print(*tables, *study.warnings(), sep="\n\n")
+    reproduced = [study.summary_table(), study.errors_table(), study.cells_table()]
+    explained = [*gaps, study.audits_table(), study.transfer_table()]
+    print(*reproduced, *explained, *study.warnings(), sep="\n\n")
     (folder / "headline.png").write_bytes(study.plot())
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import archive
 import zoo_figures
-from figures import Study
+from headline_figures import Headline
 from pretrained_figures import PretrainedModels
 from smallnorb_figures import SmallNorb
 
@@ -21,23 +21,25 @@ _BETWEEN_MARKERS = re.compile(r"(?s)(?<=<!-- finding -->\n).*?(?=<!-- end -->)")
 def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
     """The text of each page and the bytes of each plot, from the unpacked archive."""
     pretrained = PretrainedModels(folder / "pretrained")
-    scores_by_weights = {score["weights"]: score for score in pretrained.scores.values()}
-    study = Study(folder / "robustness", scores_by_weights)
+    headline = Headline(folder / "headline")
     norb = SmallNorb(folder / "viewpoints_smallnorb")
 
     template = (HERE / "template.md").read_text(encoding="utf-8")
     findings = template.format(
-        **study.quotable(),
+        **headline.quotable(),
         **pretrained.quotable(),
         **norb.quotable(),
         smallnorb=norb.table(),
-        smallnorb_gaps=norb.gaps_table(),
+        smallnorb_novel_gaps=norb.novel_gaps_table(),
+        smallnorb_matched_gaps=norb.matched_gaps_table(),
         smallnorb_picking=norb.picking_table(),
         smallnorb_checks=norb.checks_table(),
-        models=study.models_table(),
-        untargeted=study.pairs_table("untargeted"),
-        targeted=study.pairs_table("targeted"),
-        audits=study.audits_table(),
+        summary=headline.summary_table(),
+        errors=headline.errors_table(),
+        cells=headline.cells_table(),
+        audits=headline.audits_table(),
+        transfer=headline.transfer_table(),
+        modern_gaps=headline.gaps_table("modern"),
     )
     pretrained_tables = [f"{pretrained.table()}\n\n{pretrained.attacks_table()}"]
     zoo_tables = [
@@ -49,7 +51,7 @@ def render(folder: Path) -> tuple[dict[Path, str], dict[Path, bytes]]:
         DOCS / "pretrained.md": _filled(DOCS / "pretrained.md", pretrained_tables),
         DOCS / "zoo.md": _filled(DOCS / "zoo.md", zoo_tables),
     }
-    plots = {DOCS / "findings.png": study.plot(), DOCS / "smallnorb.png": norb.plot()}
+    plots = {DOCS / "headline.png": headline.plot(), DOCS / "smallnorb.png": norb.plot()}
     return pages, plots
 
 

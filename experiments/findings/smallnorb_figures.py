@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from markdown_table import table
+from markdown_table import signed, signed_interval, table
 from sr_jax import intervals
 from sr_jax.config.model_names import model_name
 from sr_jax.data.splits import FAMILIAR
@@ -167,20 +167,29 @@ class SmallNorb:
                 "matched": [cell.matched(level) for cell in pair],
             }
             gaps[experiment, head] = {
-                name: _with_interval(*difference(*both)) for name, both in errors.items()
+                name: signed_interval(*difference(*both)) for name, both in errors.items()
             }
         return gaps
 
-    def gaps_table(self) -> str:
-        """`gaps` as a table."""
-        rows = [[*cell, *gaps.values()] for cell, gaps in self.gaps().items()]
-        columns = [
-            "new views in",
-            "SR-1 minus",
-            "familiar",
-            "novel",
-            "novel, at matched familiar error",
-        ]
+    def novel_gaps_table(self) -> str:
+        """SR-1's error on novel views minus each other head's, in the paper and here."""
+        gaps = self.gaps()
+        published = _published()
+        rows = []
+        for head in dict.fromkeys(head for _, head in gaps):
+            row = [head]
+            for experiment in EXPERIMENTS:
+                pair = [published.get((experiment, "novel", name)) for name in ("SR-1", head)]
+                row.append(signed(pair[0].mean - pair[1].mean) if all(pair) else "")
+                row.append(gaps.get((experiment, head), {}).get("novel", ""))
+            rows.append(row)
+        columns = [f"{name}, {source}" for name in EXPERIMENTS for source in ("paper", "ours")]
+        return table(["SR-1's novel error minus", *columns], rows)
+
+    def matched_gaps_table(self) -> str:
+        """The gaps on familiar views, and those on novel views at the same familiar error."""
+        rows = [[*cell, gaps["familiar"], gaps["matched"]] for cell, gaps in self.gaps().items()]
+        columns = ["new views in", "SR-1 minus", "familiar", "novel, at matched familiar error"]
         return table(columns, rows)
 
     def picking_table(self) -> str:
@@ -214,7 +223,7 @@ class SmallNorb:
         return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
-        """Figures for the prose, such as `norb_gap["azimuth Conv novel"]`."""
+        """Figures for the prose: how many errors are near the paper's, and their mean excess."""
         excess = [
             self.cells[experiment, head].final(views == "novel").mean() - error
             for (experiment, views, head), (error, _) in _published().items()
@@ -222,11 +231,6 @@ class SmallNorb:
         return {
             "norb_close": int(np.sum(np.abs(excess) <= 2)),
             "norb_excess": f"{np.mean(excess):.1f}",
-            "norb_gap": {
-                " ".join([*cell, name]): gap
-                for cell, gaps in self.gaps().items()
-                for name, gap in gaps.items()
-            },
         }
 
     def plot(self) -> bytes:
@@ -288,10 +292,6 @@ def _published() -> dict[tuple[str, str, str], Stat]:
 def _last_errors(run: Run) -> list[float]:
     splits = run.status()["result"]["splits"]
     return [1 - splits[f"test_{views}"]["accuracy"] for views in ("familiar", "novel")]
-
-
-def _with_interval(mean: float, low: float, high: float) -> str:
-    return f"{mean:+z.1f} ({low:+z.1f} to {high:+z.1f})".replace("-", "−")
 
 
 def _with_deviation(values: np.ndarray) -> str:
