@@ -96,8 +96,10 @@ def test_the_headline_sweep_gives_its_figure_script_all_that_it_needs(
         np.testing.assert_array_equal(by_epoch["correct"][best], stored.correct)
         np.testing.assert_array_equal(by_epoch[f"{attack}_{protocol}"][best], stored.turned)
 
-    at_best = study.comparisons_by_epoch()[best + 1]
-    assert at_best == study.comparisons("paper")["BIM at ε = 0.1, released"]
+    both = by_epoch, study.models["paper", "AvgPool"].by_epoch()
+    shared = both[0]["correct"][2] & both[1]["correct"][2]
+    rates = [100 * arrays["bim_released"][2][shared].mean() for arrays in both]
+    assert study.comparisons_by_epoch()[3][:3] == pytest.approx((shared.sum(), *rates))
 
     # The report finds the same gap in its own way.
     variants = [v for v in collect(SweepFolder(folder))[1] if v.config.train.recipe == "paper"]
