@@ -54,7 +54,7 @@ def test_a_gap_is_measured_on_the_images_that_both_models_classify_correctly():
     # The images differ far more than the models, so only a paired interval can be this narrow.
     distances = np.where(image < 300, image + 1.0, 0)
     medians = compare_medians(distances, np.where(image >= 100, image + 3.0, 0))
-    assert medians[:5] == (200, 200.5, 202.5, -2, -2)
+    assert medians == (200, 200.5, 202.5, -2, -2, 2)
 
 
 @pytest.mark.slow

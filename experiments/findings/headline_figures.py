@@ -16,7 +16,7 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from markdown_table import signed, signed_interval, table
+from markdown_table import percent_interval, signed, signed_interval, table
 from sr_jax import intervals
 from sr_jax.config.model_names import model_name
 from sr_jax.evaluation import pictures
@@ -47,9 +47,7 @@ class Results:
         """The test error in percent, with its interval."""
         # An attack scores all clean images in float32, also if the run scored itself in bfloat16.
         is_wrong = ~self.attack("fgsm", "untargeted", "corrected", RADII[0]).correct
-        error = is_wrong.mean()
-        low, high = intervals.of_share(is_wrong)
-        return f"{100 * error:.2f} ({100 * low:.1f} to {100 * high:.1f})"
+        return percent_interval(is_wrong.mean(), *intervals.of_share(is_wrong), decimals=2)
 
     def attack(self, attack: str, aim: str, protocol: str, eps: float) -> ImageOutcomes:
         """FGSM or BIM on all the images of its protocol."""
@@ -239,7 +237,7 @@ class Headline:
     def quotable(self) -> Json:
         """Figures for the prose, such as `paper["audit at 1/255"].gap`."""
         return {
-            **{recipe: self.comparisons(recipe) for recipe in RECIPES},
+            "paper": self.comparisons("paper"),
             "at_epoch": self.comparisons_by_epoch(),
             "worst_miss": {protocol: self.worst_miss(protocol) for protocol in PROTOCOLS},
             "warnings": len(self.warnings()),
@@ -273,8 +271,7 @@ class Headline:
             figures = self.models[recipe, head].audit_figures(levels)
             steps = [figures["attacks"][attack] for attack in AUDIT_STEPS]
             cells = [f"{100 * share:.1f}" for share in (figures["clean_accuracy"], *steps)]
-            low, high = figures["interval"]
-            last = f"{100 * figures['robust_accuracy']:.1f} ({100 * low:.1f} to {100 * high:.1f})"
+            last = percent_interval(figures["robust_accuracy"], *figures["interval"])
             rows.append([f"{levels}/255", f"{head}, `{recipe}`", *cells, last])
         return table(["ε", "model", "clean", *AUDIT_STEPS.values(), "after all"], rows)
 

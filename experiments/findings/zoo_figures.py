@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from markdown_table import table
+from markdown_table import percent_interval, table
 from sr_jax import config, routing
 from sr_jax.intervals import wilson
 from sr_jax.runs import Run, SweepFolder
@@ -90,4 +90,4 @@ def _by_head(folder: Path) -> dict[str, Run]:
 def _percent(share: float, examples: int) -> str:
     """The share in percent, and its Wilson interval."""
     low, high = wilson(share, examples)
-    return f"{100 * share:.2f} ({100 * low:.1f} to {100 * high:.1f})"
+    return percent_interval(share, low, high, decimals=2)
