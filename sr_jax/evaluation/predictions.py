@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sr_jax.building.dataset import splitter_of
-from sr_jax.data.custom.decoding import read_usable
+from sr_jax.data.custom.decoding import read_unchecked, unclear_scales
 from sr_jax.data.custom.folder_tree import list_images
 from sr_jax.errors import UserError
 from sr_jax.evaluation import accuracy, prediction_files
@@ -94,20 +94,23 @@ def _outputs(model: Model, files: list[Path]) -> tuple[np.ndarray, dict[int, str
     bytes_per_batch = batch_size * math.prod(info.stored_shape)
     at_once = batch_size * max(1, _BYTES_AT_ONCE // bytes_per_batch)
 
-    def decode(start: int) -> tuple[np.ndarray, dict[int, str]]:
-        return read_usable(files[start : start + at_once], info)
+    def decode(start: int) -> tuple[np.ndarray, dict[int, str], dict[int, float]]:
+        return read_unchecked(files[start : start + at_once], info)
 
     starts = range(0, len(files), at_once)
     decoded = prefetched(decode, starts, threads=1)
 
     log_probs = np.empty((len(files), len(model.classes)), np.float32)
     refused: dict[int, str] = {}
+    peaks: dict[int, float] = {}
     with console.progress(len(files), "classifying", "image") as bar:
-        for start, (images, broken) in zip(starts, decoded, strict=True):
+        for start, (images, broken, new_peaks) in zip(starts, decoded, strict=True):
             log_probs[start : start + at_once] = in_batches(
                 Model.__call__, model, [images], batch_size, on_rows=bar.update
             )
             refused |= {start + row: message for row, message in broken.items()}
+            peaks |= {start + row: peak for row, peak in new_peaks.items()}
+    refused = unclear_scales(peaks, files) | refused
     for row in np.flatnonzero(np.isnan(log_probs).any(axis=1)).tolist():
         if row not in refused:
             raise UserError(f"The model gives NaN for {files[row]}, so its weights are unusable.")

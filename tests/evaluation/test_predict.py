@@ -78,6 +78,25 @@ def test_fewer_than_16_bits_are_refused_until_white_is_given(bits, digits, tmp_p
     assert [each["probability"] for each in found] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("order", [("bright", "dark"), ("dark", "bright")])
+def test_a_dark_16_bit_file_is_believed_beside_a_bright_one_in_any_batch(
+    order, digits, tmp_path, monkeypatch
+):
+    run, images = digits
+    pixels = {"bright": images[:1], "dark": images[:1] // 8}
+    folders = [save(tmp_path / name, 257 * pixels[name].astype(np.uint16)) for name in order]
+    model = dataclasses.replace(sr_jax.load(run), batch_size=1)
+    monkeypatch.setattr(predictions, "_BYTES_AT_ONCE", 1)
+
+    found = predictions.predict(model, folders)
+    assert found["refused"] == []
+    expected = probabilities(run, np.concatenate([pixels[name] for name in order])).max(axis=1)
+    assert [each["probability"] for each in found["predictions"]] == pytest.approx(
+        expected, abs=1e-5
+    )
+    assert len(predictions.predict(model, [tmp_path / "dark"])["refused"]) == 1
+
+
 def test_a_stack_of_pages_is_refused_as_in_training(digits, tmp_path):
     run, images = digits
     first, second = map(Image.fromarray, images[:2])
@@ -102,19 +121,19 @@ def test_only_a_few_batches_of_pictures_are_held_at_once(digits, tmp_path, monke
     run, images = digits
     folder = save(tmp_path / "in", images)
     model = dataclasses.replace(sr_jax.load(run), batch_size=20)
-    read_usable, in_batches = predictions.read_usable, predictions.in_batches
+    read_unchecked, in_batches = predictions.read_unchecked, predictions.in_batches
     changes = []  # In the number of pictures that are decoded and not yet classified.
 
     def decode(files, info):
         changes.append(len(files))
-        return read_usable(files, info)
+        return read_unchecked(files, info)
 
     def classify(function, model, arrays, *arguments, **options):
         outputs = in_batches(function, model, arrays, *arguments, **options)
         changes.append(-len(outputs))
         return outputs
 
-    monkeypatch.setattr(predictions, "read_usable", decode)
+    monkeypatch.setattr(predictions, "read_unchecked", decode)
     monkeypatch.setattr(predictions, "in_batches", classify)
     monkeypatch.setattr(predictions, "_BYTES_AT_ONCE", images.nbytes)
     found = predictions.predict(model, [folder] * 12)["predictions"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,15 +88,20 @@ def read_pictures(files: Sequence[storage.PathLike], info: DataInfo) -> np.ndarr
     missing = [path for path in paths if not path.is_file()]
     if missing:
         raise UserError(f"There is no file {listed(missing)}.")
-    images, broken = read_usable(paths, info)
-    _refuse_broken(list(broken.values()))
+    images, broken, peaks = read_unchecked(paths, info)
+    broken = unclear_scales(peaks, paths) | broken
+    _refuse_broken([broken[index] for index in sorted(broken)])
     return images
 
 
-def read_usable(paths: Sequence[Path], info: DataInfo) -> tuple[np.ndarray, dict[int, str]]:
-    """As `read_pictures`, with a message for each file that training would refuse, by its index.
+def read_unchecked(
+    paths: Sequence[Path], info: DataInfo
+) -> tuple[np.ndarray, dict[int, str], dict[int, float]]:
+    """As `read_pictures`, but it refuses no file.
 
-    The image that is returned for such a file means nothing.
+    Returns:
+      The images; a message for each broken file, whose image means nothing; and for
+      `unclear_scales`, the peak of each 16-bit file whose white is not known. Both are by index.
     """
     reading = Reading(info.stored_shape, info.pixel_max, info.resize)
     # Nothing is cached, so the files' states do not matter, and one that has just vanished is only
@@ -109,29 +114,31 @@ def read_usable(paths: Sequence[Path], info: DataInfo) -> tuple[np.ndarray, dict
     )
     decoded = decoding_jobs.in_memory(_job(pictures, reading))
 
-    broken = _faults(decoded.facts, pictures)
+    broken = _faults(decoded.facts, pictures) | decoded.broken
+    peaks = {}
     if not info.pixel_max:
-        broken |= _unclear_scales(decoded.facts, paths)
-    broken |= decoded.broken
+        with_16_bits = np.flatnonzero(decoded.facts["bits"] == 16).tolist()
+        peaks = {index: float(decoded.facts["peak"][index]) for index in with_16_bits}
     images = resizing.centre_crop(decoded.read(np.arange(len(paths))), info.shape)
-    return images, dict(sorted(broken.items()))
+    return images, broken, peaks
 
 
-def _unclear_scales(facts: np.ndarray, paths: Sequence[Path]) -> dict[int, str]:
-    """A message for each 16-bit picture that is too dark to show its scale, by its index."""
-    has_16_bits = facts["bits"] == 16
-    peaks = facts["peak"]
-    # A dark picture is believed only beside one that shows the scale.
-    is_scale_shown = (peaks[has_16_bits] >= _LEAST_16_BIT_PEAK).any()
+def unclear_scales(peaks: Mapping[int, float], paths: Sequence[Path]) -> dict[int, str]:
+    """A message for each 16-bit picture that is too dark to show its scale, by its index.
+
+    A dark picture is believed only beside one that shows the scale. So `peaks` must be those of all
+    the files that the user gave, and not of one batch.
+    """
+    is_scale_shown = any(peak >= _LEAST_16_BIT_PEAK for peak in peaks.values())
     least_peak = _LEAST_16_BIT_PEAK_OF_FEW if is_scale_shown else _LEAST_16_BIT_PEAK
-    is_too_dark = has_16_bits & (peaks < least_peak)
     messages = {}
-    for index in np.flatnonzero(is_too_dark).tolist():
-        messages[index] = (
-            f"{text(paths[index])} has 16 bits and reaches only "
-            f"{peaks[index]:g} of 65535, so its scale is unclear. Set data.pixel_max to the "
-            "value of white, such as 4095 for 12 bits, or 65535."
-        )
+    for index, peak in peaks.items():
+        if peak < least_peak:
+            messages[index] = (
+                f"{text(paths[index])} has 16 bits and reaches only {peak:g} of 65535, so its "
+                "scale is unclear. Set data.pixel_max to the value of white, such as 4095 for 12 "
+                "bits, or 65535."
+            )
     return messages
 
 
