@@ -225,6 +225,7 @@ class Auditor:
         rows = masking.first_to_probe(self._pool.correct)
         ledger: Ledger = {}
         linf = norms.NORMS["linf"]
+        console.say("As a check of the gradients, PGD may now change every pixel freely.")
         self._attack("pgd", ATTACKS["pgd"], linf, 1.0, rows, ledger, save=lambda ledger: None)
         failures = int((rows & ~ledger["pgd_broke"]).sum())
         if failures:
