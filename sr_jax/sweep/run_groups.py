@@ -93,6 +93,23 @@ class Group:
         """The config of one of its runs."""
         return configs.with_values(winner.config if winner else self.config, {"seed": seed})
 
+    def with_settings(self, values: Json) -> "Group":
+        """The group with these values of fields that change no result, in all its configs."""
+
+        def changed(config: Config) -> Config:
+            return configs.with_values(config, values)
+
+        return dataclasses.replace(
+            self,
+            config=changed(self.config),
+            search_config=changed(self.search_config),
+            candidates=tuple(
+                candidate._replace(config=changed(candidate.config), trial=changed(candidate.trial))
+                for candidate in self.candidates
+            ),
+            earlier={old: group.with_settings(values) for old, group in self.earlier.items()},
+        )
+
     def trials(self) -> list[Config]:
         """The configs of the search, one for each candidate."""
         return [

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import fnmatch
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from sr_jax import config as configs
 from sr_jax.building import unused_fields
 from sr_jax.building.defaults import resolve
 from sr_jax.config import Config, files, input_paths
+from sr_jax.config.field_types import PATH
 from sr_jax.config.fields import FIELDS
 from sr_jax.config.values import require_field
 from sr_jax.errors import UserError
@@ -251,7 +253,7 @@ def _for_its_data_set(config: Config, flags: SweepFlags) -> Config:
 def _merged(groups: Sequence[Group]) -> list[Group]:
     """Joins groups that would train the same runs.
 
-    The joined group has the most seeds, and all their evaluations.
+    The joined group has the most seeds, and all their evaluations and settings.
     """
     merged: dict[object, Group] = {}
     for group in groups:
@@ -271,13 +273,37 @@ def _merged(groups: Sequence[Group]) -> list[Group]:
         new_evaluations = [
             evaluation for evaluation in group.evaluations if evaluation not in old.evaluations
         ]
+        settings = _joined_settings(old.config, group.config)
         merged[key] = dataclasses.replace(
-            group,
+            group.with_settings(settings) if settings else group,
             seeds=max(old.seeds, group.seeds, key=len),
             evaluations=(*old.evaluations, *new_evaluations),
             model_name=group.model_name or old.model_name,
         )
     return list(merged.values())
+
+
+def _joined_settings(first: Config, second: Config) -> Json:
+    """Where two configs of one run differ, the values that give each what it asks for."""
+    first_values = configs.flatten(first)
+    second_values = configs.flatten(second)
+    joined = {}
+    for name, field in FIELDS.items():
+        # Of two paths, either leads to the same data.
+        if not field.neutral or field.kind is PATH or first_values[name] == second_values[name]:
+            continue
+        asked = {first_values[name], second_values[name]} - {field.default}
+        if len(asked) == 1:
+            joined[name] = asked.pop()
+        elif name == "train.keep_every":
+            joined[name] = math.gcd(*asked)
+        else:
+            raise UserError(
+                f"The sweep lists {label(first)} with {name}={first_values[name]}, and again with "
+                f"{second_values[name]}. That changes no result, so they are one run. Keep one "
+                "value."
+            )
+    return joined
 
 
 def _with_namesakes_marked(groups: Sequence[Group]) -> list[Group]:

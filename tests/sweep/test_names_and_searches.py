@@ -1,10 +1,12 @@
 """Models with names, and searches over any field. Training is replaced by made-up figures."""
 
+import dataclasses
 import json
 import sys
 
 import pytest
 
+from sr_jax.config import flatten
 from sr_jax.report import plots, tables
 from sr_jax.runs import Run, SweepFolder
 from sr_jax.runtime import console
@@ -119,11 +121,33 @@ def test_learning_rates_are_a_search_of_one_field(tmp_path):
     assert names("learning_rates=(0.1, 1)") == names("search={'train.learning_rate': (0.1, 1)}")
 
 
+@pytest.mark.parametrize("search", ["", ", learning_rates=(0.1, 1)"])
+@pytest.mark.parametrize(
+    ("field", "first", "second", "joined"),
+    [
+        ("train.keep_every", 50, None, 50),
+        ("train.keep_every", None, 50, 50),
+        ("train.keep_every", 50, 20, 10),
+        ("train.deterministic", True, False, True),
+        ("log.tensorboard", False, True, False),
+    ],
+)
+def test_a_run_that_is_listed_twice_has_the_settings_of_both(
+    tmp_path, search, field, first, second, joined
+):
+    models = [{field: first}, {field: second}]
+    (group,) = load_sweep(str(write_sweep(tmp_path, f"{models}{search}")[1]), SweepFlags())
+    for resolved in (group, *group.earlier.values()):
+        seeded = dataclasses.replace(resolved, seeds=group.seeds)
+        assert {flatten(run)[field] for run in seeded.possible_runs().values()} == {joined}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("{'model.head': 'em'}", "or have names"),
         ("{'A': {}, 'B': {}}", "have the same config"),
+        ("[{'data.placement': 'host'}, {'data.placement': 'device'}]", "they are one run"),
         ("search={'data.test_fraction': (0.1, 0.2)}", "cannot be searched"),
         ("search={'train.weight_decay': 0.1}", "needs a list of values"),
         ("search={'train.weight_dekay': (0, 0.1)}", "train.weight_decay"),
