@@ -75,28 +75,29 @@ def test_the_readme_repeats_the_findings_figures(unpacked):
     assert f"{close} of its 20 figures" in readme
 
 
-@pytest.mark.parametrize("sweep", ["headline", "zoo", "routings"])
+@pytest.mark.parametrize("sweep", ["headline", "viewpoints_smallnorb", "zoo", "routings"])
 @pytest.mark.slow
 def test_the_stored_runs_are_the_sweeps(unpacked, sweep):
     planned = {run["name"] for run in cli_json("sweep", sweep, "--dry-run")["runs"]}
     assert planned == {file.parent.name for file in unpacked.glob(f"{sweep}/*/config.json")}
 
 
-@pytest.mark.slow
-def test_the_stored_smallnorb_runs_are_the_sweeps_and_the_first_is_the_pretrained_model(unpacked):
+def test_every_smallnorb_cell_has_five_seeds_of_100_epochs(unpacked):
     from smallnorb_figures import SmallNorb
 
-    planned = {
-        run["name"] for run in cli_json("sweep", "viewpoints_smallnorb", "--dry-run")["runs"]
-    }
-    assert {
-        file.parent.name for file in unpacked.glob("viewpoints_smallnorb/*/config.json")
-    } <= planned
-    study, shipped = (
-        SmallNorb(unpacked / "viewpoints_smallnorb"),
-        pretrained.original("smallnorb_sr1"),
-    )
+    study = SmallNorb(unpacked / "viewpoints_smallnorb")
     assert (len(study.cells), len(study.checks)) == (12, 2)
+    for cell, runs in study.runs.items():
+        assert [run.config().seed for run in runs] == [0, 1, 2, 3, 4], cell
+        assert [len(run.metrics()) for run in runs] == [100] * 5, cell
+
+
+@pytest.mark.slow
+def test_the_first_smallnorb_run_is_the_pretrained_model(unpacked):
+    from smallnorb_figures import SmallNorb
+
+    study = SmallNorb(unpacked / "viewpoints_smallnorb")
+    shipped = pretrained.original("smallnorb_sr1")
     assert study.runs["azimuth", "SR-1"][0].weights() == shipped.weights()
     for views, result in shipped.status()["result"]["splits"].items():
         error = study.cells["azimuth", "SR-1"].final(views == "test_novel")[0].mean()
