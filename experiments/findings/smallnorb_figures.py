@@ -223,13 +223,12 @@ class SmallNorb:
         return table(["learning rate", "epochs", "last training loss", "familiar", "novel"], rows)
 
     def quotable(self) -> Json:
-        """Figures for the prose: the seeds, the errors near the paper's, and their mean excess."""
+        """Figures for the prose: how many errors are near the paper's, and their mean excess."""
         excess = [
             self.cells[experiment, head].final(views == "novel").mean() - error
             for (experiment, views, head), (error, _) in _published().items()
         ]
         return {
-            "norb_seeds": min(len(runs) for runs in self.runs.values()),
             "norb_close": int(np.sum(np.abs(excess) <= 2)),
             "norb_excess": f"{np.mean(excess):.1f}",
         }
