@@ -6,11 +6,12 @@ import sys
 import numpy as np
 import pytest
 
+from sr_jax import routing
 from sr_jax.evaluation.summary import ImageOutcomes
 from sr_jax.report import pairs
 from sr_jax.report.collect import collect
 from sr_jax.runs import SweepFolder
-from tests.formats import write_smallnorb
+from tests.formats import write_mnist, write_smallnorb
 from tests.support import ROOT, TRAINED, cli_json, flags
 
 SMALL_HEADLINE = f"""
@@ -37,6 +38,12 @@ def get_sweep():
 @pytest.fixture(autouse=True)
 def _figure_scripts(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "experiments/findings")
+
+
+def rows_of(table):
+    """Each row of a Markdown table, by its columns' names."""
+    columns, _, *rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def test_a_gap_is_measured_on_the_images_that_both_models_classify_correctly():
@@ -146,3 +153,70 @@ def test_the_smallnorb_sweep_gives_its_figure_script_all_that_it_needs(tmp_path,
     assert study.novel_gaps_table().endswith(f"| −2.9 | {novel_gap} |")
     assert study.picking_table().count("\n") == 1 + 4
     assert study.plot()[:4] == b"\x89PNG"
+
+
+@pytest.mark.slow
+def test_the_zoo_sweep_gives_its_figure_script_all_that_it_needs(tmp_path, monkeypatch):
+    import zoo_figures
+
+    write_mnist(tmp_path / "data")
+    folder = tmp_path / "study"
+    words = ["sweep", "zoo", "--only=mnist", f"--workdir={folder}"]
+    changes = [f"--config.data.path={tmp_path / 'data'}", "--config.train.batch_size=8"]
+    assert not cli_json(*words, *changes)["failed"]
+
+    published = {"mnist_capsnet": zoo_figures.PUBLISHED["mnist_capsnet"]}
+    monkeypatch.setattr(zoo_figures, "PUBLISHED", published)
+    (row,) = rows_of(zoo_figures.networks_table(folder))
+    (run,) = SweepFolder(folder).named_runs().values()
+    error = 100 * (1 - run.result("eval_test")["accuracy"])
+    assert row["our error, %"].startswith(f"{error:.2f} (")
+    assert row["parameters"] == "6,804,224"
+    assert row["test images"] == "10"
+    assert row["epochs × images"] == "2 × 40"
+
+
+@pytest.mark.slow
+def test_the_routings_sweep_gives_its_figure_script_all_that_it_needs(tmp_path, monkeypatch):
+    import zoo_figures
+
+    folder = tmp_path / "study"
+    words = ["sweep", "routings", "--only=SR-2", f"--workdir={folder}", "--limit=8"]
+    assert not cli_json(*words, *flags(TRAINED))["failed"]
+
+    (run,) = SweepFolder(folder).named_runs().values()
+    (audit,) = run.results("audit").values()
+    accuracy = run.result("eval_test")["accuracy"]
+    assert audit["robust_accuracy"] < accuracy
+
+    monkeypatch.setattr(routing, "BUILT_IN", {"self": routing.BUILT_IN["self"]})
+    (row,) = rows_of(zoo_figures.routings_table(folder))
+    assert row["accuracy, %"].startswith(f"{100 * accuracy:.2f} (")
+    assert row["under the audit, %"].startswith(f"{100 * audit['robust_accuracy']:.2f} (")
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_the_pretrained_sweep_gives_its_figure_script_all_that_it_needs(
+    tmp_path, monkeypatch, shared
+):
+    import pretrained_figures
+
+    name = "cifar10_sr1_robust"
+    folder = tmp_path / "study"
+    words = ["sweep", "pretrained", f"--only={name}", f"--workdir={folder}", "--limit=4"]
+    assert not cli_json(*words, f"--config.data.path={shared / 'data/cifar10'}")["failed"]
+
+    monkeypatch.setattr(pretrained_figures, "PRETRAINED_MODELS", [name])
+    monkeypatch.setattr(pretrained_figures, "ROBUST", [name])
+    monkeypatch.setattr(pretrained_figures, "TEST_IMAGES", 4)
+    study = pretrained_figures.PretrainedModels(folder)
+
+    # The model gets these four right. Its stored score on all test images must not be used.
+    (row,) = rows_of(study.table())
+    assert row["accuracy (95% interval)"].startswith("100.00% (")
+    rows = rows_of(study.attacks_table())
+    assert [row["first test images"] for row in rows] == ["4"] * 3
+    assert rows[-1]["attack at 8/255 in L∞"] == "AutoAttack, then the vote attack"
+    for accuracy, _ in study.attacked(name).values():
+        assert accuracy < 1
