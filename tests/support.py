@@ -99,6 +99,13 @@ def untimed_metrics(workdir):
     ]
 
 
+def markdown_cells(table):
+    """The header and the rows of a Markdown table, as lists of cells."""
+    lines = [line.split("|")[1:-1] for line in table.splitlines()]
+    header, _, *rows = [[cell.strip() for cell in line] for line in lines]
+    return header, rows
+
+
 def assert_close(actual, expected, tolerance):
     """Each array agrees to `tolerance` of its largest entry."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)

@@ -12,7 +12,7 @@ from sr_jax.report import pairs
 from sr_jax.report.collect import collect
 from sr_jax.runs import SweepFolder
 from tests.formats import write_mnist, write_smallnorb
-from tests.support import ROOT, TRAINED, cli_json, flags
+from tests.support import ROOT, TRAINED, cli_json, flags, markdown_cells
 
 SMALL_HEADLINE = f"""
 import dataclasses, runpy
@@ -42,7 +42,7 @@ def _figure_scripts(monkeypatch):
 
 def rows_of(table):
     """Each row of a Markdown table, by its columns' names."""
-    columns, _, *rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+    columns, rows = markdown_cells(table)
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
 

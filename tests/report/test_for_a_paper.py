@@ -14,7 +14,7 @@ import sr_jax
 from sr_jax.report import formats, plots, tables, write_report
 from sr_jax.report.averages import SUMMARIES
 from tests.report.folders import answers, audited, finished, scored, table, variants
-from tests.support import cli_json, flags
+from tests.support import cli_json, flags, markdown_cells
 
 LONG_NAME = "Self-routing with coordinate addition and a much wider backbone"
 
@@ -33,7 +33,7 @@ def audited_models(folder, names=("Ours", "CNN")):
 def test_the_summary_has_a_row_for_each_model_and_the_audit_that_all_have(tmp_path):
     audited_models(tmp_path)
     written = formats.to_markdown(tables.summary(variants(tmp_path)))
-    header, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in written.splitlines())
+    header, rows = markdown_cells(written)
     assert header == ["model", "parameters", "accuracy, %", "robust, %"]
     assert rows == [
         ["CNN", "1,234", "71.00 ± 1.41", "55.00 ± 7.07"],
